@@ -1,0 +1,1 @@
+"""One adapter for each outside service. Each is imported on first use."""

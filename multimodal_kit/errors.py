@@ -1,0 +1,183 @@
+"""The library's errors. Each message names the cause and the remedy."""
+
+import re
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from multimodal_kit.usage import Usage
+
+_SECRETS = (
+    (r"(?<=://)[^/\s@]+@", ""),
+    (r"""(://[^\s?'"<>]{1,2000})\?[^\s'"<>]+""", r"\1?[redacted]"),
+    (r"\b(Bearer|Token) [\w.~+/=-]{12,}", r"\1 [redacted]"),
+    (r"\b(sk-|gsk_|AIza)[\w*-]{16,}", "[redacted]"),
+)
+
+
+def redact(text: str) -> str:
+    """Remove passwords, URL signatures and API keys from text that others will read."""
+    for pattern, replacement in _SECRETS:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+class MultimodalKitError(Exception):
+    """The base of the library's errors. `code` is a stable name for use across processes."""
+
+    code: ClassVar[str] = "error"
+    usage: "Usage | None" = None
+    """What the failed call or turn had used, where anything is known."""
+    trace_id: str | None = None
+
+
+class ConfigurationError(MultimodalKitError, ValueError):
+    """The application asked for something that cannot work as it is set up."""
+
+    code = "configuration"
+
+
+class MissingExtraError(ConfigurationError, ImportError):
+    """An optional package is not installed."""
+
+    code = "missing_extra"
+
+
+class LimitError(MultimodalKitError):
+    """A stated limit was passed. The message names its setting."""
+
+    code = "limit"
+
+
+class MediaError(MultimodalKitError):
+    """A file cannot be fetched or read."""
+
+    code = "media"
+
+
+class MediaLimitError(MediaError, LimitError):
+    """A file has too many bytes, pixels, pages or seconds."""
+
+    code = "media_limit"
+
+
+class UnsupportedMediaError(MediaError):
+    """Nothing can carry media of this turn to the model."""
+
+    code = "unsupported_media"
+
+
+class AssetNotFoundError(MultimodalKitError, LookupError):
+    """A key is unknown, deleted, expired or someone else's."""
+
+    code = "asset_not_found"
+
+
+class AssetKeyError(MultimodalKitError, ValueError):
+    """A chosen key is malformed, reserved or taken."""
+
+    code = "asset_key"
+
+
+class StorageError(MultimodalKitError):
+    """The database or the blob store failed, or holds something that cannot be trusted."""
+
+    code = "storage"
+
+
+class SessionBusyError(MultimodalKitError):
+    """A turn could not get its session, or lost it."""
+
+    code = "session_busy"
+
+
+class HistoryError(MultimodalKitError, ValueError):
+    """What was appended or resumed does not fit the session's history."""
+
+    code = "history"
+
+
+class ContextOverflowError(LimitError):
+    """What the model must read does not fit its input budget."""
+
+    code = "context_overflow"
+
+
+class OutputError(MultimodalKitError):
+    """The model did not give a valid `output_type`."""
+
+    code = "output"
+
+
+class ToolError(MultimodalKitError):
+    """Raise this in a tool to tell the model what went wrong, in your own words."""
+
+    code = "tool"
+
+
+class RefusedError(MultimodalKitError):
+    """Raise this in a hook or an access rule to refuse a call."""
+
+    code = "refused"
+
+
+class ProviderError(MultimodalKitError):
+    """An outside service failed. `retryable` says whether the same call may work later."""
+
+    code = "provider"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        super().__init__(redact(message))
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.request_id = request_id
+
+
+class AuthenticationError(ProviderError):
+    """The service did not accept the credential."""
+
+    code = "authentication"
+
+
+class RateLimitError(ProviderError):
+    """The service wants fewer calls; `retry_after` is in seconds."""
+
+    code = "rate_limit"
+
+
+class ProviderConnectionError(ProviderError):
+    """The service could not be reached, or its response broke off."""
+
+    code = "provider_connection"
+
+
+class ProviderTimeoutError(ProviderConnectionError):
+    """The service did not answer in time, or its stream stalled."""
+
+    code = "provider_timeout"
+
+
+class ProviderOverflowError(ProviderError, ContextOverflowError):
+    """The service found the request too long or too large."""
+
+    code = "context_overflow"
+
+
+class MediaRejectedError(ProviderError, MediaError):
+    """The service would not take media in the request."""
+
+    code = "media_rejected"
+
+
+class ContentFilterError(ProviderError):
+    """The service's moderation refused the request."""
+
+    code = "content_filter"

@@ -1,0 +1,49 @@
+"""Every default limit, in one place."""
+
+from dataclasses import dataclass
+
+MB = 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a store takes in. Pass your own as `Store(limits=Limits(...))`."""
+
+    max_bytes: int = 2048 * MB
+    """One file. Files stream into a durable store."""
+    max_decoded_bytes: int = 256 * MB
+    """An image or a document, which is read whole; also an archive's unpacked size."""
+    max_pixels: int = 210_000_000
+    max_pages: int = 5_000
+    max_duration: float = 12 * 3600
+    """Seconds of audio or video."""
+    max_download_bytes: int = 512 * MB
+    max_redirects: int = 5
+    download_timeout: float = 120
+    """Seconds for a whole download."""
+    cache_bytes: int = 32 * MB
+    """Renditions and derived text kept in memory."""
+    cached_sessions: int = 256
+    """Histories kept in memory beyond those that the application holds."""
+    memory_traces: int = 1_000
+    """Traces that an in-memory store keeps."""
+    turn_wait: float = 300
+    """Seconds that a turn waits for its session."""
+    turn_lease: float = 30
+    """Seconds after which a dead worker's hold on a session lapses."""
+
+
+# Settings of `Agent`.
+MAX_ROUNDS = 25
+MAX_GENERATIONS = 8
+MAX_TOOL_OUTPUT = 200_000  # characters
+TOOL_TIMEOUT = 300.0
+OUTPUT_RETRIES = 2
+
+# Settings of each adapter.
+CONNECT_TIMEOUT = 10.0
+REQUEST_TIMEOUT = 600.0  # for a whole response that is not streamed
+STALL_TIMEOUT = 120.0  # of silence in a stream
+MAX_RETRIES = 2
+MAX_RETRY_WAIT = 60.0  # a longer Retry-After is an error, not a wait
+MAX_EVENT_BYTES = 64 * MB

@@ -1,0 +1,126 @@
+"""What a model takes and gives, and what media costs it, as data."""
+
+from dataclasses import dataclass
+from math import ceil, sqrt
+from typing import Literal, Protocol
+
+Modality = Literal["text", "image", "audio"]
+Size = tuple[int, int]
+IMAGE_TYPES = frozenset({"image/jpeg", "image/png", "image/webp", "image/gif"})
+
+
+def scaled(size: Size, factor: float) -> Size:
+    """`size` shrunk by `factor`; never enlarged, and never below one pixel."""
+    if factor >= 1:
+        return size
+    return max(1, int(size[0] * factor + 1e-6)), max(1, int(size[1] * factor + 1e-6))
+
+
+class ImageTokens(Protocol):
+    """A provider's formula for images."""
+
+    def fit(self, size: Size) -> Size:
+        """The size to which the provider would shrink the image. More pixels are wasted."""
+
+    def count(self, size: Size) -> int:
+        """The input tokens for an image sent at this size."""
+
+
+@dataclass(frozen=True)
+class AreaTokens:
+    """Tokens in proportion to area."""
+
+    pixels_per_token: float = 750
+    max_pixels: int = 1_150_000
+    max_side: int = 1568
+
+    def fit(self, size: Size) -> Size:
+        by_area = sqrt(self.max_pixels / (size[0] * size[1]))
+        return scaled(size, min(self.max_side / max(size), by_area))
+
+    def count(self, size: Size) -> int:
+        width, height = self.fit(size)
+        return ceil(width * height / self.pixels_per_token)
+
+
+@dataclass(frozen=True)
+class PatchTokens:
+    """Tokens for each square patch that covers the image."""
+
+    patch: int = 32
+    max_patches: int = 2500
+    max_side: int = 2048
+    multiplier: float = 1
+
+    def fit(self, size: Size) -> Size:
+        size = scaled(size, self.max_side / max(size))
+        if self._patches(size) <= self.max_patches:
+            return size
+        factor = self.patch * sqrt(self.max_patches / (size[0] * size[1]))
+        across = [side * factor / self.patch for side in size]
+        return scaled(size, factor * min(max(1, int(n + 1e-6)) / n for n in across))
+
+    def count(self, size: Size) -> int:
+        return ceil(self._patches(self.fit(size)) * self.multiplier - 1e-6)
+
+    def _patches(self, size: Size) -> int:
+        return ceil(size[0] / self.patch) * ceil(size[1] / self.patch)
+
+
+@dataclass(frozen=True)
+class TileTokens:
+    """A base cost and a cost for each tile. With `per_tile=0`, a flat cost for any image."""
+
+    base: int = 85
+    per_tile: int = 170
+    tile: int = 512
+    max_side: int = 2048
+    max_short_side: int = 768
+
+    def fit(self, size: Size) -> Size:
+        return scaled(size, min(self.max_side / max(size), self.max_short_side / min(size)))
+
+    def count(self, size: Size) -> int:
+        width, height = self.fit(size)
+        return self.base + self.per_tile * ceil(width / self.tile) * ceil(height / self.tile)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """A model's abilities and hard limits. The defaults suit an unknown vision model.
+
+    Change a known model's with `dataclasses.replace(adapter.capabilities, ...)`.
+    """
+
+    input_types: frozenset[str] = IMAGE_TYPES
+    """The media types that it reads as they are. Empty for a text-only model."""
+    output_modalities: frozenset[Modality] = frozenset({"text"})
+    tools: bool = True
+    builtin_tools: bool = True
+    """Whether it is able enough to be offered `view_asset` and the like unasked."""
+    structured_output: bool = True
+    """Whether it takes a JSON Schema for its answer. If not, the schema goes in the prompt."""
+    binds_reasoning: bool = False
+    """Whether signed reasoning is tied to all that came before it."""
+    reads_small_print: bool = True
+    """If not, an image goes with its OCR text when there is an engine."""
+    context_tokens: int = 128_000
+    max_output_tokens: int = 8_192
+    max_images: int = 100
+    max_image_side: int = 8_000
+    many_images: tuple[int, int] | None = None
+    """Past this many images in a request, the longest side allowed."""
+    max_image_bytes: int = 10_000_000
+    """Measured as base64, as `max_request_bytes` is."""
+    max_request_bytes: int = 30_000_000
+    max_upload_bytes: int = 0
+    """The largest file that the adapter can send through a Files API; 0 without one."""
+    max_pages: int = 100
+    image_tokens: ImageTokens = AreaTokens()
+    audio_tokens_per_second: float = 32
+    video_tokens_per_second: float = 300
+    page_tokens: int = 2_000
+
+    @property
+    def vision(self) -> bool:
+        return not self.input_types.isdisjoint(IMAGE_TYPES)

@@ -1,0 +1,120 @@
+"""A model call's request and response."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from multimodal_kit._value import Value
+from multimodal_kit.messages.capabilities import Modality
+from multimodal_kit.messages.message import Message
+from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.protocols import UploadCache
+
+FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Settings for a call. `None` leaves the choice to the provider."""
+
+    temperature: float | None = None
+    max_output_tokens: int | None = None
+    stop: Sequence[str] = ()
+    tool_choice: str | None = None
+    """`"auto"`, `"none"`, `"required"` or a tool's name."""
+    reasoning_effort: str | None = None
+    """`"none"`, `"minimal"`, `"low"`, `"medium"`, `"high"`, or a provider's own word."""
+    voice: str | None = None
+    """For audio output."""
+    provider_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Fields merged into the request body, by provider: `{"openai": {"seed": 1}}`."""
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    """A tool as the model reads it. `parameters` is a JSON Schema for an object."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Bytes on their way to or from a service."""
+
+    data: bytes = field(repr=False)
+    mime_type: str
+    filename: str | None = None
+    width: int | None = None
+    height: int | None = None
+    duration: float | None = None
+    uploads: "UploadCache | None" = field(default=None, repr=False, compare=False)
+    """Where an adapter remembers these bytes' copies in a Files API."""
+
+
+class Degradation(Value):
+    """A step down from what was asked for, and why."""
+
+    kind: Literal["converted", "text", "shrunk", "omitted", "fallback", "trimmed"]
+    reason: str
+    key: str | None = None
+    model: str | None = None
+
+
+class Sighting(Value):
+    """What one request showed of one asset."""
+
+    key: str
+    kind: str
+    form: Literal["original", "rendition", "text", "label"]
+    renditions: tuple[str, ...] = ()
+    """The names under which the registry keeps exactly what was sent."""
+    reason: str | None = None
+    """Why only a label was sent."""
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    """Everything for one model call.
+
+    Each media part in `messages` has its bytes in `media`, already fitted to the model. An asset
+    that goes in several pieces (tiles, pages, frames) has the keys `KEY`, `KEY#2` and so on.
+    """
+
+    messages: Sequence[Message]
+    media: Mapping[str, Attachment] = field(default_factory=dict)
+    tools: Sequence[ToolSpec] = ()
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    output_modalities: Sequence[Modality] = ("text",)
+    output_schema: Mapping[str, Any] | None = None
+    """A JSON Schema for an object, which the answer's text must follow."""
+    request_id: str | None = None
+    """Passed downstream in a header."""
+
+    # What `Session.prepare` decided. Adapters have no use for these.
+    estimated_tokens: int = 0
+    sightings: Sequence[Sighting] = ()
+    degradations: Sequence[Degradation] = ()
+    shown_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """For each image, the size in which the model gives coordinates."""
+
+
+@dataclass(frozen=True)
+class GenerateResponse:
+    """A whole answer. Media parts in `message` have provisional keys into `media`.
+
+    `Session.append` stores that media and puts the real keys in history. A refusal's words are the
+    message's text, with the finish reason `"refusal"`.
+    """
+
+    message: Message
+    media: Mapping[str, Attachment] = field(default_factory=dict)
+    finish_reason: FinishReason = "stop"
+    usage: Usage = field(default_factory=Usage)
+    model: str = ""
+    """The `id` of the adapter that answered."""
+    provider_request_id: str | None = None
