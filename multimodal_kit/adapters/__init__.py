@@ -1,1 +1,21 @@
 """One adapter for each outside service. Each is imported on first use."""
+
+from typing import TYPE_CHECKING
+
+from multimodal_kit._imports import lazy_exports
+
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.openai_chat import OpenAIChat as OpenAIChat
+    from multimodal_kit.adapters.presets import PRESETS as PRESETS
+    from multimodal_kit.adapters.presets import Preset as Preset
+    from multimodal_kit.adapters.pricing import Price as Price
+    from multimodal_kit.adapters.resolve import resolve_model as resolve_model
+
+_EXPORTS = {
+    "openai_chat": "OpenAIChat",
+    "presets": "PRESETS Preset",
+    "pricing": "Price",
+    "resolve": "resolve_model",
+}
+__all__ = " ".join(_EXPORTS.values()).split()
+__getattr__ = lazy_exports(__name__, _EXPORTS)

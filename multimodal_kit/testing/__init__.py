@@ -1,0 +1,6 @@
+"""Test doubles and checks for applications and for adapters of your own."""
+
+from multimodal_kit.testing.checks import check_request
+from multimodal_kit.testing.scripted import ScriptedModel, call
+
+__all__ = ["ScriptedModel", "call", "check_request"]

@@ -1,0 +1,190 @@
+"""The I/O of every chat adapter."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar, Unpack
+from urllib.parse import quote, urlsplit
+
+from multimodal_kit.adapters.catalog import known_capabilities
+from multimodal_kit.adapters.chat.decoder import Decoder
+from multimodal_kit.adapters.chat.encoder import Encoder, Target
+from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
+from multimodal_kit.errors import ProviderError
+from multimodal_kit.events import ResponseEnd, StreamEvent
+from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest, GenerateResponse
+from multimodal_kit.net.calls import MISSHAPEN, Call
+from multimodal_kit.net.failures import provider_request_id
+from multimodal_kit.net.retries import Retries
+
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.chat.uploads import Uploads
+    from multimodal_kit.protocols import ProviderFile
+
+
+class ChatAdapter(HostedAdapter):
+    """A chat model. A subclass names its API's codec.
+
+    `capabilities` replaces what is known of the model. `upload=True` sends all media that it can
+    through the provider's Files API, and not only what is too big. `cache=False` stops asking
+    for prompt caching, where it must be asked for.
+    """
+
+    api: ClassVar[str]
+    encoder: ClassVar[type[Encoder]]
+    decoder: ClassVar[type[Decoder]]
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        capabilities: Capabilities | None = None,
+        upload: bool = False,
+        cache: bool = True,
+        **options: Unpack[HostedOptions],
+    ) -> None:
+        super().__init__(model, **options)
+        self.upload, self._cache = upload, cache
+        self.capabilities = capabilities or self._default_capabilities()
+        host = urlsplit(self.endpoint.base_url).hostname
+        self._maker = f"{self.api}:{model}@{host}"
+
+    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+        uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
+        while True:
+            call, decoder = self._codec(request, uploads, stream=False)
+            try:
+                async with self.service.open(call, streamed=False) as attempt:
+                    response = await attempt.whole()
+                decoder.whole(response.json())
+                return await self._response(request, decoder, response.request_id)
+            except ProviderError as error:
+                await self._add_usage(error, decoder)
+                if not (uploads and await uploads.replace_missing(error)):
+                    await retries.wait_or_raise(error)
+
+    async def stream(self, request: GenerateRequest) -> AsyncGenerator[StreamEvent, None]:
+        """Yield deltas and then one `ResponseEnd`. Nothing is retried after the first delta."""
+        uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
+        delivered = False
+        while True:
+            call, decoder = self._codec(request, uploads, stream=True)
+            try:
+                async with self.service.open(call) as attempt:
+                    chunk = b"?"
+                    while chunk and not decoder.ended:
+                        chunk = await attempt.read()
+                        for delta in decoder.feed(chunk):
+                            delivered = True
+                            yield delta
+                    await attempt.drain()
+                answer = await self._response(
+                    request, decoder, provider_request_id(attempt.headers)
+                )
+                break
+            except ProviderError as error:
+                await self._add_usage(error, decoder)
+                if delivered:
+                    raise
+                if not (uploads and await uploads.replace_missing(error)):
+                    await retries.wait_or_raise(error)
+        yield ResponseEnd(answer)
+
+    def carries(self, mime_type: str) -> bool:
+        """Whether the API has a way to send this type."""
+        return True
+
+    def can_upload(self, mime_type: str) -> bool:
+        """Whether a request can name a file of this type in the Files API."""
+        return False
+
+    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> "ProviderFile":
+        """Copy media to the Files API. Needed only where `can_upload` says yes."""
+        raise NotImplementedError
+
+    async def post_file(
+        self, attachment: Attachment, form: Mapping[str, object], lifetime: timedelta
+    ) -> "ProviderFile":
+        """Upload as a multipart form, under a name that says only what type it is."""
+        from multimodal_kit.protocols import ProviderFile
+
+        expires_at = datetime.now(UTC) + lifetime
+        file = replace(attachment, filename=f"file.{attachment.mime_type.rpartition('/')[2]}")
+        response = await self.service.send(Call("files", form=form, files=[("file", file)]))
+        with response.reading() as data:
+            return ProviderFile(account=self.account, id=data["id"], expires_at=expires_at)
+
+    async def delete_file(self, file: "ProviderFile") -> None:
+        """Remove a copy from the Files API. One that is already gone is no error."""
+        path = f"files/{quote(file.id.removeprefix('files/'), safe='')}"
+        try:
+            await self.service.send(Call(path, "DELETE"))
+        except ProviderError as error:
+            # Gemini answers 403 for a file that it no longer has.
+            if error.status != 404 and "may not exist" not in str(error):
+                raise
+
+    @cached_property
+    def account(self) -> str:
+        """The provider's name and a hash of its address and key."""
+        from hashlib import sha256
+
+        identity = f"{self.endpoint.base_url.rstrip('/')} {self.endpoint.key} {self.extra_headers}"
+        return f"{self.preset.name}:{sha256(identity.encode()).hexdigest()[:24]}"
+
+    def _default_capabilities(self) -> Capabilities:
+        known = known_capabilities(self.model)
+        fields = dict(self.preset.capabilities)
+        types = known.input_types & fields.get("input_types", known.input_types)
+        fields["input_types"] = frozenset(filter(self.carries, types))
+        if not self.preset.files:
+            fields["max_upload_bytes"] = 0
+        return replace(known, **fields)
+
+    async def _uploads(self, request: GenerateRequest) -> "Uploads | None":
+        wanted = self.upload or self.capabilities.max_upload_bytes
+        if not (request.media and self.preset.files and wanted):
+            return None
+        from multimodal_kit.adapters.chat.uploads import Uploads
+
+        uploads = Uploads(self, request)
+        await uploads.prepare()
+        return uploads
+
+    def _codec(
+        self, request: GenerateRequest, uploads: "Uploads | None", *, stream: bool
+    ) -> tuple[Call, Decoder]:
+        target = Target(self.model, self.preset, self.capabilities, self._maker, self._cache)
+        call = self.encoder(target, request, uploads.files if uploads else {}).call(stream=stream)
+        return call, self.decoder(self.id, self.service.failure, self.service.max_event_bytes)
+
+    async def _response(
+        self, request: GenerateRequest, decoder: Decoder, request_id: str | None
+    ) -> GenerateResponse:
+        try:
+            message, media, reason = decoder.draft.finish(request, self._maker)
+            usage = decoder.usage()
+        except MISSHAPEN as error:
+            raise decoder.unreadable(error) from error
+        if request.media or media:
+            counts = _media_counts("input", request.media) | _media_counts("output", media)
+            usage = usage.model_copy(update=counts)
+        return GenerateResponse(
+            message, media, reason, await self.priced(usage), self.id, request_id
+        )
+
+    async def _add_usage(self, error: ProviderError, decoder: Decoder) -> None:
+        with suppress(*MISSHAPEN):
+            usage = decoder.usage()
+            if usage.input_tokens is not None:
+                error.usage = await self.priced(usage)
+
+
+def _media_counts(side: str, media: Mapping[str, Attachment]) -> dict[str, float]:
+    sounds = [item for item in media.values() if item.mime_type.startswith("audio/")]
+    return {
+        f"{side}_images": sum(item.mime_type.startswith("image/") for item in media.values()),
+        f"{side}_audio_seconds": float(sum(item.duration or 0 for item in sounds)),
+    }

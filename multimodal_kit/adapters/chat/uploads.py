@@ -1,0 +1,81 @@
+"""Which media of a request goes through the Files API, and the copies that it has there."""
+
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+
+from multimodal_kit.errors import ProviderError
+from multimodal_kit.messages import Attachment, GenerateRequest
+from multimodal_kit.protocols import ProviderFile
+
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.chat.adapter import ChatAdapter
+
+# Every copy expires, so that one whose record is lost does not stay for ever.
+_REMEMBERED = timedelta(days=30)
+_USED_ONCE = timedelta(hours=1)
+_MARGIN = timedelta(minutes=15)  # a copy must outlast the call that names it
+
+
+class Uploads:
+    """The uploads of one call. `files` has them by key."""
+
+    def __init__(self, adapter: "ChatAdapter", request: GenerateRequest) -> None:
+        self._adapter, self._request = adapter, request
+        self.files: dict[str, ProviderFile] = {}
+        self._unproven: set[str] = set()
+
+    async def prepare(self) -> None:
+        for key in self._chosen():
+            attachment = self._request.media[key]
+            known = await attachment.uploads.get(self._adapter) if attachment.uploads else None
+            if known and not (known.expires_at and known.expires_at < datetime.now(UTC) + _MARGIN):
+                self.files[key] = known
+                self._unproven.add(key)
+            else:
+                self.files[key] = await self._upload(attachment, known)
+
+    async def replace_missing(self, error: ProviderError) -> bool:
+        """Upload again each remembered copy that `error` names, and say whether there was one."""
+        if error.status not in (400, 403, 404):
+            return False
+        gone = [key for key in self._unproven if self.files[key].id.split("/")[-1] in str(error)]
+        for key in gone:
+            self._unproven.remove(key)
+            self.files[key] = await self._upload(self._request.media[key], self.files[key])
+        return bool(gone)
+
+    def _chosen(self) -> list[str]:
+        """All that can go if the application opted in; else the largest, until the rest fits."""
+        adapter, request, limits = self._adapter, self._request, self._adapter.capabilities
+        sizes = {key: (len(media.data) + 2) // 3 * 4 for key, media in request.media.items()}
+        inline = sum(sizes.values()) + sum(len(message.text) for message in request.messages)
+        chosen = []
+        for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            mime_type = request.media[key].mime_type
+            too_big = inline > limits.max_request_bytes or (
+                mime_type.startswith("image/") and sizes[key] > limits.max_image_bytes
+            )
+            if (adapter.upload or too_big) and adapter.can_upload(mime_type):
+                chosen.append(key)
+                inline -= sizes[key]
+        return chosen
+
+    async def _upload(self, attachment: Attachment, stale: ProviderFile | None) -> ProviderFile:
+        adapter, cache = self._adapter, attachment.uploads
+        if cache is None:
+            return await adapter.upload_file(attachment, _USED_ONCE)
+        file = await adapter.upload_file(attachment, _REMEMBERED)
+        # Only a remembered copy can be erased later, so no other may be left behind.
+        spare: ProviderFile | None = file
+        try:
+            rival = await cache.get(adapter)
+            if rival and (stale is None or rival.id != stale.id):  # uploaded in the meantime
+                return rival
+            await cache.put(adapter, file)
+            spare = stale
+            return file
+        finally:
+            if spare:
+                with suppress(ProviderError):
+                    await adapter.delete_file(spare)

@@ -1,0 +1,112 @@
+"""What every adapter of an HTTP service shares: its endpoint, connections and price."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import TYPE_CHECKING, ClassVar, Self, TypedDict, Unpack
+
+from multimodal_kit.adapters.endpoint import find_endpoint
+from multimodal_kit.adapters.presets import Preset
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.net import Service
+from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    import httpx
+
+    from multimodal_kit.adapters.pricing import ListPrice, Price
+
+
+class HttpOptions(TypedDict, total=False):
+    """The defaults are in `multimodal_kit.limits`. Times are in seconds."""
+
+    http_client: "httpx.AsyncClient | None"
+    max_retries: int
+    timeout: float
+    stall_timeout: float
+    max_event_bytes: int
+    fast: bool
+
+
+class HostedOptions(HttpOptions, total=False):
+    """The keyword arguments of `HostedAdapter`."""
+
+    provider: str | Preset | None
+    api_key: str | None
+    base_url: str | None
+    headers: Mapping[str, str] | None
+    price: "Price | None"
+
+
+class HostedAdapter:
+    """One model of one provider. It may be used from several event loops."""
+
+    default_provider: ClassVar[str | Preset]
+    key_header: ClassVar[str | None] = None
+    """The header for the key, where the API has its own whoever serves it."""
+    fixed_headers: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        provider: str | Preset | None = None,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        price: "Price | None" = None,
+        **http: Unpack[HttpOptions],
+    ) -> None:
+        if not model:
+            raise ConfigurationError(f"{type(self).__name__} needs a model's name.")
+        self.model = model
+        self.endpoint = endpoint = find_endpoint(provider, self.default_provider, base_url, api_key)
+        self.preset = self.dialect(endpoint.preset)
+        self.id = f"{self.preset.name}:{model}"
+        self.extra_headers = dict(headers or {})
+        self.service = Service(
+            self.id,
+            endpoint.base_url,
+            headers={**self.fixed_headers, **self.credential(), **self.extra_headers},
+            secrets=[endpoint.key, *self.extra_headers.values()],
+            **http,
+        )
+        self._price = price
+        self._list_price: ListPrice | None = None
+        if price is None and endpoint.official and self.preset.prices:
+            from multimodal_kit.adapters import pricing
+
+            self._list_price = pricing.ListPrice(self.preset.prices, model)
+
+    def dialect(self, preset: Preset) -> Preset:
+        """The preset to follow, which a subclass may adjust to its address and model."""
+        return preset
+
+    def credential(self) -> dict[str, str]:
+        name, key = self.key_header or self.preset.key_header, self.endpoint.key
+        return {name: f"Bearer {key}" if name == "authorization" else key} if key else {}
+
+    def cost(self, usage: Usage) -> Decimal | None:
+        """US dollars, or `None` when the price is unknown."""
+        price = self._price or self._list_price
+        return price.cost(usage) if price else None
+
+    async def priced(self, usage: Usage) -> Usage:
+        """`usage` with its cost: by the user's price, else as billed, else by the list price."""
+        if self._list_price and usage.cost is None:
+            await self._list_price.load()
+        elif self._price is None:
+            return usage
+        return usage.model_copy(update={"cost": self.cost(usage)})
+
+    async def aclose(self) -> None:
+        """Close the adapter's own connections. An `http_client` that was passed in stays open."""
+        await self.service.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id!r})"

@@ -1,0 +1,196 @@
+"""Answers from Chat Completions, in all its dialects."""
+
+from base64 import b64decode
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from pydantic_core import from_json
+
+from multimodal_kit.adapters.chat.decoder import Decoder
+from multimodal_kit.adapters.chat.draft import Block
+from multimodal_kit.adapters.chat.encoder import Json
+from multimodal_kit.events import Delta
+from multimodal_kit.messages import FinishReason
+from multimodal_kit.usage import Usage
+
+_REASONS: dict[str, FinishReason] = {
+    "length": "length",
+    "model_length": "length",
+    "content_filter": "refusal",
+}
+_FAILURES = ("error", "abort", "insufficient_system_resource")
+_SAMPLE_RATE = 24_000
+
+
+class ChatDecoder(Decoder):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._usage: Json = {}
+        self._calls: dict[int | None, Block] = {}
+        self._refused = False
+
+    def event(self, data: Json) -> Iterable[Delta]:
+        self._note_usage(data)
+        if not (choices := data.get("choices")):
+            return ()
+        choice = choices[0]
+        delta = choice.get("delta") or {}
+        if choice.get("index"):  # only the first of several candidates is read
+            return ()
+        if len(delta) == 1 and not choice.get("finish_reason"):  # nearly every event
+            text = delta.get("content")
+            if text and type(text) is str:
+                return (self.draft.text("text", text),)
+        return self._choice(choice, delta, streamed=True)
+
+    def body(self, data: Json) -> Iterable[Delta]:
+        self._note_usage(data)
+        choice = data["choices"][0]
+        return self._choice(choice, choice["message"], streamed=False)
+
+    def closed(self) -> None:
+        self.ended = bool(self.draft.blocks or self.draft.finish_reason)
+
+    def failed(self, data: Json) -> None:
+        self._note_usage(data)
+        super().failed(data)
+
+    def usage(self) -> Usage:
+        usage = self._usage
+        sent, made = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        inputs = usage.get("prompt_tokens_details") or {}
+        outputs = usage.get("completion_tokens_details") or {}
+        reasoning = outputs.get("reasoning_tokens") or 0
+        # Some services leave audio or reasoning out of the parts, though not out of the total.
+        surplus = (
+            0 if sent is None or made is None else (usage.get("total_tokens") or 0) - sent - made
+        )
+        if surplus > 0 and surplus == inputs.get("audio_tokens"):
+            sent = usage["prompt_tokens"] + surplus
+        elif surplus > 0:
+            made, reasoning = usage["completion_tokens"] + surplus, reasoning or surplus
+        cost = usage.get("cost", usage.get("estimated_cost"))
+        return Usage(
+            input_tokens=sent,
+            output_tokens=made,
+            cost=Decimal(str(cost)) if isinstance(cost, int | float) else None,
+            cached_tokens=inputs.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
+            cache_write_tokens=inputs.get("cache_write_tokens") or 0,
+            reasoning_tokens=reasoning,
+            input_image_tokens=inputs.get("image_tokens") or 0,
+            input_audio_tokens=inputs.get("audio_tokens") or 0,
+            input_video_tokens=inputs.get("video_tokens") or 0,
+            output_image_tokens=outputs.get("image_tokens") or 0,
+            output_audio_tokens=outputs.get("audio_tokens") or 0,
+        )
+
+    def _note_usage(self, data: Json) -> None:
+        if usage := data.get("usage") or ("x_groq" in data and data["x_groq"].get("usage")):
+            self._usage = usage
+
+    def _choice(self, choice: Json, message: Json, *, streamed: bool) -> Iterator[Delta]:
+        yield from self._reasoning(message)
+        yield from self._content(message.get("content"))
+        if refusal := message.get("refusal"):
+            self._refused = True
+            yield self.draft.text("text", refusal)
+        if audio := message.get("audio"):
+            yield from self._audio(audio, streamed)
+        for image in message.get("images") or ():
+            header, _, data = image["image_url"]["url"].partition(";base64,")
+            block = self.draft.block(len(self.draft.blocks), "media")
+            block.mime_type = header.removeprefix("data:")
+            block.data += b64decode(data)
+        for call in message.get("tool_calls") or ():
+            self._call(call, streamed)
+        reason = choice.get("finish_reason")
+        if choice.get("error") or reason in _FAILURES:
+            raise self.failure(choice.get("error") or f"the answer ended with {reason!r}")
+        if reason or not streamed:
+            usual: FinishReason = "refusal" if self._refused else "stop"
+            self.draft.finish_reason = _REASONS.get(reason or "", usual)
+
+    def _content(self, content: Any) -> Iterator[Delta]:
+        if isinstance(content, str):
+            content = [{"text": content}]
+        for chunk in content or ():
+            if text := chunk.get("text"):
+                yield self.draft.text("text", text)
+            for thought in chunk.get("thinking") or ():
+                if text := thought.get("text"):
+                    yield self.draft.reasoning("reasoning", text)
+
+    def _reasoning(self, message: Json) -> Iterator[Delta]:
+        if text := message.get("reasoning_content"):
+            yield self.draft.reasoning("reasoning", text)
+            self.draft.blocks["reasoning"].echo["text_field"] = "reasoning_content"
+        elif text := message.get("reasoning"):
+            yield self.draft.reasoning("reasoning", text)
+        for name in ("encrypted_content", "extra_content"):
+            if value := message.get(name):
+                self._echoed()[name] = value
+        for detail in message.get("reasoning_details") or ():
+            _join_detail(self._echoed().setdefault("reasoning_details", []), detail)
+
+    def _echoed(self) -> Json:
+        """Fields that go back on the assistant message as they came."""
+        if "reasoning" not in self.draft.blocks:  # it leads, even if it is told of last
+            self.draft.blocks = {"reasoning": Block("reasoning"), **self.draft.blocks}
+        fields: Json = self.draft.blocks["reasoning"].echo.setdefault("fields", {})
+        return fields
+
+    def _audio(self, audio: Json, streamed: bool) -> Iterator[Delta]:
+        if transcript := audio.get("transcript"):
+            yield self.draft.text("text", transcript)
+        data = b64decode(audio.get("data") or "")
+        if streamed:
+            yield from self.draft.pcm(data, _SAMPLE_RATE)
+        else:
+            block = self.draft.block("audio", "media")
+            block.data += data
+            block.mime_type = "audio/wav" if data.startswith(b"RIFF") else "audio/mpeg"
+        kept = {name: audio[name] for name in ("id", "expires_at") if audio.get(name)}
+        self.draft.blocks["audio"].echo |= kept
+
+    def _call(self, piece: Json, streamed: bool) -> None:
+        index, function = piece.get("index"), piece.get("function") or {}
+        new_id, name = piece.get("id"), function.get("name")
+        block = self._calls.get(index) if streamed else None
+        # Some servers number every call 0, or none at all; then a new name starts a new call.
+        if block is None or (name and block.name and _is_another(block, new_id)):
+            block = self._calls[index] = self.draft.block(len(self.draft.blocks), "call")
+        block.id, block.name = block.id or new_id or "", block.name or name or ""
+        arguments = function.get("arguments")
+        if isinstance(arguments, str):
+            block.pieces.append(arguments)
+        elif arguments:
+            block.arguments = arguments
+        if extra := piece.get("extra_content"):
+            block.echo["extra_content"] = extra
+
+
+def _is_another(call: Block, new_id: str | None) -> bool:
+    if new_id and new_id == call.id:
+        return False
+    if call.arguments is not None or (new_id and not any(call.pieces)):
+        return True
+    try:
+        from_json("".join(call.pieces))
+    except ValueError:
+        return False
+    return True
+
+
+def _join_detail(details: list[Json], piece: Json) -> None:
+    """OpenRouter streams each reasoning block in pieces, and wants it back whole."""
+    last = details[-1] if details else {}
+    same = all(last.get(name) == piece.get(name) for name in ("type", "index"))
+    if not details or not same or "data" in piece:
+        details.append(dict(piece))
+        return
+    for name, value in piece.items():
+        if name in ("text", "summary"):
+            last[name] = (last.get(name) or "") + (value or "")
+        elif value:
+            last[name] = value

@@ -1,0 +1,171 @@
+"""Where each provider is and how its API differs, as data. Add to `PRESETS`, or change it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A provider. The defaults suit an unknown OpenAI-compatible server."""
+
+    name: str
+    base_url: str | None = None
+    key_variables: tuple[str, ...] = ()
+    """The environment variables that may hold its key. They are read for its own address only."""
+    url_variable: str | None = None
+    """For a provider whose address is the user's: the environment variable that holds it."""
+    needs_key: bool = True
+    key_header: str = "authorization"
+    adapter: str = "OpenAIChat"
+    """The class that `"name:model"` stands for."""
+    prices: str | None = None
+    """Its id in genai-prices."""
+    files: bool = False
+    """Whether it has its API's Files endpoints."""
+    capabilities: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Capabilities` that hold for all of its models."""
+    schema_with_tools: bool = False
+    """Whether an output schema leaves the model free to call tools."""
+
+    # Dialects of Chat Completions.
+    body: Mapping[str, Any] = field(default_factory=dict)
+    """Fields for every request."""
+    max_tokens_field: str = "max_tokens"
+    stream_options: bool = True
+    late_system: bool = False
+    """Whether a system message may follow other messages."""
+    strict_turns: bool = False
+    """Whether the user speaks first and last, and never straight after a tool."""
+    short_call_ids: bool = False
+    """Whether call ids must be nine letters and digits."""
+    video: bool = False
+    """Whether it takes `video_url` parts."""
+    document_urls: bool = False
+    """Whether a PDF goes as a `document_url` part."""
+    cache_marked_models: tuple[str, ...] = ()
+    """Prefixes of the models whose prompts are cached only when asked."""
+
+
+_OPENAI_DIALECT: dict[str, Any] = {
+    "body": {"store": False},
+    "max_tokens_field": "max_completion_tokens",
+    "late_system": True,
+    "schema_with_tools": True,
+}
+
+PRESETS: dict[str, Preset] = {
+    preset.name: preset
+    for preset in (
+        Preset(
+            "openai",
+            "https://api.openai.com/v1",
+            ("OPENAI_API_KEY",),
+            prices="openai",
+            files=True,
+            **_OPENAI_DIALECT,
+        ),
+        Preset(
+            "azure",
+            key_variables=("AZURE_OPENAI_API_KEY",),
+            url_variable="AZURE_OPENAI_ENDPOINT",
+            key_header="api-key",
+            prices="azure",
+            **_OPENAI_DIALECT,
+        ),
+        Preset(
+            "anthropic",
+            "https://api.anthropic.com/v1",
+            ("ANTHROPIC_API_KEY",),
+            key_header="x-api-key",
+            adapter="Anthropic",
+            prices="anthropic",
+            files=True,
+        ),
+        Preset(
+            "gemini",
+            "https://generativelanguage.googleapis.com/v1beta",
+            ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+            key_header="x-goog-api-key",
+            adapter="Gemini",
+            prices="google",
+            files=True,
+        ),
+        Preset(
+            "ark",
+            "https://ark.cn-beijing.volces.com/api/v3",
+            ("ARK_API_KEY",),
+            video=True,
+        ),
+        Preset("cerebras", "https://api.cerebras.ai/v1", ("CEREBRAS_API_KEY",), prices="cerebras"),
+        Preset(
+            "deepinfra",
+            "https://api.deepinfra.com/v1/openai",
+            ("DEEPINFRA_API_KEY", "DEEPINFRA_TOKEN"),
+        ),
+        Preset(
+            "deepseek",
+            "https://api.deepseek.com",
+            ("DEEPSEEK_API_KEY",),
+            prices="deepseek",
+            capabilities={"structured_output": False},
+        ),
+        Preset(
+            "groq",
+            "https://api.groq.com/openai/v1",
+            ("GROQ_API_KEY",),
+            prices="groq",
+            capabilities={
+                "max_images": 5,
+                "max_image_bytes": 3_500_000,
+                "max_request_bytes": 4_000_000,
+            },
+            max_tokens_field="max_completion_tokens",
+            stream_options=False,
+        ),
+        Preset(
+            "mistral",
+            "https://api.mistral.ai/v1",
+            ("MISTRAL_API_KEY",),
+            prices="mistral",
+            capabilities={"max_images": 8},
+            stream_options=False,
+            strict_turns=True,
+            short_call_ids=True,
+            document_urls=True,
+        ),
+        Preset(
+            "openrouter",
+            "https://openrouter.ai/api/v1",
+            ("OPENROUTER_API_KEY",),
+            prices="openrouter",
+            video=True,
+            cache_marked_models=("anthropic/",),
+        ),
+        Preset("xai", "https://api.x.ai/v1", ("XAI_API_KEY",), prices="x-ai"),
+        Preset(
+            "llamacpp",
+            "http://localhost:8080/v1",
+            ("LLAMA_API_KEY",),
+            "LLAMACPP_BASE_URL",
+            needs_key=False,
+            capabilities={"input_types": frozenset({"image/jpeg", "image/png"})},
+        ),
+        Preset(
+            "ollama",
+            "http://localhost:11434/v1",
+            ("OLLAMA_API_KEY",),
+            "OLLAMA_BASE_URL",
+            needs_key=False,
+            capabilities={"input_types": frozenset({"image/jpeg", "image/png", "image/webp"})},
+        ),
+        Preset(
+            "vllm",
+            "http://localhost:8000/v1",
+            ("VLLM_API_KEY",),
+            "VLLM_BASE_URL",
+            needs_key=False,
+            video=True,
+        ),
+    )
+}

@@ -1,0 +1,186 @@
+"""Copies of files at URLs that someone else chose."""
+
+import asyncio
+from base64 import b64decode
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from email.message import Message as MimeHeaders
+from tempfile import SpooledTemporaryFile
+from typing import BinaryIO, cast
+from urllib.parse import unquote_to_bytes
+
+import httpx
+
+from multimodal_kit.errors import MediaError, MediaLimitError, redact
+from multimodal_kit.limits import CONNECT_TIMEOUT, MB, Limits
+from multimodal_kit.net.exchange import BROKEN, Exchange, basic_auth
+from multimodal_kit.net.guard import Resolver, public_addresses, resolve
+from multimodal_kit.net.pools import Pool
+
+_TIMEOUTS = httpx.Timeout(None, connect=CONNECT_TIMEOUT).as_dict()
+_HEADERS = {
+    "user-agent": "multimodal-kit",
+    "accept": "*/*",
+    "accept-encoding": "identity",
+    "connection": "close",  # a connection verified for one name must not serve another
+}
+
+
+@dataclass(frozen=True)
+class Download:
+    """A temporary file, at its start, with the type and name that its source declared."""
+
+    file: BinaryIO
+    mime_type: str | None
+    filename: str | None
+
+
+@asynccontextmanager
+async def download(
+    url: str,
+    *,
+    limits: Limits,
+    allow_private: bool = False,
+    http_client: httpx.AsyncClient | None = None,
+    resolver: Resolver = resolve,
+) -> AsyncIterator[Download]:
+    """Fetch an http(s) or `data:` URL into a file that lasts as long as the block.
+
+    Unless `allow_private`, each hop's addresses are checked, and the connection goes to a checked
+    address. `http_client` lends its transport; its credentials and cookies are not sent.
+    """
+    url = url.strip()
+    with SpooledTemporaryFile(max_size=8 * MB) as spool:
+        file = cast(BinaryIO, spool)
+        if url[:5].lower() == "data:":
+            result = await asyncio.to_thread(_decode, url, file, limits)
+        else:
+            async with aclosing(Pool(direct=not allow_private)) as pool:
+                fetch = _Fetch(
+                    file, limits, http_client or pool, None if allow_private else resolver
+                )
+                result = await fetch.run(url)
+        file.seek(0)
+        yield result
+
+
+def _decode(url: str, file: BinaryIO, limits: Limits) -> Download:
+    header, comma, text = url[5:].partition(",")
+    mime_type, *options = header.lower().split(";")
+    if not comma:
+        raise MediaError("The data: URL has no comma. Its form is data:TYPE;base64,DATA.")
+    if len(text) > 4 * limits.max_download_bytes + 4:
+        raise _too_large("The data: URL", limits)
+    data = unquote_to_bytes(text)
+    if "base64" in options:
+        data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+        try:
+            data = b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        except ValueError:
+            raise MediaError("The data: URL's base64 is damaged or cut off.") from None
+    if len(data) > limits.max_download_bytes:
+        raise _too_large("The data: URL", limits)
+    file.write(data)
+    return Download(file, mime_type.strip() or None, None)
+
+
+def _too_large(what: str, limits: Limits) -> MediaLimitError:
+    return MediaLimitError(
+        f"{what} holds more than {limits.max_download_bytes:,} bytes (Limits.max_download_bytes)."
+    )
+
+
+@dataclass
+class _Fetch:
+    file: BinaryIO
+    limits: Limits
+    carrier: Pool | httpx.AsyncClient
+    resolver: Resolver | None
+    shown: str = "The URL"
+    """The first URL without its password and query, for errors."""
+
+    async def run(self, text: str) -> Download:
+        # Causes are not chained, because they can quote the URL.
+        try:
+            async with asyncio.timeout(self.limits.download_timeout):
+                return await self._follow(_web_url(httpx.URL(text)))
+        except TimeoutError:
+            raise MediaLimitError(
+                f"{self.shown} was not fetched within {self.limits.download_timeout:g} s "
+                "(Limits.download_timeout)."
+            ) from None
+        except (httpx.InvalidURL, UnicodeError):
+            raise MediaError("The URL, or one that it redirects to, is malformed.") from None
+        except BROKEN as error:
+            cause = redact(f"{type(error).__name__}: {error}")
+            raise MediaError(f"{self.shown} could not be fetched ({cause}).") from None
+
+    async def _follow(self, url: httpx.URL) -> Download:
+        self.shown = f"{url.scheme}://{url.netloc.decode()}{url.path[:200]}"
+        for _ in range(self.limits.max_redirects + 1):
+            exchange, response = await self._connect(url)
+            async with aclosing(exchange):
+                if not response.has_redirect_location:
+                    await self._save(exchange, response)
+                    return self._described(url, exchange.headers)
+            url = _web_url(url.join(response.headers["location"]))
+        raise MediaLimitError(
+            f"{self.shown} redirects more than {self.limits.max_redirects} times "
+            "(Limits.max_redirects)."
+        )
+
+    async def _connect(self, url: httpx.URL) -> tuple[Exchange, httpx.Response]:
+        host = url.raw_host.decode()
+        addresses = await public_addresses(host, self.resolver) if self.resolver else [host]
+        headers = {**_HEADERS, "host": url.netloc.decode()}
+        if url.userinfo:
+            headers["authorization"] = basic_auth(url)
+        extensions = {"timeout": _TIMEOUTS, "sni_hostname": host}
+        remaining = list(addresses)
+        while True:
+            pinned = url.copy_with(host=remaining.pop(0), userinfo=b"")
+            request = httpx.Request("GET", pinned, headers=headers, extensions=extensions)
+            exchange = Exchange(request, self.carrier)
+            try:
+                return exchange, await exchange.start(client_auth=False)
+            except BaseException as error:
+                await exchange.aclose()
+                if not (remaining and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)):
+                    raise
+
+    async def _save(self, exchange: Exchange, response: httpx.Response) -> None:
+        if response.status_code != 200:
+            raise MediaError(
+                f"{self.shown} answered {response.status_code} "
+                f"{httpx.codes.get_reason_phrase(response.status_code)}. "
+                "Check that the link is right, public and has not expired."
+            )
+        # Other and stacked encodings can unpack one chunk to gigabytes.
+        encoding = exchange.headers.get("content-encoding", "").lower()
+        if "," in encoding or encoding in ("br", "zstd"):
+            raise MediaError(f"{self.shown} came in an encoding that was not asked for.")
+        declared = exchange.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > self.limits.max_download_bytes:
+            raise _too_large(self.shown, self.limits)
+        size = 0
+        while batch := await exchange.read_all(min(MB, self.limits.max_download_bytes)):
+            size += len(batch)
+            if size > self.limits.max_download_bytes:
+                raise _too_large(self.shown, self.limits)
+            await asyncio.to_thread(self.file.write, batch)
+
+    def _described(self, url: httpx.URL, headers: dict[str, str]) -> Download:
+        disposition = MimeHeaders()
+        disposition["content-disposition"] = headers.get("content-disposition", "")
+        name = (disposition.get_filename() or url.path).replace("\\", "/").rpartition("/")[2]
+        mime_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        return Download(self.file, mime_type or None, name or None)
+
+
+def _web_url(url: httpx.URL) -> httpx.URL:
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        raise MediaError(
+            "Only http://, https:// and data: URLs are fetched. Pass a local file as a Path."
+        )
+    return url
