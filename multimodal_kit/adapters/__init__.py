@@ -5,14 +5,22 @@ from typing import TYPE_CHECKING
 from multimodal_kit._imports import lazy_exports
 
 if TYPE_CHECKING:
+    from multimodal_kit.adapters.anthropic import Anthropic as Anthropic
+    from multimodal_kit.adapters.catalog import MODELS as MODELS
+    from multimodal_kit.adapters.gemini import Gemini as Gemini
     from multimodal_kit.adapters.openai_chat import OpenAIChat as OpenAIChat
+    from multimodal_kit.adapters.openai_responses import OpenAIResponses as OpenAIResponses
     from multimodal_kit.adapters.presets import PRESETS as PRESETS
     from multimodal_kit.adapters.presets import Preset as Preset
     from multimodal_kit.adapters.pricing import Price as Price
     from multimodal_kit.adapters.resolve import resolve_model as resolve_model
 
 _EXPORTS = {
+    "anthropic": "Anthropic",
+    "catalog": "MODELS",
+    "gemini": "Gemini",
     "openai_chat": "OpenAIChat",
+    "openai_responses": "OpenAIResponses",
     "presets": "PRESETS Preset",
     "pricing": "Price",
     "resolve": "resolve_model",

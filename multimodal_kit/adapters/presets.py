@@ -27,10 +27,10 @@ class Preset:
     """Fields of `Capabilities` that hold for all of its models."""
     schema_with_tools: bool = False
     """Whether an output schema leaves the model free to call tools."""
+    body: Mapping[str, Any] = field(default_factory=dict)
+    """Fields for every request to its own API."""
 
     # Dialects of Chat Completions.
-    body: Mapping[str, Any] = field(default_factory=dict)
-    """Fields for every request."""
     max_tokens_field: str = "max_tokens"
     stream_options: bool = True
     late_system: bool = False
@@ -89,6 +89,7 @@ PRESETS: dict[str, Preset] = {
             key_header="x-goog-api-key",
             adapter="Gemini",
             prices="google",
+            body={"store": False},
             files=True,
         ),
         Preset(

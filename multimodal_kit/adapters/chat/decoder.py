@@ -23,6 +23,8 @@ class Decoder(ABC):
     ) -> None:
         self.name, self.failure = name, failure
         self.draft = Draft()
+        self.reported: Json = {}
+        """The provider's usage object."""
         self.ended = False
         """Whether the stream's closing event has come."""
         self._parser = SseParser(max_event_bytes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from multimodal_kit.adapters.catalog import OPENAI_MODELS, is_model
@@ -12,6 +13,12 @@ from multimodal_kit.messages import Attachment
 
 if TYPE_CHECKING:
     from multimodal_kit.protocols import ProviderFile
+
+
+def billed(usage: Json) -> Decimal | None:
+    """What OpenRouter and DeepInfra say that a call cost."""
+    cost = usage.get("cost", usage.get("estimated_cost"))
+    return Decimal(str(cost)) if isinstance(cost, int | float) else None
 
 
 class OpenAIAdapter(ChatAdapter):

@@ -2,7 +2,6 @@
 
 from base64 import b64decode
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from typing import Any
 
 from pydantic_core import from_json
@@ -10,6 +9,7 @@ from pydantic_core import from_json
 from multimodal_kit.adapters.chat.decoder import Decoder
 from multimodal_kit.adapters.chat.draft import Block
 from multimodal_kit.adapters.chat.encoder import Json
+from multimodal_kit.adapters.chat.openai import billed
 from multimodal_kit.events import Delta
 from multimodal_kit.messages import FinishReason
 from multimodal_kit.usage import Usage
@@ -26,7 +26,6 @@ _SAMPLE_RATE = 24_000
 class ChatDecoder(Decoder):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._usage: Json = {}
         self._calls: dict[int | None, Block] = {}
         self._refused = False
 
@@ -57,7 +56,7 @@ class ChatDecoder(Decoder):
         super().failed(data)
 
     def usage(self) -> Usage:
-        usage = self._usage
+        usage = self.reported
         sent, made = usage.get("prompt_tokens"), usage.get("completion_tokens")
         inputs = usage.get("prompt_tokens_details") or {}
         outputs = usage.get("completion_tokens_details") or {}
@@ -70,11 +69,10 @@ class ChatDecoder(Decoder):
             sent = usage["prompt_tokens"] + surplus
         elif surplus > 0:
             made, reasoning = usage["completion_tokens"] + surplus, reasoning or surplus
-        cost = usage.get("cost", usage.get("estimated_cost"))
         return Usage(
             input_tokens=sent,
             output_tokens=made,
-            cost=Decimal(str(cost)) if isinstance(cost, int | float) else None,
+            cost=billed(usage),
             cached_tokens=inputs.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
             cache_write_tokens=inputs.get("cache_write_tokens") or 0,
             reasoning_tokens=reasoning,
@@ -87,7 +85,7 @@ class ChatDecoder(Decoder):
 
     def _note_usage(self, data: Json) -> None:
         if usage := data.get("usage") or ("x_groq" in data and data["x_groq"].get("usage")):
-            self._usage = usage
+            self.reported = usage
 
     def _choice(self, choice: Json, message: Json, *, streamed: bool) -> Iterator[Delta]:
         yield from self._reasoning(message)
