@@ -1,0 +1,146 @@
+"""Text from pictures, with RapidOCR."""
+
+import asyncio
+import io
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import TYPE_CHECKING, Any
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.adapters.local.loading import Lazy
+from multimodal_kit.errors import MediaError
+from multimodal_kit.messages import Attachment, Finding, Reading
+from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_MAX_SIDE = 2000  # RapidOCR shrinks anything larger
+_OVERLAP = 200  # between the bands of a long screenshot; more than a line's height
+_MIN_SIDE = 736  # RapidOCR enlarges the shorter side to this
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """A run of text. Its corners go clockwise from the top left, in pixels."""
+
+    text: str
+    confidence: float
+    corners: Sequence[tuple[float, float]]
+
+    @property
+    def width(self) -> float:
+        return math.dist(self.corners[0], self.corners[1])
+
+    @property
+    def height(self) -> float:
+        return math.dist(self.corners[0], self.corners[3])
+
+    @property
+    def tilt(self) -> float:
+        (left, top), (right, other_top) = self.corners[:2]
+        return math.atan2(other_top - top, right - left)
+
+    def level(self, tilt: float = 0) -> float:
+        """How far down its middle is, on a page that leans by `tilt`."""
+        return fmean(y * math.cos(tilt) - x * math.sin(tilt) for x, y in self.corners)
+
+
+class LocalOcr:
+    """Reads printed text with the models in RapidOCR's wheel. Nothing is downloaded."""
+
+    id = "local:rapidocr"
+
+    def __init__(self, *, threads: int | None = None) -> None:
+        self._threads = threads
+        self._engine = Lazy(self._load)
+        self._one_at_a_time = threading.Lock()
+
+    async def read(self, image: Attachment) -> Reading:
+        """Each segment is a row, from top to bottom, with its cells from left to right."""
+        return await asyncio.to_thread(self._read, await self._engine.get(), image)
+
+    def _load(self) -> Any:
+        with needs_extra("ocr", "Local OCR"):
+            import onnxruntime  # noqa: F401  (RapidOCR would import it only when it runs)
+            from rapidocr import RapidOCR
+        return RapidOCR(
+            params={
+                "Global.log_level": "critical",
+                "Global.use_cls": False,  # it turns some lines of an upright page upside down
+                "EngineConfig.onnxruntime.intra_op_num_threads": self._threads or -1,
+            }
+        )
+
+    def _read(self, engine: Any, image: Attachment) -> Reading:
+        with self._one_at_a_time:
+            picture = _decode(image)
+            cells = list(_find_cells(engine, picture))
+        lines = tuple(_line(row, picture.size) for row in _rows(cells))
+        return Reading(
+            text="\n".join(line.text for line in lines),
+            segments=lines,
+            confidence=fmean(cell.confidence for cell in cells) if cells else None,
+            usage=Usage.zero().model_copy(update={"input_images": 1}),
+        )
+
+
+def _decode(image: Attachment) -> "Image":
+    from PIL import Image
+
+    try:
+        picture = Image.open(io.BytesIO(image.data)).convert("RGBA")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise MediaError(
+            f"OCR cannot open {image.filename or 'the image'}: it is damaged, too large, or not "
+            "a JPEG or PNG."
+        ) from error
+    page = Image.new("RGB", picture.size, "white")
+    page.paste(picture, mask=picture)
+    return page
+
+
+def _find_cells(engine: Any, picture: "Image") -> Iterator[_Cell]:
+    """Read a tall picture in bands, as shrinking it whole would blur its text."""
+    width, height = picture.size
+    band = height if height <= 2 * width else max(_MAX_SIDE, width)
+    for top in range(0, max(1, height - _OVERLAP), max(1, band - _OVERLAP)):
+        bottom = min(top + band, height)
+        # Padding a narrow strip is far cheaper than letting the engine enlarge it.
+        least = min(max(width, bottom - top) // 2, _MIN_SIDE) + 1
+        piece = picture.crop((0, top, max(width, least), max(bottom, top + least)))
+        found = engine(piece)
+        first = top + _OVERLAP / 2 if top else -math.inf
+        last = bottom - _OVERLAP / 2 if bottom < height else math.inf
+        for index, text in enumerate(getattr(found, "txts", None) or ()):
+            corners = [(x, y + top) for x, y in found.boxes[index].tolist()]
+            cell = _Cell(text.strip(), float(found.scores[index]), corners)
+            if cell.text and first <= cell.level() < last:
+                yield cell
+
+
+def _rows(cells: Sequence[_Cell]) -> list[list[_Cell]]:
+    # The detector snaps slightly leaning boxes level, so the longest ones tell the tilt best.
+    longest = sorted(cells, key=lambda cell: -cell.width / cell.height)[: len(cells) // 3 + 1]
+    tilt = median(cell.tilt for cell in longest) if longest else 0
+    rows: list[list[_Cell]] = []
+    for cell in sorted(cells, key=lambda cell: cell.level(tilt)):
+        start = rows[-1][0] if rows else None
+        if start and cell.level(tilt) - start.level(tilt) < min(cell.height, start.height) / 2:
+            rows[-1].append(cell)
+        else:
+            rows.append([cell])
+    return [sorted(row, key=lambda cell: cell.corners[0]) for row in rows]
+
+
+def _line(row: Sequence[_Cell], size: tuple[int, int]) -> Finding:
+    xs = [min(1, max(0, x / size[0])) for cell in row for x, _ in cell.corners]
+    ys = [min(1, max(0, y / size[1])) for cell in row for _, y in cell.corners]
+    return Finding(
+        text=" ".join(cell.text for cell in row),
+        confidence=fmean(cell.confidence for cell in row),
+        box=(min(xs), min(ys), max(xs), max(ys)),
+    )

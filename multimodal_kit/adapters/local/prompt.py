@@ -1,0 +1,123 @@
+"""A history rewritten for models whose templates know only a system, a user and an assistant."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from multimodal_kit.messages import (
+    ContentPart,
+    MediaPart,
+    Message,
+    TextPart,
+    ToolCallPart,
+    ToolResultPart,
+)
+
+_LABEL = re.compile(r"^\[(image|audio|video|document|file) ([^\s,;\]]+)", re.M)
+_FENCE = re.compile(r'<content of="[^"]*" via="([^"]*)">\n(.*)\n</content>', re.S)
+_CONTROL = re.compile(r"<(?=[|｜]|(?:end|start)_of_\w+>|/?(?:s|bos|eos|image)>|__media)")
+
+
+@dataclass
+class Exchange:
+    """What the user sent, what tools gave for it, and the answer."""
+
+    context: list[ContentPart] = field(default_factory=list)
+    words: str = ""
+    calls: list[ToolCallPart] = field(default_factory=list)
+    failed: bool = False
+    answer: str = ""
+
+
+def exchanges(messages: Sequence[Message]) -> list[Exchange]:
+    found = [Exchange()]
+    for message in messages:
+        if message.role == "user" and (found[-1].answer or found[-1].calls):
+            found.append(Exchange())
+        current = found[-1]
+        if message.role == "user":
+            _add_input(current, message.parts)
+        elif message.role == "assistant":
+            current.calls += message.tool_calls
+            current.context += message.media
+            if not message.tool_calls:
+                current.answer = f"{current.answer}\n{message.text}".strip()
+        for result in message.tool_results:
+            _add_result(current, result)
+    return found
+
+
+def plain_messages(messages: Sequence[Message], note: str = "") -> list[Message]:
+    """Put media and tool results before the words that ask about them, and `note` after.
+
+    Small models answer what they read last. Calls are not shown as the assistant's words, or the
+    model would imitate them in place of an answer.
+    """
+    plain = [Message.system(as_text(m.text)) for m in messages if m.role == "system"]
+    history = exchanges(messages)
+    for exchange in history:
+        last = exchange is history[-1]
+        words = f"{exchange.words}\n{note}".strip() if last else exchange.words
+        if parts := _joined([*exchange.context, TextPart(text=words)]):
+            plain.append(Message.user(*parts))
+        if not last and (exchange.answer or exchange.calls):
+            plain.append(Message.assistant(as_text(exchange.answer) or "(no answer)"))
+    return plain
+
+
+def asset_kinds(messages: Sequence[Message]) -> dict[str, str]:
+    """The kind of each asset that the request names, by key, newest first."""
+    kinds: dict[str, str] = {}
+    for exchange in reversed(exchanges(messages)):
+        for part in reversed(exchange.context):
+            if isinstance(part, TextPart):
+                for kind, key in reversed(_LABEL.findall(part.text)):
+                    kinds.setdefault(key, kind)
+            elif isinstance(part, MediaPart):
+                kinds.setdefault(part.key.partition("#")[0], part.type)
+    return kinds
+
+
+def as_text(text: str) -> str:
+    """Stop llama.cpp from reading text as the tokens that end a turn or stand for a picture."""
+    return _CONTROL.sub("< ", text)
+
+
+def _add_input(exchange: Exchange, parts: Sequence[ContentPart]) -> None:
+    """Words between media stay there, as they may be captions."""
+    is_words = [_is_words(part) for part in parts]
+    start = is_words.index(False) if False in is_words else len(parts)
+    end = max(start, len(parts) - [*reversed(is_words), False].index(False))
+    if any(is_words[start:end]):
+        start = 0
+    exchange.context += parts[start:end]
+    texts = [part.text for part in (*parts[:start], *parts[end:]) if isinstance(part, TextPart)]
+    exchange.words = "\n".join([exchange.words, *texts]).strip()
+
+
+def _is_words(part: ContentPart) -> bool:
+    return isinstance(part, TextPart) and not (_LABEL.match(part.text) or _FENCE.match(part.text))
+
+
+def _add_result(exchange: Exchange, result: ToolResultPart) -> None:
+    arguments = next((c.arguments for c in exchange.calls if c.id == result.call_id), {})
+    call = f"{result.name}({json.dumps(arguments, ensure_ascii=False)[1:-1]})"
+    outcome = "failed with this error" if result.is_error else "has been run. Its result"
+    exchange.context += [TextPart(text=f"{call} {outcome}:"), *result.content]
+    exchange.failed |= result.is_error
+
+
+def _joined(parts: Sequence[ContentPart]) -> list[ContentPart]:
+    """Templates run text parts together, so neighbours become one part with line breaks."""
+    joined: list[ContentPart] = []
+    for part in parts:
+        if not isinstance(part, TextPart):
+            joined.append(part)
+        elif part.text:
+            before = joined[-1] if joined else None
+            if isinstance(before, TextPart):
+                joined[-1] = TextPart(text=f"{before.text}\n{as_text(part.text)}")
+            else:
+                joined.append(TextPart(text=as_text(part.text)))
+    return joined

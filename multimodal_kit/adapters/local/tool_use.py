@@ -1,0 +1,175 @@
+"""Tool calls from a model whose chat template would drop the tools without a word."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from multimodal_kit.adapters.local.prompt import as_text, asset_kinds, exchanges
+from multimodal_kit.adapters.local.prompt import plain_messages
+from multimodal_kit.adapters.local.schemas import describe_fields, lacks_asset, with_known_keys
+from multimodal_kit.adapters.local.tool_choice import ToolMatcher
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.messages import (
+    GenerateRequest,
+    GenerateResponse,
+    Message,
+    TextPart,
+    ToolCallPart,
+    ToolSpec,
+)
+from multimodal_kit.protocols import ModelAdapter
+from multimodal_kit.usage import Usage
+
+_NEXT_STEP = re.compile(r"(?:[,.;]|\band)\s+then\b,?", re.I)
+_NO_TOOL = "no tool"
+_EXAMPLES: Sequence[tuple[str, str, str, dict[str, Any]]] = (
+    (
+        "find_flight: Search for flights.",
+        "destination, passengers",
+        "Two of us need to get to Rome",
+        {"destination": "Rome", "passengers": 2},
+    ),
+    (
+        "translate: Translate text.",
+        "text, language",
+        "How do you say good night in German?",
+        {"text": "good night", "language": "German"},
+    ),
+    (
+        "add_border: Frame an image.",
+        "image (scan_7), color, width",
+        "Give it a 12 pixel orange frame",
+        {"image": "scan_7", "color": "orange", "width": 12},
+    ),
+)
+
+
+def forced_tools(request: GenerateRequest) -> Sequence[ToolSpec]:
+    """The tools of which `tool_choice` demands one; empty when it demands nothing."""
+    choice = request.settings.tool_choice
+    if choice in (None, "auto", "none"):
+        return ()
+    tools = [tool for tool in request.tools if choice in (tool.name, "required")]
+    if not tools:
+        names = ", ".join(tool.name for tool in request.tools) or "none"
+        raise ConfigurationError(f"tool_choice is {choice!r}, but the request's tools are: {names}.")
+    return tools
+
+
+class GuidedCall:
+    """One round: choose a tool, then have the model fill in its arguments under a grammar.
+
+    A message gets one call for each of its steps ("crop it, then tint it") and none after a
+    failure, so calls cannot loop. Without a `matcher`, the model chooses.
+    """
+
+    def __init__(
+        self, chat: ModelAdapter, request: GenerateRequest, matcher: ToolMatcher | None
+    ) -> None:
+        self._chat, self._request, self._matcher = chat, request, matcher
+        self._exchange = exchanges(request.messages)[-1]
+        self._kinds = asset_kinds(request.messages)
+        self.usage = Usage.zero()
+
+    async def run(self) -> GenerateResponse | None:
+        """The response that calls a tool, or `None` when it is time to answer."""
+        forced = forced_tools(self._request)
+        tools = [t for t in forced or self._request.tools if self._is_possible(t)] or forced
+        if not tools:
+            return None
+        steps = [step.strip() for step in _NEXT_STEP.split(self._exchange.words)]
+        done = len(self._exchange.calls)
+        if forced:
+            step = steps[min(done, len(steps) - 1)]
+            return await self._call(step, await self._choose(step, tools, required=True) or tools[0])
+        if self._exchange.failed or done >= len(steps):
+            return None
+        # The plan is made afresh, as a step that needed no tool has left no call to count.
+        plan = [(step, await self._choose(step, tools, required=False)) for step in steps if step]
+        left = [(step, tool) for step, tool in plan if tool][done:]
+        return await self._call(*left[0]) if left else None
+
+    def _is_possible(self, tool: ToolSpec) -> bool:
+        return not lacks_asset(tool.parameters, self._kinds)
+
+    async def _choose(
+        self, step: str, tools: Sequence[ToolSpec], *, required: bool
+    ) -> ToolSpec | None:
+        if required and len(tools) == 1:
+            return tools[0]
+        if self._matcher:
+            return await self._matcher.choose(step, tools, required=required)
+        names = [tool.name for tool in tools] + [_NO_TOOL] * (not required)
+        menu = "\n".join(f"{tool.name}: {tool.description}" for tool in tools)
+        question = f'\nTools:\n{menu}\nWhich of {json.dumps(names)} is needed for "{step}"?'
+        schema = {"type": "object", "properties": {"tool": {"enum": names}}, "required": ["tool"]}
+        answer = await self._ask(plain_messages(self._request.messages, question), schema)
+        name = (_parsed(answer.message.text) or {}).get("tool")
+        return next((tool for tool in tools if tool.name == name), None)
+
+    async def _call(self, step: str, tool: ToolSpec) -> GenerateResponse:
+        schema = with_known_keys(tool.parameters, self._keys_meant(step))
+        text, cut_off = "{}", False
+        if schema.get("properties"):
+            answer = await self._ask(self._argument_prompt(step, tool, schema), schema)
+            text, cut_off = answer.message.text, answer.finish_reason == "length"
+        arguments = _parsed(text)
+        call = ToolCallPart(
+            id=f"call_{os.urandom(12).hex()}",
+            name=tool.name,
+            arguments=arguments or {},
+            malformed=text if arguments is None else None,
+        )
+        return GenerateResponse(
+            Message.assistant(call),
+            finish_reason="length" if cut_off else "tool_calls",
+            usage=self.usage,
+            model=self._chat.id,
+        )
+
+    def _keys_meant(self, step: str) -> Mapping[str, str]:
+        """Keys that the user spelled out come first, as the model tends to take the first."""
+        words = set(re.findall(r"\w(?:[\w.-]*\w)?", step))
+        return {key: kind for key, kind in self._kinds.items() if key in words} | self._kinds
+
+    def _argument_prompt(
+        self, step: str, tool: ToolSpec, schema: Mapping[str, Any]
+    ) -> list[Message]:
+        task = _task(f"{tool.name}: {tool.description}", describe_fields(schema), step)
+        if not self._matcher:
+            return plain_messages(self._request.messages, f"\n{task}")
+        # A tiny model copies well from one short example after another, and badly from a history.
+        messages = []
+        for summary, fields, words, arguments in _EXAMPLES:
+            messages += [
+                Message.user(_task(summary, fields, words)),
+                Message.assistant(json.dumps(arguments)),
+            ]
+        read = [part.text for part in self._exchange.context if isinstance(part, TextPart)]
+        return [*messages, Message.user(as_text("\n".join([*read, task])))]
+
+    async def _ask(
+        self, messages: Sequence[Message], schema: Mapping[str, Any]
+    ) -> GenerateResponse:
+        settings = replace(self._request.settings, tool_choice=None, stop=(), temperature=0)
+        shown = {part.key for message in messages for part in message.media}
+        media = {key: item for key, item in self._request.media.items() if key in shown}
+        request = GenerateRequest(messages, media, settings=settings, output_schema=schema)
+        response = await self._chat.generate(request)
+        self.usage += response.usage
+        return response
+
+
+def _task(summary: str, fields: str, words: str) -> str:
+    return f"Tool {summary}\nArguments: {fields}\nRequest: {words}\nGive the arguments as JSON."
+
+
+def _parsed(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
