@@ -65,7 +65,8 @@ class LocalOcr:
 
     def _load(self) -> Any:
         with needs_extra("ocr", "Local OCR"):
-            import onnxruntime  # noqa: F401  (RapidOCR would import it only when it runs)
+            # RapidOCR would miss its runtime only when it first reads.
+            import onnxruntime  # type: ignore[import-untyped]  # noqa: F401
             from rapidocr import RapidOCR
         return RapidOCR(
             params={

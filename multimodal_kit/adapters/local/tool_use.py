@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from multimodal_kit.adapters.local.prompt import as_text, asset_kinds, exchanges
-from multimodal_kit.adapters.local.prompt import plain_messages
+from multimodal_kit.adapters.local.prompt import as_text, asset_kinds, exchanges, plain_messages
 from multimodal_kit.adapters.local.schemas import describe_fields, lacks_asset, with_known_keys
 from multimodal_kit.adapters.local.tool_choice import ToolMatcher
 from multimodal_kit.errors import ConfigurationError
@@ -55,7 +54,9 @@ def forced_tools(request: GenerateRequest) -> Sequence[ToolSpec]:
     tools = [tool for tool in request.tools if choice in (tool.name, "required")]
     if not tools:
         names = ", ".join(tool.name for tool in request.tools) or "none"
-        raise ConfigurationError(f"tool_choice is {choice!r}, but the request's tools are: {names}.")
+        raise ConfigurationError(
+            f"tool_choice is {choice!r}, but the request's tools are: {names}."
+        )
     return tools
 
 
@@ -84,7 +85,9 @@ class GuidedCall:
         done = len(self._exchange.calls)
         if forced:
             step = steps[min(done, len(steps) - 1)]
-            return await self._call(step, await self._choose(step, tools, required=True) or tools[0])
+            return await self._call(
+                step, await self._choose(step, tools, required=True) or tools[0]
+            )
         if self._exchange.failed or done >= len(steps):
             return None
         # The plan is made afresh, as a step that needed no tool has left no call to count.
