@@ -72,14 +72,14 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
         },
     ),
     (r"claude-3", {"max_output_tokens": 4_096}),
-    (r"claude-3|claude-\w+-4($|-0|-20)", {"structured_output": False}),
+    (r"claude-3|claude-[a-z]+-4($|-0|-20)", {"structured_output": False}),
     (
-        r"claude-\w+-(4[-.][6-9]|[5-9])",
+        r"claude-[a-z]+-(4[-.][6-9]|[5-9])",
         {"context_tokens": 1_000_000, "max_images": 600, "max_pages": 600},
     ),
-    (r"claude-\w+-(4[-.][7-9]|[5-9])", {"image_tokens": PatchTokens(28, 4784, 2576)}),
+    (r"claude-[a-z]+-(4[-.][7-9]|[5-9])", {"image_tokens": PatchTokens(28, 4784, 2576)}),
     (
-        r"claude-((fable|mythos)-5[-.][1-9]\b|\w+-(5[-.][5-9]\b|[6-9]))",
+        r"claude-((fable|mythos)-5[-.][1-9]\b|[a-z]+-(5[-.][5-9]\b|[6-9]))",
         {"binds_reasoning": True},
     ),
     (

@@ -71,7 +71,7 @@ class ListPrice:
             total: Decimal = model.calc_price(Counts(**_counts(usage)), provider).total_price
         except ValueError:  # counts that contradict each other
             return None
-        if not total and (usage.total_tokens is None or (usage.total_tokens and not _free(model))):
+        if not total and (usage.total_tokens or seconds):
             return None  # it is priced in a unit that was not counted
         return total
 
@@ -86,10 +86,6 @@ def _listed(provider: str, model: str) -> tuple[Any, Any] | None:
         return get_snapshot().find_provider_model(model, None, provider, None)
     except LookupError:
         return None
-
-
-def _free(model: Any) -> bool:
-    return not isinstance(model.prices, list) and bool(model.prices.is_free())
 
 
 def _counts(usage: Usage) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from multimodal_kit.adapters.chat.history import Rules, Turn, arrange, call_id
 from multimodal_kit.messages import IMAGE_TYPES, AnyMediaPart
 from multimodal_kit.net import Base64, Call
 
-_ADAPTIVE = r"claude-\w+-(4[-.][6-9]|[5-9])"
-_NO_TEMPERATURE = r"claude-\w+-(4[-.][7-9]|[5-9])"
+_ADAPTIVE = r"claude-[a-z]+-(4[-.][6-9]|[5-9])"
+_NO_TEMPERATURE = r"claude-[a-z]+-(4[-.][7-9]|[5-9])"
 _ALWAYS_THINKS = r"claude-(fable|mythos)"
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"

@@ -54,7 +54,7 @@ def arrange(request: GenerateRequest, rules: Rules, note: str | None) -> tuple[s
     for message in request.messages:
         role, parts = message.role, message.parts
         if role == "system":
-            if turns and rules.late_system:
+            if turns and rules.late_system and message.text.strip():
                 waiting.append((role, [TextPart(text=message.text)]))
             else:
                 system.append(message.text)

@@ -1,12 +1,14 @@
 """Which media of a request goes through the Files API, and the copies that it has there."""
 
+import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from multimodal_kit.errors import ProviderError
 from multimodal_kit.messages import Attachment, GenerateRequest
-from multimodal_kit.protocols import ProviderFile
+from multimodal_kit.protocols import ProviderFile, UploadCache
 
 if TYPE_CHECKING:
     from multimodal_kit.adapters.chat.adapter import ChatAdapter
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
 _REMEMBERED = timedelta(days=30)
 _USED_ONCE = timedelta(hours=1)
 _MARGIN = timedelta(minutes=15)  # a copy must outlast the call that names it
+
+# Calls that may be about to upload the same file take turns.
+_turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 class Uploads:
@@ -28,12 +33,9 @@ class Uploads:
     async def prepare(self) -> None:
         for key in self._chosen():
             attachment = self._request.media[key]
-            known = await attachment.uploads.get(self._adapter) if attachment.uploads else None
-            if known and not (known.expires_at and known.expires_at < datetime.now(UTC) + _MARGIN):
-                self.files[key] = known
+            self.files[key], fresh = await self._copy(attachment, None)
+            if not fresh:
                 self._unproven.add(key)
-            else:
-                self.files[key] = await self._upload(attachment, known)
 
     async def replace_missing(self, error: ProviderError) -> bool:
         """Upload again each remembered copy that `error` names, and say whether there was one."""
@@ -42,7 +44,7 @@ class Uploads:
         gone = [key for key in self._unproven if self.files[key].id.split("/")[-1] in str(error)]
         for key in gone:
             self._unproven.remove(key)
-            self.files[key] = await self._upload(self._request.media[key], self.files[key])
+            self.files[key], _ = await self._copy(self._request.media[key], self.files[key].id)
         return bool(gone)
 
     def _chosen(self) -> list[str]:
@@ -61,21 +63,33 @@ class Uploads:
                 inline -= sizes[key]
         return chosen
 
-    async def _upload(self, attachment: Attachment, stale: ProviderFile | None) -> ProviderFile:
+    async def _copy(self, attachment: Attachment, missing: str | None) -> tuple[ProviderFile, bool]:
+        """A usable copy other than `missing`, and whether it was made just now."""
         adapter, cache = self._adapter, attachment.uploads
         if cache is None:
-            return await adapter.upload_file(attachment, _USED_ONCE)
-        file = await adapter.upload_file(attachment, _REMEMBERED)
-        # Only a remembered copy can be erased later, so no other may be left behind.
+            return await adapter.upload_file(attachment, _USED_ONCE), True
+        likeness = asyncio.get_running_loop(), adapter.account, len(attachment.data)
+        async with _turns.setdefault(likeness, asyncio.Lock()):
+            known = await cache.get(adapter)
+            ending = known and known.expires_at and known.expires_at < datetime.now(UTC) + _MARGIN
+            if known and known.id != missing and not ending:
+                return known, False
+            file = await adapter.upload_file(attachment, _REMEMBERED)
+            return await self._remember(cache, file, known), True
+
+    async def _remember(
+        self, cache: UploadCache, file: ProviderFile, stale: ProviderFile | None
+    ) -> ProviderFile:
+        """Only a remembered copy can be erased later, so any other is deleted now."""
         spare: ProviderFile | None = file
         try:
-            rival = await cache.get(adapter)
-            if rival and (stale is None or rival.id != stale.id):  # uploaded in the meantime
+            rival = await cache.get(self._adapter)
+            if rival and (stale is None or rival.id != stale.id):  # another process was quicker
                 return rival
-            await cache.put(adapter, file)
+            await cache.put(self._adapter, file)
             spare = stale
             return file
         finally:
             if spare:
                 with suppress(ProviderError):
-                    await adapter.delete_file(spare)
+                    await self._adapter.delete_file(spare)

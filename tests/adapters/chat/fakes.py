@@ -68,7 +68,9 @@ class Fake:
             if name not in self.files:
                 return httpx.Response(404, json={"error": {"message": f"No such file: {name}"}})
         assert "not yours" not in text
-        assert set(re.findall(r"\w+SignedA+", text)) <= {self.signature}
+        assert set(re.findall(r"(?:OpenAI[a-zA-Z]+?|Anthropic|Gemini)SignedA+", text)) <= {
+            self.signature
+        }
         self.check(body)
         calls, self.calls = self.calls, []
         if re.search(r'"tool_choice":("required"|{"type":"any")|"mode":"ANY"', text):
