@@ -8,6 +8,11 @@ if TYPE_CHECKING:
     from multimodal_kit.adapters.anthropic import Anthropic as Anthropic
     from multimodal_kit.adapters.catalog import MODELS as MODELS
     from multimodal_kit.adapters.gemini import Gemini as Gemini
+    from multimodal_kit.adapters.local import LocalEmbedder as LocalEmbedder
+    from multimodal_kit.adapters.local import LocalModel as LocalModel
+    from multimodal_kit.adapters.local import LocalOcr as LocalOcr
+    from multimodal_kit.adapters.local import LocalSpeaker as LocalSpeaker
+    from multimodal_kit.adapters.local import LocalTranscriber as LocalTranscriber
     from multimodal_kit.adapters.openai_chat import OpenAIChat as OpenAIChat
     from multimodal_kit.adapters.openai_responses import OpenAIResponses as OpenAIResponses
     from multimodal_kit.adapters.presets import PRESETS as PRESETS
@@ -19,6 +24,7 @@ _EXPORTS = {
     "anthropic": "Anthropic",
     "catalog": "MODELS",
     "gemini": "Gemini",
+    "local": "LocalEmbedder LocalModel LocalOcr LocalSpeaker LocalTranscriber",
     "openai_chat": "OpenAIChat",
     "openai_responses": "OpenAIResponses",
     "presets": "PRESETS Preset",

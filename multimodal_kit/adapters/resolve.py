@@ -1,22 +1,18 @@
 """From a model's name to its adapter."""
 
 from collections.abc import Callable
-from importlib import import_module
 
 from multimodal_kit import adapters
 from multimodal_kit.adapters.endpoint import find_preset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.protocols import ModelAdapter
 
-_Maker = Callable[..., ModelAdapter]
-
 
 def resolve_model(name: str) -> ModelAdapter:
     """The adapter for `"provider:model"`, `"provider-responses:model"` or `"local[:model]"`."""
     provider, _, model = name.strip().partition(":")
     if provider == "local":
-        local: _Maker = import_module("multimodal_kit.adapters.local").LocalModel
-        return local(model) if model else local()
+        return adapters.LocalModel(model) if model else adapters.LocalModel()
     if not model:
         raise ConfigurationError(
             f'Name a model as "provider:name", such as "openai:gpt-5-mini", or "local"; '
@@ -24,5 +20,7 @@ def resolve_model(name: str) -> ModelAdapter:
         )
     company = provider.removesuffix("-responses")
     preset = find_preset("gemini" if company == "google" else company)
-    make: _Maker = getattr(adapters, preset.adapter if company == provider else "OpenAIResponses")
+    make: Callable[..., ModelAdapter] = getattr(
+        adapters, preset.adapter if company == provider else "OpenAIResponses"
+    )
     return make(model, provider=preset)
