@@ -1,11 +1,13 @@
 """Real local models for any test. Import a fixture by name; each model loads once for the run."""
 
+import json
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from multimodal_kit.adapters import local
+from multimodal_kit.adapters.local.cache import built_once, download
 from multimodal_kit.messages import Attachment
 
 MEDIA = Path(__file__).parents[2] / "examples" / "media"
@@ -36,3 +38,35 @@ ocr = _fixture("ocr", "LocalOcr")
 transcriber = _fixture("transcriber", "LocalTranscriber", "openai/whisper-tiny")
 speaker = _fixture("speaker", "LocalSpeaker")
 embedder = _fixture("embedder", "LocalEmbedder")
+
+_TOOLS_TEMPLATE = r"""
+{%- if tools %}
+{{- '<|im_start|>system\nCall a tool like this: <tool_call>\n' }}
+{{- '{"name": NAME, "arguments": OBJECT}\n</tool_call>\nTools:\n' }}
+{%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}{{ '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+{{- '<|im_start|>' + message.role + '\n' + (message.content or '') }}
+{%- for call in message.tool_calls or [] %}
+{{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
+{{- call.function.arguments | tojson }}{{ '}\n</tool_call>' }}
+{%- endfor %}{{ '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+
+@pytest.fixture(scope="session")
+def tool_template_model():
+    """SmolLM2 in a GGUF file whose template takes tools, so the server itself makes the calls.
+
+    The model was not trained for it: show it an earlier call, and require one.
+    """
+    from multimodal_kit.adapters.local.convert_smol import convert
+
+    def build(folder):
+        name = "tokenizer_config.json"
+        settings = json.loads(download(TEXT, name).read_bytes())
+        (folder / name).write_text(json.dumps(settings | {"chat_template": _TOOLS_TEMPLATE}))
+        convert(TEXT, lambda file: folder / file if file == name else download(TEXT, file), folder)
+
+    return _shared("LocalModel", built_once("tests-tools-template", build) / "model.gguf")

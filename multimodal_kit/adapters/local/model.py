@@ -167,7 +167,7 @@ class LocalModel:
             base_url=server.base_url,
             api_key=server.api_key,
             capabilities=self.capabilities,
-            price=Price(input=0, output=0),
+            price=Price(),
             max_retries=0,
             stall_timeout=REQUEST_TIMEOUT,  # a CPU can take minutes over a long prompt
         )
@@ -222,7 +222,7 @@ def _for_own_template(request: GenerateRequest) -> GenerateRequest:
 def _without_tools(request: GenerateRequest) -> GenerateRequest:
     schema, note = request.output_schema, ""
     if schema is not None:
-        schema = with_known_keys(schema, asset_kinds(request.messages))
+        schema = with_known_keys(schema, asset_kinds(request.messages, ""))
         note = f"Answer in JSON with: {describe_fields(schema)}."
     messages = plain_messages(request.messages, note)
     return replace(request, messages=messages, tools=(), output_schema=schema)

@@ -14,8 +14,7 @@ from multimodal_kit.messages import (
     ToolResultPart,
 )
 
-_LABEL = re.compile(r"^\[(image|audio|video|document|file) ([^\s,;\]]+)", re.M)
-_FENCE = re.compile(r'<content of="[^"]*" via="([^"]*)">\n(.*)\n</content>', re.S)
+_LABEL = re.compile(r'\[(image|audio|video|document|file) ([^\s,;\]]+)(?:[^"\]]*file "([^"]+))?')
 _CONTROL = re.compile(r"<(?=[|｜]|(?:end|start)_of_\w+>|/?(?:s|bos|eos|image)>|__media)")
 
 
@@ -66,16 +65,27 @@ def plain_messages(messages: Sequence[Message], note: str = "") -> list[Message]
     return plain
 
 
-def asset_kinds(messages: Sequence[Message]) -> dict[str, str]:
-    """The kind of each asset that the request names, by key, newest first."""
-    kinds: dict[str, str] = {}
-    for exchange in reversed(exchanges(messages)):
-        for part in reversed(exchange.context):
+def asset_kinds(messages: Sequence[Message], words: str) -> dict[str, str]:
+    """The kind of each asset in the request, by key, as a tiny model should be offered them.
+
+    It tends to take the first, so those that `words` name lead, and then the newest.
+    """
+    found: list[tuple[str, str, str]] = []
+    for exchange in exchanges(messages):
+        for part in exchange.context:
             if isinstance(part, TextPart):
-                for kind, key in reversed(_LABEL.findall(part.text)):
-                    kinds.setdefault(key, kind)
+                found += _LABEL.findall(part.text)
             elif isinstance(part, MediaPart):
-                kinds.setdefault(part.key.partition("#")[0], part.type)
+                found.append((part.type, part.key.partition("#")[0], ""))
+
+    def mention(entry: tuple[str, str, str]) -> int:
+        places = [re.search(rf"(?<!\w){re.escape(n)}(?!\w)", words) for n in entry[1:] if n]
+        return min([place.start() for place in places if place], default=len(words))
+
+    found.reverse()
+    kinds: dict[str, str] = {}
+    for kind, key, _ in sorted(found, key=mention):
+        kinds.setdefault(key, kind)
     return kinds
 
 
@@ -97,7 +107,9 @@ def _add_input(exchange: Exchange, parts: Sequence[ContentPart]) -> None:
 
 
 def _is_words(part: ContentPart) -> bool:
-    return isinstance(part, TextPart) and not (_LABEL.match(part.text) or _FENCE.match(part.text))
+    return isinstance(part, TextPart) and not (
+        _LABEL.match(part.text) or part.text.startswith("<content ")
+    )
 
 
 def _add_result(exchange: Exchange, result: ToolResultPart) -> None:

@@ -72,7 +72,7 @@ class GuidedCall:
     ) -> None:
         self._chat, self._request, self._matcher = chat, request, matcher
         self._exchange = exchanges(request.messages)[-1]
-        self._kinds = asset_kinds(request.messages)
+        self._kinds = asset_kinds(request.messages, "")
         self.usage = Usage.zero()
 
     async def run(self) -> GenerateResponse | None:
@@ -114,7 +114,7 @@ class GuidedCall:
         return next((tool for tool in tools if tool.name == name), None)
 
     async def _call(self, step: str, tool: ToolSpec) -> GenerateResponse:
-        schema = with_known_keys(tool.parameters, self._keys_meant(step))
+        schema = with_known_keys(tool.parameters, asset_kinds(self._request.messages, step))
         text, cut_off = "{}", False
         if schema.get("properties"):
             answer = await self._ask(self._argument_prompt(step, tool, schema), schema)
@@ -132,11 +132,6 @@ class GuidedCall:
             usage=self.usage,
             model=self._chat.id,
         )
-
-    def _keys_meant(self, step: str) -> Mapping[str, str]:
-        """Keys that the user spelled out come first, as the model tends to take the first."""
-        words = set(re.findall(r"\w(?:[\w.-]*\w)?", step))
-        return {key: kind for key, kind in self._kinds.items() if key in words} | self._kinds
 
     def _argument_prompt(
         self, step: str, tool: ToolSpec, schema: Mapping[str, Any]
