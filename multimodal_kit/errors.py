@@ -102,6 +102,12 @@ class ContextOverflowError(LimitError):
     code = "context_overflow"
 
 
+class LowConfidenceError(MultimodalKitError):
+    """No engine read the media with the confidence that the application requires."""
+
+    code = "low_confidence"
+
+
 class OutputError(MultimodalKitError):
     """The model did not give a valid `output_type`."""
 

@@ -1,5 +1,6 @@
 """What calls used and cost."""
 
+from collections.abc import Iterable
 from decimal import Decimal
 
 from multimodal_kit._value import Value
@@ -28,11 +29,22 @@ class Usage(Value):
     output_images: int = 0
     input_audio_seconds: float = 0
     output_audio_seconds: float = 0
+    estimated_calls: int = 0
+    """Calls that broke off before the provider said what they used, and are counted by estimate."""
 
     @classmethod
     def zero(cls) -> "Usage":
         """Nothing used and nothing to pay: the start of a sum, or a step that ran locally."""
         return cls(input_tokens=0, output_tokens=0, cost=Decimal(0))
+
+    @classmethod
+    def sum(cls, usages: Iterable["Usage"]) -> "Usage":
+        rows = [usage.__dict__ for usage in usages]
+        if not rows:
+            return cls.zero()
+        columns = zip(*(row.values() for row in rows), strict=True)
+        totals = (None if None in column else sum(column) for column in columns)
+        return cls.model_validate(dict(zip(rows[0], totals, strict=True)))
 
     @property
     def total_tokens(self) -> int | None:
@@ -41,10 +53,4 @@ class Usage(Value):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        theirs = other.__dict__
-        return Usage.model_validate(
-            {
-                name: None if mine is None or theirs[name] is None else mine + theirs[name]
-                for name, mine in self.__dict__.items()
-            }
-        )
+        return Usage.sum((self, other))

@@ -1,0 +1,21 @@
+"""Assets by key: ingestion, the registry, and what is derived from them."""
+
+from multimodal_kit.assets.asset import Asset, AudioAsset, DocumentAsset, ImageAsset, VideoAsset
+from multimodal_kit.assets.derived import Derived
+from multimodal_kit.assets.registry import AssetRegistry
+from multimodal_kit.assets.source import Media, MediaInput
+from multimodal_kit.assets.vault import Erasure, Vault
+
+__all__ = [
+    "Asset",
+    "AssetRegistry",
+    "AudioAsset",
+    "Derived",
+    "DocumentAsset",
+    "Erasure",
+    "ImageAsset",
+    "Media",
+    "MediaInput",
+    "Vault",
+    "VideoAsset",
+]

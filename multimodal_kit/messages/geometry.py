@@ -5,31 +5,47 @@ The model writes them in the pixels that it was shown. Code receives the origina
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import ValidationInfo, model_validator
 
 from multimodal_kit._value import Value
 
 
-class Point(Value):
-    """Pixels as shown."""
+class Place(Value):
+    image: str | None = None
+
+    @model_validator(mode="after")
+    def _announce(self, info: ValidationInfo) -> Self:
+        """Let whoever validates a model's words find the places among them, to map them."""
+        if isinstance(info.context, dict) and "places" in info.context:
+            info.context["places"][id(self)] = self
+        return self
+
+
+class Point(Place):
+    """In an image's pixels as shown. `image` is its key, where that is unclear."""
 
     x: float
     y: float
-    image: str | None = None
 
 
-class Box(Value):
-    """Pixels as shown."""
+class Box(Place):
+    """In an image's pixels as shown. `image` is its key, where that is unclear."""
 
     left: float
     top: float
     right: float
     bottom: float
-    image: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, value: object) -> object:
+        if isinstance(value, list | tuple) and len(value) == 4:
+            return dict(zip(("left", "top", "right", "bottom"), value, strict=True))
+        return value
 
     @model_validator(mode="after")
     def _has_area(self) -> Self:
-        if self.right <= self.left or self.bottom <= self.top:
+        if not (self.right > self.left and self.bottom > self.top):
             raise ValueError("a box needs right > left and bottom > top")
         return self
 

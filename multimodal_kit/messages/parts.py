@@ -26,6 +26,7 @@ class View(Value):
     """The longest side in pixels, in place of the policy's."""
     as_text: bool = False
     """Send the transcript or the text that is read from it, even to a model that takes the file."""
+    label_only: bool = False
 
 
 class TextPart(Value):

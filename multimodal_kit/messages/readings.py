@@ -33,6 +33,8 @@ class Reading(Value):
     """For each object followed through a video, its places in order of time."""
     safety: dict[str, str] = Field(default_factory=dict)
     """A likelihood for each category of sensitive content."""
+    doubts: tuple[str, ...] = ()
+    """Why it may be worse than was asked for. Each becomes a degradation."""
     usage: Usage = Field(default_factory=Usage)
 
 

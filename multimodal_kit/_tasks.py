@@ -1,0 +1,74 @@
+"""Waiting that is safe against cancellation."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Coroutine, Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+_starting = threading.Lock()
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Let `work` finish even if this task is cancelled meanwhile; the cancel is raised after."""
+    future = asyncio.ensure_future(work)
+    cancelled: asyncio.CancelledError | None = None
+    with anyio.CancelScope(shield=True):  # anyio's scopes would cancel each new wait again
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as error:
+                cancelled = error
+    if cancelled is None:
+        return future.result()
+    if not future.cancelled():
+        future.exception()  # seen, so that asyncio does not log it
+    raise cancelled
+
+
+async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel what is unfinished, and return once all of it has ended."""
+    running = [task for task in tasks if task.cancel()]
+    if running:
+        await uninterrupted(asyncio.gather(*running, return_exceptions=True))
+
+
+def run_sync(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the one background loop and wait for it, even under a running loop."""
+    with _starting:
+        loop, thread = _background(os.getpid())
+    if thread is threading.current_thread():
+        work.close()
+        raise RuntimeError("This async code would wait for itself: await the async method instead.")
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+@cache
+def _background(pid: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    """One for each process: a forked child does not inherit the thread."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="multimodal-kit", daemon=True)
+    thread.start()
+    return loop, thread
+
+
+async def resolved(value: T | Awaitable[T]) -> T:
+    """The result of a function that may or may not be async."""
+    return await value if isinstance(value, Awaitable) else value
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but a failure cancels the rest."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_and_wait(tasks)

@@ -1,0 +1,189 @@
+"""Stored assets, as applications and tools receive them."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from datetime import datetime
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, Self, TypeVar, cast
+
+from pydantic_core import core_schema
+
+from multimodal_kit import media
+from multimodal_kit._tasks import run_sync
+from multimodal_kit.assets.derived import Derived
+from multimodal_kit.errors import AssetNotFoundError, StorageError
+from multimodal_kit.messages import AnyMediaPart, AssetInfo, Kind
+from multimodal_kit.protocols import UploadCache
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from multimodal_kit.assets.registry import AssetRegistry
+
+T = TypeVar("T")
+KIND_KEYWORD = "x-asset-kind"
+
+
+class _FromInfo(Generic[T]):
+    """A read-only attribute that the asset's `info` holds."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, asset: "Asset | None", owner: type) -> T:
+        return cast(T, getattr(asset.info, self._name) if asset else self)
+
+    def __set__(self, asset: "Asset", value: object) -> None:
+        raise AttributeError(f"An asset's {self._name} cannot change.")
+
+
+class Asset:
+    """A stored file. As the type of a tool's parameter or an output's field, the model gives a key.
+
+    Every read checks that the key still resolves, so a deleted or expired asset is refused.
+    """
+
+    _accepts: ClassVar[Kind | None] = None
+
+    key = _FromInfo[str]()
+    kind = _FromInfo[Kind]()
+    filename = _FromInfo[str | None]()
+    description = _FromInfo[str | None]()
+    mime_type = _FromInfo[str]()
+    size = _FromInfo[int]()
+    digest = _FromInfo[str]()
+    parents = _FromInfo[tuple[str, ...]]()
+    metadata = _FromInfo[Mapping[str, Any]]()
+    created_at = _FromInfo[datetime]()
+    part = _FromInfo[AnyMediaPart]()
+
+    def __init__(self, info: AssetInfo, registry: "AssetRegistry", content: str) -> None:
+        self.info = info
+        self.registry = registry
+        self._content = content
+
+    async def read(self) -> bytes:
+        """The original bytes."""
+        return await self.process(self._verified)
+
+    def read_sync(self) -> bytes:
+        """`read`, for a tool that is not async."""
+        return run_sync(self.read())
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[BinaryIO]:
+        """The original as a seekable binary file. Reading it blocks, so do that in a thread."""
+        await self._check_live()
+        with await asyncio.to_thread(self.registry.vault.blobs.open, self._content) as file:
+            yield file
+
+    async def process(self, work: Callable[[BinaryIO], T]) -> T:
+        """Run `work` on the opened original, in a thread."""
+
+        def run() -> T:
+            with self.registry.vault.blobs.open(self._content) as file:
+                return work(file)
+
+        await self._check_live()
+        return await asyncio.to_thread(run)
+
+    async def derive(self, name: str, make: Callable[[], Awaitable[Derived]]) -> Derived:
+        """What `make` gives, made once for these bytes under this name and erased with them."""
+        return await self.registry.vault.derived.get_or_make(self._content, name, make)
+
+    async def derived(self, name: str) -> Derived | None:
+        """What is kept under this name, such as a rendition that a trace names."""
+        await self._check_live()
+        return await self.registry.vault.derived.get(self._content, name)
+
+    def uploads(self, name: str) -> UploadCache:
+        """Where adapters remember providers' copies of one form of this asset."""
+        return self.registry.vault.provider_files.of(self._content, name)
+
+    async def _check_live(self) -> None:
+        if (await self.registry.get(self.key))._content != self._content:
+            raise AssetNotFoundError(f"The asset {self.key!r} was deleted with its session.")
+
+    def _verified(self, file: BinaryIO) -> bytes:
+        data = file.read()
+        if hashlib.sha256(data).hexdigest() != self.digest:
+            raise StorageError(
+                f"The stored bytes of {self.key!r} have changed. Restore them from a backup, or "
+                "delete the asset and add it again."
+            )
+        return data
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Asset) and (self.key, self._content) == (other.key, other._content)
+
+    def __hash__(self) -> int:
+        return hash((self.key, self._content))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.key} {self.mime_type} {self.size:,} bytes>"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        key = core_schema.str_schema()
+        return core_schema.with_info_plain_validator_function(
+            cls._resolve,
+            json_schema_input_schema=key,
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                attrgetter("key"), return_schema=key, when_used="json"
+            ),
+        )
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, str]:
+        return {"type": "string", KIND_KEYWORD: cls._accepts or "asset"}
+
+    @classmethod
+    def _resolve(cls, value: object, info: core_schema.ValidationInfo[Any]) -> Self:
+        """Keys are looked up by the function that the validation context holds."""
+        resolve = (info.context or {}).get("resolve_asset")
+        asset = resolve(value, cls._accepts) if resolve and isinstance(value, str) else value
+        if not isinstance(asset, cls):
+            raise ValueError(f"expected the key of a stored {cls._accepts or 'asset'}")
+        return asset
+
+
+class ImageAsset(Asset):
+    _accepts = "image"
+    width = _FromInfo[int]()
+    height = _FromInfo[int]()
+
+    async def to_pil(self) -> "Image":
+        """The picture, upright and at full size."""
+        return await self.process(lambda file: media.open_image(self._verified(file)))
+
+    def to_pil_sync(self) -> "Image":
+        """`to_pil`, for a tool that is not async."""
+        return run_sync(self.to_pil())
+
+
+class AudioAsset(Asset):
+    _accepts = "audio"
+    duration = _FromInfo[float]()
+
+
+class VideoAsset(Asset):
+    _accepts = "video"
+    width = _FromInfo[int]()
+    height = _FromInfo[int]()
+    duration = _FromInfo[float]()
+
+
+class DocumentAsset(Asset):
+    _accepts = "document"
+    pages = _FromInfo[int]()
+
+
+ASSET_TYPES: dict[Kind, type[Asset]] = {
+    "image": ImageAsset,
+    "audio": AudioAsset,
+    "video": VideoAsset,
+    "document": DocumentAsset,
+    "file": Asset,
+}

@@ -1,0 +1,132 @@
+"""From any source to a checked, complete blob."""
+
+import asyncio
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from multimodal_kit import media, net
+from multimodal_kit._tasks import uninterrupted
+from multimodal_kit.assets.source import Media, Url, is_picture, is_raw_media
+from multimodal_kit.errors import MediaError, MediaLimitError, StorageError
+from multimodal_kit.limits import MB, Limits
+from multimodal_kit.messages import Measures
+from multimodal_kit.storage import Blobs
+
+_CHUNK = 4 * MB
+_MAX_FILENAME = 255
+
+
+@dataclass(frozen=True)
+class Ingested:
+    measures: Measures
+    filename: str | None
+    digest: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Ingestion:
+    """Writes one source to the blob `name`, or raises."""
+
+    blobs: Blobs
+    name: str
+    limits: Limits
+
+    async def run(self, item: Media, source: Any) -> Ingested:
+        if not isinstance(source, Url):
+            return await self._in_thread(source, item.filename, item.mime_type)
+        fetch = net.download(source.address, limits=self.limits, allow_private=source.allow_private)
+        async with fetch as got:
+            return await self._in_thread(
+                got.file, item.filename or got.filename, item.mime_type or got.mime_type
+            )
+
+    async def _in_thread(
+        self, source: Any, filename: str | None, mime_type: str | None
+    ) -> Ingested:
+        # A thread cannot be stopped, and the blob can be cleared away only after it has ended.
+        return await uninterrupted(asyncio.to_thread(self._store, source, filename, mime_type))
+
+    def _store(self, source: Any, filename: str | None, mime_type: str | None) -> Ingested:
+        with ExitStack() as stack:
+            file = self._open(source, stack)
+            filename = _base_name(getattr(file, "name", None) if filename is None else filename)
+            self._check_size(file.seek(0, os.SEEK_END))
+            file.seek(0)
+            measures = media.inspect(
+                file, filename=filename, mime_type=mime_type, limits=self.limits
+            )
+            file.seek(0)
+            digest = hashlib.sha256()
+            self.blobs.put(self.name, _passing(self._chunks(file), digest.update))
+            return Ingested(measures, filename, digest.hexdigest(), file.tell())
+
+    def _open(self, source: Any, stack: ExitStack) -> BinaryIO:
+        """A seekable file. A caller's own is read from its start and left open."""
+        if isinstance(source, str | os.PathLike):
+            return stack.enter_context(_open_path(os.fspath(source)))
+        if isinstance(source, bytes | bytearray | memoryview):
+            return io.BytesIO(source)
+        if is_picture(source):
+            return io.BytesIO(media.encode_image(source))
+        if not is_raw_media(source):
+            raise TypeError(
+                f"{type(source).__name__} is not media. Pass a Path, bytes, a binary file, "
+                "a PIL image, Media or an Asset."
+            )
+        if isinstance(source, io.TextIOBase):
+            raise TypeError("The file is open in text mode. Open it with 'rb'.")
+        if not (hasattr(source, "seekable") and source.seekable()):
+            from tempfile import SpooledTemporaryFile
+
+            stream, source = source, stack.enter_context(SpooledTemporaryFile(_CHUNK))  # noqa: SIM115
+            for chunk in self._chunks(stream):
+                source.write(chunk)
+        file: BinaryIO = source
+        return file
+
+    def _chunks(self, file: BinaryIO) -> Iterator[bytes]:
+        size = 0
+        while chunk := file.read(_CHUNK):
+            size += len(chunk)
+            self._check_size(size)
+            yield chunk
+
+    def _check_size(self, size: int) -> None:
+        if size > self.limits.max_bytes:
+            raise MediaLimitError(
+                f"The file is larger than {self.limits.max_bytes:,} bytes. Send a smaller one, or "
+                "raise Limits.max_bytes."
+            )
+
+    async def discard(self) -> None:
+        with suppress(StorageError):  # a blob that no row names is swept later
+            await uninterrupted(asyncio.to_thread(self.blobs.remove, self.name))
+
+
+def _passing(chunks: Iterator[bytes], look: Callable[[bytes], None]) -> Iterator[bytes]:
+    for chunk in chunks:
+        look(chunk)
+        yield chunk
+
+
+def _open_path(path: str) -> BinaryIO:
+    if "://" in path[:16] or path.startswith("data:"):
+        raise MediaError("That is a URL, not a local path. Use Media.from_url(url).")
+    try:
+        return open(os.path.expanduser(path), "rb")
+    except OSError as error:
+        raise MediaError(f"Cannot read {path[:300]!r}: {error.strerror}.") from error
+
+
+def _base_name(name: object) -> str | None:
+    """A name with no folders, which would tell a provider about the user's machine."""
+    if not isinstance(name, str):
+        return None
+    base = name.replace("\\", "/").rpartition("/")[2]
+    return base.encode(errors="replace").decode()[-_MAX_FILENAME:] or None

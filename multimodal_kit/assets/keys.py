@@ -1,0 +1,60 @@
+"""The names of assets."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+
+from multimodal_kit.errors import AssetKeyError
+from multimodal_kit.storage import Space, asset_rows
+from multimodal_kit.storage.database import Connection
+from multimodal_kit.storage.spaces import advance
+
+LIBRARY_PREFIX = "asset_"
+KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+_MAX_CHOSEN = 80  # leaves room for a suffix
+
+
+def check_chosen(key: str, space: Space) -> None:
+    if not KEY.fullmatch(key) or len(key) > _MAX_CHOSEN:
+        raise AssetKeyError(
+            f"{key[:100]!r} cannot be a key. Use up to {_MAX_CHOSEN} ASCII letters, digits, '_' "
+            "and '-', such as 'edited_final'."
+        )
+    if space.name and key.startswith(LIBRARY_PREFIX):
+        raise AssetKeyError(
+            f"Keys that start with '{LIBRARY_PREFIX}' belong to a library. Choose another than "
+            f"{key!r}, or add it to store.library(owner)."
+        )
+    if not space.name and not key.startswith(LIBRARY_PREFIX):
+        raise AssetKeyError(f"A library's keys have a prefix: use '{LIBRARY_PREFIX}{key}'.")
+
+
+def allocate(db: Connection, space: Space, chosen: str | None, tool: str | None) -> str:
+    """A key that this space has never given out."""
+    if chosen and not tool and asset_rows.is_taken(db, space, chosen):
+        raise AssetKeyError(
+            f"The key {chosen!r} is taken, and a key is never given out twice, even after its "
+            "asset is deleted. Choose another, or leave it out."
+        )
+    candidates = _candidates(db, space, chosen, tool)
+    return next(key for key in candidates if not asset_rows.is_taken(db, space, key))
+
+
+def _candidates(
+    db: Connection, space: Space, chosen: str | None, tool: str | None
+) -> Iterator[str]:
+    for attempt in count(1):
+        if chosen:
+            yield chosen if attempt == 1 else f"{chosen}_{attempt}"
+        elif not space.name:
+            yield f"{LIBRARY_PREFIX}{advance(db, space, 'uploads'):03}"
+        elif tool:
+            yield f"gen_v{advance(db, space, 'results')}_{tool}"
+        else:
+            yield f"user_upload_{advance(db, space, 'uploads'):03}"
+
+
+def nearest(key: str, known: Iterable[str]) -> list[str]:
+    from difflib import get_close_matches
+
+    return get_close_matches(key[:100], known, n=5, cutoff=0)

@@ -1,0 +1,87 @@
+"""Media that is not stored yet."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+from pydantic_core import core_schema
+
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.messages import View
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from multimodal_kit.assets.asset import Asset
+
+RawMedia: TypeAlias = "os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image"
+MediaInput: TypeAlias = "RawMedia | Media | Asset"
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    address: str
+    allow_private: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A file on its way into a registry. Here a `str` is a local path."""
+
+    source: "str | RawMedia | Asset | Url" = field(repr=False)
+    _: KW_ONLY
+    key: str | None = None
+    filename: str | None = None
+    description: str | None = None
+    """Shown to the model in the asset's label."""
+    mime_type: str | None = None
+    """A hint; what the bytes are wins."""
+    replaces: "str | Asset | Sequence[str | Asset] | Literal[True] | None" = True
+    """What a tool's result takes the place of in the media window. By default that is the call's
+    first input of the same kind, unless it is an upload. `None` replaces nothing."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """The application's own JSON values; never shown to a model."""
+    expires_in: timedelta | float | None = None
+    """Seconds after which the asset is refused to everyone."""
+    max_side: int | None = None
+    """Show it with up to this many pixels a side, in place of the policy's."""
+    as_text: bool = False
+    """Show its transcript or text, even to a model that takes the file."""
+    label_only: bool = False
+    """Tell the model that it exists, but do not show it unless the model asks."""
+
+    @classmethod
+    def from_url(cls, url: str, *, allow_private: bool = False, **options: Any) -> Self:
+        """An http(s) or `data:` URL, copied when it is added. The URL itself is never kept.
+
+        Loopback and private addresses are refused unless `allow_private` is set.
+        """
+        if not url[:8].lower().startswith(("http://", "https://", "data:")):
+            raise ConfigurationError(
+                "Media.from_url takes http, https and data: URLs. For a local file use Media(path)."
+            )
+        return cls(Url(url, allow_private), **options)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        """So that a tool's result model can have Media fields."""
+        return core_schema.is_instance_schema(cls)
+
+    @property
+    def view(self) -> View | None:
+        view = View(max_side=self.max_side, as_text=self.as_text, label_only=self.label_only)
+        return None if view == View() else view
+
+
+def is_picture(value: object) -> bool:
+    """Whether it is a PIL image, without importing Pillow to find out."""
+    pillow = sys.modules.get("PIL.Image")
+    return isinstance(value, getattr(pillow, "Image", ()))
+
+
+def is_raw_media(value: object) -> bool:
+    raw = isinstance(value, os.PathLike | bytes | bytearray | memoryview)
+    return raw or is_picture(value) or callable(getattr(value, "read", None))

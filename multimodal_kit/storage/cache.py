@@ -1,0 +1,37 @@
+"""A cache that is bounded by the weight of its values."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+
+class Cache(Generic[K, V]):
+    """Drops the least recently used values first. Safe to share between threads."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free = capacity
+        self._items: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            if key not in self._items:
+                return None
+            self._items.move_to_end(key)
+            return self._items[key][0]
+
+    def put(self, key: K, value: V, weight: int = 1) -> None:
+        with self._lock:
+            self._free += self._items.pop(key, (None, 0))[1] - weight
+            self._items[key] = value, weight
+            while self._free < 0:
+                self._free += self._items.popitem(last=False)[1][1]
+
+    def discard(self, matches: Callable[[K], bool]) -> None:
+        with self._lock:
+            for key in list(filter(matches, self._items)):
+                self._free += self._items.pop(key)[1]

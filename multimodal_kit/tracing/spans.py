@@ -1,0 +1,103 @@
+"""Spans: what happened in a turn, when, and inside what."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, Self
+
+from multimodal_kit.errors import ProviderError, redact
+
+Status = Literal["ok", "error", "cancelled"]
+
+
+class SpanSink(Protocol):
+    """Hears of each span as it starts and ends. It runs on the event loop and must be quick."""
+
+    def started(self, span: "Span") -> None: ...
+
+    def finished(self, span: "Span") -> None: ...
+
+
+@dataclass(slots=True, kw_only=True)
+class Trace:
+    """One turn's spans, in order of starting. The first is the turn itself."""
+
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    request_id: str
+    session_id: str
+    user: str
+    spans: list["Span"] = field(default_factory=list)
+    sinks: Sequence[SpanSink] = field(default=(), repr=False)
+
+    def start(
+        self, name: str, kind: str, parent_id: str | None = None, **attributes: Any
+    ) -> "Span":
+        span = Span(trace=self, name=name, kind=kind, parent_id=parent_id, attributes=attributes)
+        self.spans.append(span)
+        for sink in self.sinks:
+            sink.started(span)
+        return span
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Span:
+    """One step. As a context manager it ends with the block, and records how."""
+
+    trace: Trace = field(repr=False)
+    name: str
+    kind: str
+    """`turn`, `model`, `tool`, `convert`, `summary`, `route` or `voice`."""
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    parent_id: str | None = None
+    started_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+    status: Status = "ok"
+    error: str | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def child(self, name: str, kind: str, **attributes: Any) -> "Span":
+        return self.trace.start(name, kind, self.id, **attributes)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End the span; only the first call counts."""
+        if self.ended_at is not None:
+            return
+        self.ended_at = time.time()
+        if isinstance(error, Exception):
+            self.status, self.error = "error", redact(f"{type(error).__name__}: {error}")
+            self.attributes["error_type"] = type(error).__name__
+        elif error is not None:
+            self.status = "cancelled"
+        if isinstance(error, ProviderError) and error.status:
+            self.attributes["status_code"] = error.status
+        for sink in self.trace.sinks:
+            sink.finished(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.end(error)
+
+
+current_span: ContextVar[Span | None] = ContextVar("current_span", default=None)
+
+
+@contextmanager
+def span(name: str, kind: str, **attributes: Any) -> Iterator[Span]:
+    """Record the block under the current span. Outside a turn the span goes nowhere.
+
+    Do not yield from a generator inside the block: its consumer would inherit the span.
+    """
+    parent = current_span.get()
+    live = parent is not None and parent.ended_at is None
+    start = parent.child if parent and live else Trace(request_id="", session_id="", user="").start
+    with start(name, kind, **attributes) as started:
+        token = current_span.set(started)
+        try:
+            yield started
+        finally:
+            current_span.reset(token)
