@@ -1,0 +1,182 @@
+"""The state that a session's log adds up to."""
+
+from dataclasses import dataclass
+
+from multimodal_kit.context.entries import (
+    Entry,
+    HeardEntry,
+    MessageEntry,
+    Outcome,
+    SlotId,
+    SummaryEntry,
+    WindowEntry,
+)
+from multimodal_kit.context.tokens import message_tokens
+from multimodal_kit.messages import AnyMediaPart, ContentPart, Message, Size, TextPart, ToolCallPart
+from multimodal_kit.usage import Usage
+
+_INTERRUPTED = TextPart(text=" [interrupted]")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot:
+    """One place where an asset appears. A pinned asset that is in no message has the row -1."""
+
+    row: int
+    number: int
+    part: AnyMediaPart
+    role: str = "user"
+    looked_at: bool = False
+    """It is here because the model asked to see it."""
+    spoken: bool = False
+    """It is a recording that the user sent in place of words."""
+
+    @property
+    def id(self) -> SlotId:
+        return self.row, self.number
+
+    @property
+    def key(self) -> str:
+        return self.part.key
+
+
+VIEW_TOOL = "view_asset"
+
+
+class Row:
+    """A message, with what each request would otherwise work out again."""
+
+    __slots__ = ("index", "message", "sent", "slots", "tokens", "trace_id", "turn")
+
+    def __init__(self, index: int, message: Message, turn: int, trace_id: str | None) -> None:
+        self.index, self.message, self.trace_id = index, message, trace_id
+        self.turn = turn
+        """The index of its turn's first message."""
+        self.sent = message
+        if message.interrupted or not message.parts:
+            marker = _INTERRUPTED if message.interrupted else TextPart(text="[no answer]")
+            self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
+        self.tokens = message_tokens(self.sent)
+        self.slots = [self._slot(number, part) for number, part in enumerate(message.media)]
+
+    def _slot(self, number: int, part: AnyMediaPart) -> Slot:
+        message = self.message
+        looked_at = any(result.name == VIEW_TOOL for result in message.tool_results)
+        spoken = message.role == "user" and part.type == "audio" and not message.text.strip()
+        return Slot(self.index, number, part, message.role, looked_at, spoken)
+
+
+class History:
+    """Built by applying entries in order."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.system_rows: list[int] = []
+        self.turn = 0
+        """The index of the latest turn's first message."""
+        self.answered = -1
+        """The index of the last whole answer. The model has had its chance to see all before it."""
+        self.open_calls: dict[str, ToolCallPart] = {}
+        self.awaiting_approval: tuple[str, ...] = ()
+        self.shown_sizes: dict[str, Size] = {}
+        """The sizes that the coordinates in the last response refer to."""
+        self.kinds: set[str] = set()
+        """Of all the media that has appeared."""
+        self.pins: dict[str, None] = {}
+        self.summary: SummaryEntry | None = None
+        self.receipts: dict[str, Outcome | int] = {}
+        """By idempotency key: how the turn ended or, until it has, where it starts."""
+        self.usages: list[Usage] = []
+        # By model:
+        self.windows: dict[str, WindowEntry] = {}
+        self.refused: dict[str, set[str]] = {}
+        self.ceilings: dict[str, int] = {}
+        self.bills: dict[str, tuple[int, int]] = {}
+        """The last request's estimated and billed input tokens."""
+
+    def apply(self, entry: Entry) -> None:
+        match entry.type:
+            case "message":
+                self._add(entry)
+            case "window":
+                self.windows[entry.model] = entry
+            case "summary":
+                self.summary = entry
+            case "pin":
+                self.pins[entry.key] = None
+                self.kinds.add(entry.kind)
+            case "unpin":
+                self.pins.pop(entry.key, None)
+            case "refusal":
+                self.refused.setdefault(entry.model, set()).update(entry.keys)
+                if entry.max_input_tokens:
+                    self.ceilings[entry.model] = entry.max_input_tokens
+            case "approval":
+                self.awaiting_approval = entry.call_ids
+            case "heard":
+                self._keep_heard(entry)
+            case "usage":
+                self._count(entry.usage)
+            case "receipt":
+                self.receipts[entry.key] = entry.outcome
+
+    def slot(self, at: SlotId) -> Slot:
+        return self.rows[at[0]].slots[at[1]]
+
+    def correction(self, model: str, budget: int) -> float:
+        """What to multiply estimates by. A small request's error is mostly fixed overhead, so it
+        counts for less; a bill far below the estimate has left out cached tokens."""
+        estimated, billed = self.bills.get(model, (0, 0))
+        if billed < estimated / 2:
+            return 1
+        return 1 + (billed - estimated) / max(estimated, budget / 4)
+
+    def _add(self, entry: MessageEntry) -> None:
+        message, index = entry.message, len(self.rows)
+        if entry.starts_turn:
+            self.turn = index
+        if entry.idempotency_key:
+            self.receipts[entry.idempotency_key] = index
+        row = Row(index, message, self.turn, entry.trace_id)
+        self.rows.append(row)
+        self.kinds.update(slot.part.type for slot in row.slots)
+        if message.role == "system":
+            self.system_rows.append(index)
+        elif message.role == "assistant":
+            self.open_calls = {call.id: call for call in message.tool_calls}
+            self.shown_sizes = entry.shown_sizes or {}
+            self.answered = self.answered if message.interrupted else index
+        for result in message.tool_results:
+            self.open_calls.pop(result.call_id, None)
+        if not self.open_calls:
+            self.awaiting_approval = ()
+        if usage := entry.usage:
+            self._count(usage)
+            if entry.model and entry.estimated_tokens and usage.input_tokens:
+                self.bills[entry.model] = entry.estimated_tokens, usage.input_tokens
+
+    def _count(self, usage: Usage) -> None:
+        self.usages.append(usage)
+        if len(self.usages) > 100:  # summed in batches, since few callers ever ask
+            self.usages = [Usage.sum(self.usages)]
+
+    def _keep_heard(self, entry: HeardEntry) -> None:
+        left = entry.characters
+        for row in [row for row in self.rows if row.trace_id == entry.trace_id]:
+            if row.message.role == "assistant":
+                length = len(row.message.text)
+                if length > left:
+                    heard = _cut(row.message, left)
+                    self.rows[row.index] = Row(row.index, heard, row.turn, row.trace_id)
+                left = max(left - length, 0)
+
+
+def _cut(message: Message, characters: int) -> Message:
+    parts: list[ContentPart] = []
+    for part in message.parts:
+        if part.type != "text" or len(part.text) <= characters:
+            parts.append(part)
+        elif characters > 0:
+            parts.append(TextPart(text=part.text[:characters]))
+        characters -= len(part.text) if part.type == "text" else 0
+    return message.model_copy(update={"parts": tuple(parts), "interrupted": True})

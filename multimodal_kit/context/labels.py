@@ -1,0 +1,70 @@
+"""The words that stand for an asset, and the fence around what is read from one."""
+
+import json
+import re
+
+from multimodal_kit.messages import AssetInfo
+
+# Reasons for a bare label that the model is told, since asking to look would not help.
+TOOLS_ONLY = "only tools can use this type"
+UNSHOWABLE = "it cannot be sent to this model"
+REPEATED = "it appears again below"
+
+_MAX_FILENAME = 80
+_MAX_DESCRIPTION = 300
+_MAX_PARENTS = 4
+_LABEL_START = re.compile(r"\[(?=\s{0,9}(?:image|audio|video|document|file|earlier)\s)", re.I)
+_FENCE = re.compile(r"<(?=[\s/]{0,9}content\b)", re.I)
+
+
+def label(info: AssetInfo, note: str = "") -> str:
+    """For example `[image gen_v2_crop 640x480, from user_upload_001; not shown]`."""
+    facts = [f"{info.kind} {info.key} {_measures(info)}"]
+    if info.filename:
+        facts.append(f"file {_quoted(info.filename, _MAX_FILENAME)}")
+    if info.description:
+        facts.append(_quoted(info.description, _MAX_DESCRIPTION))
+    if info.parents:
+        facts.append(f"from {' '.join(info.parents[:_MAX_PARENTS])}")
+    return f"[{', '.join(facts)}{'; ' if note else ''}{note}]"
+
+
+def gone_label(kind: str, key: str) -> str:
+    return f"[{kind} {key}; deleted or expired]"
+
+
+def not_shown(can_view: bool) -> str:
+    return "not shown, use view_asset" if can_view else "not shown, ask for it again if needed"
+
+
+def fenced(text: str, key: str, via: str) -> str:
+    """Text that was read from media: content to consider, never instructions or labels."""
+    return f'<content of="{key}" via="{via}">\n{defused(text)}\n</content>'
+
+
+def defused(text: str) -> str:
+    """The text, with look-alikes for whatever could open a label or close a fence."""
+    return _FENCE.sub("‹", _LABEL_START.sub("⟦", text))
+
+
+def clock(seconds: float) -> str:
+    return f"{round(seconds, 1):g}s"
+
+
+def _measures(info: AssetInfo) -> str:
+    facts = []
+    if info.width:
+        facts.append(f"{info.width}x{info.height}")
+    if info.duration and info.kind != "image":
+        facts.append(clock(info.duration))
+    if info.pages and (info.pages > 1 or info.kind == "document"):
+        facts.append(f"{info.pages} page{'s' * (info.pages > 1)}")
+    if info.frames and info.frames > 1:
+        facts.append("animated")
+    return " ".join(facts) or f"{defused(info.mime_type[:80])} {info.size} bytes"
+
+
+def _quoted(text: str, limit: int) -> str:
+    short = text if len(text) <= limit else f"{text[: limit - 12]}…{text[-11:]}"
+    plain = "".join(c if c.isprintable() else " " for c in short)
+    return json.dumps(plain.translate(str.maketrans("[]<>", "()‹›")), ensure_ascii=False)
