@@ -1,0 +1,33 @@
+"""The agent loop, and tools from typed functions."""
+
+from multimodal_kit.agent.agent import Agent
+from multimodal_kit.agent.references import find_references, replace_references
+from multimodal_kit.agent.reply import Reply
+from multimodal_kit.agent.run_context import (
+    AfterModel,
+    AfterTool,
+    BeforeModel,
+    BeforeTool,
+    Hook,
+    HookEvent,
+    RunContext,
+)
+from multimodal_kit.agent.stream import TurnStream
+from multimodal_kit.agent.tools import Tool, tool
+
+__all__ = [
+    "AfterModel",
+    "AfterTool",
+    "Agent",
+    "BeforeModel",
+    "BeforeTool",
+    "Hook",
+    "HookEvent",
+    "Reply",
+    "RunContext",
+    "Tool",
+    "TurnStream",
+    "find_references",
+    "replace_references",
+    "tool",
+]

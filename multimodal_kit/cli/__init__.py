@@ -1,0 +1,32 @@
+"""The `multimodal-kit` command."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Sequence
+
+from multimodal_kit.cli import chat
+from multimodal_kit.errors import MultimodalKitError
+
+_COMMANDS = (chat,)  # each adds its parsers, and sets `run` to an async function of the arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="multimodal-kit",
+        description="Talk with models about images, audio, video and documents.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in _COMMANDS:
+        command.add_parsers(commands.add_parser)
+    arguments = parser.parse_args(argv)
+    try:
+        return asyncio.run(arguments.run(arguments)) or 0
+    except MultimodalKitError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        return 141
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130

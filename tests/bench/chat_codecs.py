@@ -1,6 +1,6 @@
 """CPU time of each chat adapter on small and large inputs, with no network.
 
-    uv run python -m tests.bench.chat_codecs
+uv run python -m tests.bench.chat_codecs
 """
 
 import asyncio

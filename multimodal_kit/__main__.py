@@ -1,0 +1,5 @@
+"""`python -m multimodal_kit`."""
+
+from multimodal_kit.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,169 @@
+"""A model, its tools and their settings."""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import aclosing
+from decimal import Decimal
+from typing import Any, Generic, Self, Unpack
+
+from multimodal_kit import limits
+from multimodal_kit._tasks import run_sync
+from multimodal_kit.agent import loop
+from multimodal_kit.agent.approval import Decisions
+from multimodal_kit.agent.builtins import BUILTIN_TOOLS
+from multimodal_kit.agent.inputs import Prompt, gather_inputs
+from multimodal_kit.agent.output import Output
+from multimodal_kit.agent.reply import OutputT, Reply
+from multimodal_kit.agent.run import Run, RunOptions
+from multimodal_kit.agent.run_context import Hook, RunContext
+from multimodal_kit.agent.stream import TurnStream
+from multimodal_kit.agent.tools import Tool
+from multimodal_kit.assets import MediaInput
+from multimodal_kit.context import ContextPolicy
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.messages import ModelSettings
+from multimodal_kit.protocols import Embedder, OcrEngine, Speaker, Transcriber
+from multimodal_kit.routing import ModalityRouter, Models
+from multimodal_kit.sessions import Session, Store
+from multimodal_kit.storage.blobs import new_id
+
+Instructions = str | Callable[[RunContext], str | Awaitable[str]]
+
+
+class Agent(Generic[OutputT]):
+    """Runs turns. It holds no conversation, so one agent serves any number of sessions at once.
+
+    `model` is an adapter, `"provider:name"`, a list of those (the first, then backups) or a router.
+    `builtin_tools` names those that may be offered; `()` is none. With `keep_audio=False`, the user's
+    recordings are deleted once transcribed. `max_tokens` and `max_cost` (US dollars) bound each run.
+    """
+
+    def __init__(
+        self,
+        model: Models | ModalityRouter,
+        *,
+        tools: Iterable[Tool | Callable[..., Any]] = (),
+        instructions: Instructions | None = None,
+        settings: ModelSettings | None = None,
+        context_policy: ContextPolicy | None = None,
+        output_type: type[OutputT] | None = None,
+        transcriber: Transcriber | None = None,
+        ocr: OcrEngine | None = None,
+        speaker: Speaker | None = None,
+        embedder: Embedder | None = None,
+        store: Store | None = None,
+        hooks: Sequence[Hook] = (),
+        builtin_tools: Collection[str] | None = None,
+        keep_audio: bool = True,
+        max_rounds: int = limits.MAX_ROUNDS,
+        max_generations: int = limits.MAX_GENERATIONS,
+        max_tool_output: int = limits.MAX_TOOL_OUTPUT,
+        tool_timeout: float = limits.TOOL_TIMEOUT,
+        output_retries: int = limits.OUTPUT_RETRIES,
+        max_tokens: int | None = None,
+        max_cost: Decimal | float | None = None,
+    ) -> None:
+        self._owns_router = not isinstance(model, ModalityRouter)
+        if not isinstance(model, ModalityRouter):
+            model = ModalityRouter(model, transcriber=transcriber, ocr=ocr, speaker=speaker)
+        elif transcriber or ocr or speaker:
+            raise ConfigurationError(
+                "With a ModalityRouter, give transcriber, ocr and speaker to the router."
+            )
+        if unknown := set(builtin_tools or ()) - set(BUILTIN_TOOLS):
+            raise ConfigurationError(
+                f"The built-in tools are {', '.join(BUILTIN_TOOLS)}, not {', '.join(unknown)}."
+            )
+        self.router, self.tools, self.builtin_tools = model, _by_name(tools), builtin_tools
+        self.instructions, self.settings, self.context_policy = (
+            instructions,
+            settings,
+            context_policy,
+        )
+        self.output = None if output_type in (None, str) else Output(output_type)
+        self.embedder, self.store, self.hooks, self.keep_audio = embedder, store, hooks, keep_audio
+        self.max_rounds, self.max_generations = max_rounds, max_generations
+        self.max_tool_output, self.tool_timeout = max_tool_output, tool_timeout
+        self.output_retries, self.max_tokens, self.max_cost = output_retries, max_tokens, max_cost
+
+    async def run(
+        self,
+        prompt: Prompt,
+        *media: MediaInput,
+        session: Session | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[OutputT]:
+        """Run one turn. A `str` is always text; a `Path`, bytes, a file or a PIL image is media.
+
+        Without `session` it runs in a new one: in `store`, or else in memory while the reply lives.
+        """
+        run = Run(self, session or self._new_session(), options, streamed=False)
+        return await _finished(run, loop.from_inputs(run, gather_inputs(prompt, media)))
+
+    def run_sync(
+        self,
+        prompt: Prompt,
+        *media: MediaInput,
+        session: Session | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Reply[OutputT]:
+        """`run`, for scripts and notebooks. It works under a running event loop too."""
+        return run_sync(self.run(prompt, *media, session=session, **options))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *media: MediaInput,
+        session: Session | None = None,
+        **options: Unpack[RunOptions],
+    ) -> TurnStream:
+        """`run`, as events. The last is `TurnEnd`, which has the reply."""
+        run = Run(self, session or self._new_session(), options, streamed=True)
+        return TurnStream(
+            run, loop.turn_events(run, loop.from_inputs(run, gather_inputs(prompt, media)))
+        )
+
+    async def resume(
+        self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
+    ) -> Reply[OutputT]:
+        """Go on with a turn that paused for approval, from any process. It can be done only once."""
+        run = Run(self, session, options, streamed=False)
+        return await _finished(run, loop.from_decisions(run, decisions))
+
+    def resume_stream(
+        self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
+    ) -> TurnStream:
+        """`resume`, as events."""
+        run = Run(self, session, options, streamed=True)
+        return TurnStream(run, loop.turn_events(run, loop.from_decisions(run, decisions)))
+
+    async def aclose(self) -> None:
+        """Close the adapters that the agent made from names. What was passed in stays open."""
+        if self._owns_router:
+            await self.router.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    def _new_session(self) -> Session:
+        return (self.store or Store()).session(new_id(), user="default")
+
+
+async def _finished(run: Run, opening: loop.Events) -> Reply[Any]:
+    async with aclosing(loop.turn_events(run, opening)) as events:
+        async for _ in events:
+            pass
+    return run.reply()
+
+
+def _by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for given in tools:
+        made = given if isinstance(given, Tool) else Tool(given)
+        if named.setdefault(made.name, made) is not made:
+            raise ConfigurationError(
+                f"Two tools are named {made.name!r}. Rename one with tool(function, name=...)."
+            )
+    return named

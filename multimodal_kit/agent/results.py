@@ -1,0 +1,112 @@
+"""From what a tool returns to what enters history."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from multimodal_kit.agent.shapes import children
+from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.assets.source import is_raw_media
+from multimodal_kit.errors import ToolError
+from multimodal_kit.messages import AnyMediaPart, MediaPart, ResultPart, TextPart, media_part
+
+_MAX_DEPTH = 100
+
+
+def is_media(value: object) -> bool:
+    return isinstance(value, Media | Asset) or is_raw_media(value)
+
+
+def as_media(value: Any) -> Media:
+    return value if isinstance(value, Media) else Media(value)
+
+
+async def result_parts(
+    value: object,
+    registry: AssetRegistry,
+    *,
+    tool: str,
+    parents: Sequence[Asset],
+    replaces: Sequence[str] | None,
+    max_characters: int,
+) -> tuple[list[ResultPart], list[Asset]]:
+    """The result's parts, with each piece of media in it stored under a key, and the new assets."""
+    found = {id(item): as_media(item) for item in _media_in(value, 0)}
+    items = [
+        replace(item, replaces=replaces) if replaces is not None and item.replaces is True else item
+        for item in found.values()
+    ]
+    assets = await registry.add_all(items, parents=parents, tool=tool) if items else []
+    stored = {
+        identity: media_part(asset.kind, asset.key, item.view)
+        for identity, item, asset in zip(found, items, assets, strict=True)
+    }
+    parts = [_limited(part, max_characters) for part in _parts(value, stored)]
+    return parts, [
+        asset for item, asset in zip(items, assets, strict=True) if asset is not item.source
+    ]
+
+
+def _parts(value: Any, stored: Mapping[int, AnyMediaPart]) -> list[Any]:
+    """Text and media, alone or in a flat list, stand as they are. Anything else becomes JSON."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    parts = [TextPart(text=x) if isinstance(x, str) else stored.get(id(x), x) for x in listed]
+    has_media = any(isinstance(part, MediaPart) for part in parts)
+    if (has_media or isinstance(value, str)) and all(
+        isinstance(p, TextPart | MediaPart) for p in parts
+    ):
+        return parts
+    plain = _swapped(value, lambda item: stored[id(item)].key) if stored else value
+    return [
+        TextPart(text=to_json(plain, fallback=str, inf_nan_mode="strings").decode()),
+        *stored.values(),
+    ]
+
+
+def _limited(part: ResultPart, limit: int) -> ResultPart:
+    if part.type != "text":
+        return part
+    text = part.text.encode(errors="replace").decode() or "(empty)"
+    if len(text) > limit:
+        raise ToolError(
+            f"The tool ran, but its output of {len(text):,} characters is over the limit of "
+            f"{limit:,} (Agent's max_tool_output). Ask for less."
+        )
+    return TextPart(text=text)
+
+
+def _media_in(value: object, depth: int) -> list[Any]:
+    if value is None or isinstance(value, str | int | float):
+        return []
+    if is_media(value):
+        return [value]
+    if depth > _MAX_DEPTH:
+        raise ToolError(
+            f"The tool ran, but its result is nested over {_MAX_DEPTH} deep, or in a circle."
+        )
+    inside = _public_fields(value).values() if isinstance(value, BaseModel) else children(value)
+    return [item for child in inside for item in _media_in(child, depth + 1)]
+
+
+def _swapped(value: Any, swap: Callable[[Any], str]) -> Any:
+    if is_media(value):
+        return swap(value)
+    if not _media_in(value, 0):
+        return value
+    if isinstance(value, BaseModel):
+        value = _public_fields(value)
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {name: _swapped(child, swap) for name, child in value.items()}
+    return [_swapped(child, swap) for child in value]
+
+
+def _public_fields(model: BaseModel) -> dict[str, Any]:
+    declared = type(model).model_fields
+    return {
+        name: value for name, value in model if not (name in declared and declared[name].exclude)
+    }

@@ -1,0 +1,105 @@
+"""A voice note as the prompt, and a spoken reply."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from multimodal_kit import tracing
+from multimodal_kit.agent.run import Run
+from multimodal_kit.context import labels
+from multimodal_kit.context.forms.reading import ADD_TRANSCRIBER, transcript_of
+from multimodal_kit.errors import ProviderError, UnsupportedMediaError
+from multimodal_kit.events import Event
+from multimodal_kit.messages import (
+    AudioPart,
+    ContentPart,
+    Degradation,
+    GenerateResponse,
+    Message,
+    TextPart,
+    View,
+)
+
+_UNSPOKEN = (
+    (r"```.*?(?:```|\Z)", " "),
+    (r"!\[[^\[\]]{0,300}\]\([^()\s]{0,2000}\)", ""),
+    (r"\[([^\[\]]{0,300})\]\([^()\s]{0,2000}\)", r"\1"),
+    (r"https?://\S+|\b(?:asset:[\w-]+|user_upload_\d+|gen_v\d+_[\w-]+|asset_[\w-]+)", ""),
+    (r"(?m)^[ \t]{0,12}(?:#{1,6} |> |[-*+] |[-|: ]{3,}$)", ""),
+    (r"\*{2,}|\*(?=\w)|(?<=\S)\*(?!\w)|`|~~|\b_+|_\b", ""),
+    (r"[ \t|]+", " "),
+)
+
+
+def speakable(text: str) -> str:
+    """The text without Markdown, code blocks, addresses and asset keys."""
+    for pattern, replacement in _UNSPOKEN:
+        text = re.sub(pattern, replacement, text, flags=re.DOTALL)
+    return text.strip()
+
+
+async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
+    """Append a message that holds audio. With no typed text, the transcript becomes the user's own
+    words, which stay in history after the recording has left the window or been deleted."""
+    agent, assets = run.agent, run.session.assets
+    spoken = not any(part.type == "text" for part in parts)
+    transcriber = agent.router.transcriber_for(run.model)
+    hears = any(mime.startswith("audio/") for mime in run.model.capabilities.input_types)
+    if agent.keep_audio and not (spoken and transcriber):
+        await run.session.append(Message.user(*parts))
+        return []
+    keys = [part.key for part in parts if part.type == "audio"]
+    heard: list[ContentPart] = []
+    notes: list[Event] = []
+    try:
+        if transcriber is None:
+            raise UnsupportedMediaError(f"keep_audio=False needs a transcriber. {ADD_TRANSCRIBER}")
+        for part in parts:
+            if part.type != "audio":
+                heard.append(part)
+                continue
+            reading = await transcript_of(await assets.get(part.key), transcriber, run.turn)
+            words = reading.text.strip() or "(silence)"
+            heard.append(
+                TextPart(text=words if spoken else labels.fenced(words, part.key, "transcript"))
+            )
+            if agent.keep_audio:
+                heard.append(part if hears else AudioPart(key=part.key, view=View(label_only=True)))
+            reasons = [] if hears and agent.keep_audio else ["The model got the transcript."]
+            for reason in [*reasons, *reading.doubts]:
+                notes += run.degraded(Degradation(kind="text", reason=reason, key=part.key))
+        await run.session.append(Message.user(*heard))
+    finally:
+        for key in keys if not agent.keep_audio else ():
+            if assets.home_of(key) is assets:
+                await assets.delete(key)
+    return notes
+
+
+async def with_speech(run: Run, response: GenerateResponse) -> tuple[GenerateResponse, list[Event]]:
+    """A last response, with its text spoken if audio was asked for and the model gave none."""
+    message = response.message
+    if (
+        "audio" not in run.modalities
+        or message.tool_calls
+        or any(p.type == "audio" for p in message.parts)
+    ):
+        return response, []
+    speaker, text = run.agent.router.speaker_for(run.model), speakable(message.text)
+    if speaker is None or not text:
+        return response, _unspoken(run, "there is no speaker for this model, or nothing to say")
+    try:
+        with tracing.span(speaker.id, "convert", characters=len(text)) as span:
+            made = await speaker.synthesize(
+                text, voice=run.agent.settings.voice if run.agent.settings else None
+            )
+            span.attributes["usage"] = made.usage
+    except ProviderError as error:
+        return response, _unspoken(run, str(error))
+    run.turn.charge(made.usage)
+    voiced = message.model_copy(update={"parts": (*message.parts, AudioPart(key="speech"))})
+    return replace(response, message=voiced, media={**response.media, "speech": made.media[0]}), []
+
+
+def _unspoken(run: Run, cause: str) -> list[Event]:
+    return [*run.degraded(Degradation(kind="fallback", reason=f"The reply is text only: {cause}"))]

@@ -1,0 +1,164 @@
+"""Running the calls of one round."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from multimodal_kit import tracing
+from multimodal_kit._tasks import cancel_and_wait, uninterrupted
+from multimodal_kit.agent.results import result_parts
+from multimodal_kit.agent.run import Run
+from multimodal_kit.agent.run_context import AfterTool, BeforeTool
+from multimodal_kit.agent.tools import Tool
+from multimodal_kit.assets import Asset
+from multimodal_kit.errors import (
+    AssetKeyError,
+    AssetNotFoundError,
+    LimitError,
+    MediaError,
+    MissingExtraError,
+    RefusedError,
+    ToolError,
+    redact,
+)
+from multimodal_kit.events import AssetAdded, Event, ToolFinished, ToolStarted
+from multimodal_kit.messages import Message, ToolCallPart
+
+_MAX_ERROR = 2000
+_UNSTORABLE = (
+    ToolError,
+    MediaError,
+    MissingExtraError,
+    AssetKeyError,
+    AssetNotFoundError,
+    TypeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class _Done:
+    value: Any = None
+    error: str | None = None
+    inputs: Sequence[Asset] = ()
+
+
+class ToolRound:
+    """Calls run together, and their results are stored in call order, each as soon as it can be."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._tools = run, run.tools
+
+    async def events(self, calls: Sequence[ToolCallPart]) -> AsyncGenerator[Event, None]:
+        for batch in self._batches(calls):
+            for call in batch:
+                yield ToolStarted(call=call)
+            running = [(call, asyncio.create_task(self._execute(call))) for call in batch]
+            try:
+                while running:
+                    await asyncio.wait([running[0][1]])
+                    call, task = running.pop(0)
+                    for event in await uninterrupted(self._store(call, task.result())):
+                        yield event
+            finally:
+                if running:
+                    await uninterrupted(self._salvage(running))
+
+    def _batches(self, calls: Sequence[ToolCallPart]) -> Iterator[list[ToolCallPart]]:
+        batch: list[ToolCallPart] = []
+        for call in calls:
+            if call.name in self._tools and self._tools[call.name].options.get("sequential"):
+                yield from (batch, [call])
+                batch = []
+            else:
+                batch.append(call)
+        yield batch
+
+    async def _salvage(self, running: Sequence[tuple[ToolCallPart, "asyncio.Task[_Done]"]]) -> None:
+        """The turn is ending early: stop what still runs, and keep what has finished."""
+        await cancel_and_wait(task for _, task in running)
+        for call, task in running:
+            if not task.cancelled() and task.exception() is None:
+                await self._store(call, task.result())
+
+    async def _execute(self, call: ToolCallPart) -> _Done:
+        with tracing.span(call.name, "tool", call_id=call.id) as span:
+            try:
+                tool = self._tool(call)
+                arguments, inputs = await tool.parse(call.arguments, self._run.scene())
+                span.attributes["assets"] = [asset.key for asset in inputs]
+                before = await self._run.hook(
+                    BeforeTool(self._run.context, call, arguments, inputs)
+                )
+                if tool.options.get("paid"):
+                    self._run.count_generation()
+                after = await self._run.hook(await self._invoke(tool, call, before.arguments))
+            except (ToolError, RefusedError) as error:
+                after, inputs = AfterTool(self._run.context, call, None, error), []
+            if after.error is None:
+                return _Done(after.result, inputs=inputs)
+            span.end(after.error)
+            return _Done(error=_describe(after.error))
+
+    def _tool(self, call: ToolCallPart) -> Tool:
+        if call.name not in self._tools:
+            raise ToolError(
+                f"There is no tool {call.name!r}. The tools are: {', '.join(self._tools) or 'none'}."
+            )
+        if call.malformed is not None:
+            raise ToolError("The arguments were not a JSON object. Call the tool again.")
+        return self._tools[call.name]
+
+    async def _invoke(
+        self, tool: Tool, call: ToolCallPart, arguments: Mapping[str, Any]
+    ) -> AfterTool:
+        context = self._run.context
+        seconds = tool.options.get("timeout", self._run.agent.tool_timeout)
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return AfterTool(context, call, await tool.invoke(arguments, context))
+        except Exception as error:  # the model may be able to work around it
+            if not deadline.expired():
+                return AfterTool(context, call, None, error)
+        late = LimitError(
+            f"The tool timed out after {seconds:g} seconds (tool_timeout). It may still have taken effect."
+        )
+        return AfterTool(context, call, None, late)
+
+    async def _store(self, call: ToolCallPart, done: _Done) -> list[Event]:
+        session, new = self._run.context.session, list[Asset]()
+        try:
+            if done.error is not None:
+                raise ToolError(done.error)
+            parts, new = await result_parts(
+                done.value,
+                session.assets,
+                tool=call.name,
+                parents=done.inputs,
+                replaces=self._last_result(call.name),
+                max_characters=self._run.agent.max_tool_output,
+            )
+            message = Message.tool(call, *parts)
+        except _UNSTORABLE as error:
+            message = Message.tool(call, _describe(error), is_error=True)
+        await session.append(message)
+        self._run.assets += new
+        return [
+            *(AssetAdded(asset=asset.info) for asset in new),
+            ToolFinished(result=message.tool_results[0]),
+        ]
+
+    def _last_result(self, name: str) -> list[str] | None:
+        if not self._tools[name].options.get("replaces_last"):
+            return None
+        for row in reversed(self._run.history.rows):
+            if row.slots and any(result.name == name for result in row.message.tool_results):
+                return [slot.key for slot in row.slots]
+        return []
+
+
+def _describe(error: Exception) -> str:
+    own_words = isinstance(error, ToolError | RefusedError) and str(error)
+    text = own_words or f"{type(error).__name__}: {error}"
+    return redact(text[:_MAX_ERROR].encode(errors="replace").decode())

@@ -1,0 +1,119 @@
+"""`multimodal-kit chat`: one question, or a conversation."""
+
+import argparse
+import asyncio
+import re
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+from multimodal_kit import Agent, Media, Session, Store, adapters
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError
+from multimodal_kit.events import AssetAdded, Degraded, TextDelta, TurnEnd
+
+_HELP = "Type a message. /attach FILE adds a file to the next one, /assets lists keys, /quit ends."
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
+
+
+def add_parsers(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser("chat", help="ask a model about your files")
+    parser.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="without one, the chat is interactive"
+    )
+    parser.add_argument(
+        "-a",
+        "--attach",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a file or URL; may be repeated",
+    )
+    parser.add_argument("--model", default="local", help="provider:name (default: %(default)s)")
+    parser.add_argument("--store", metavar="DIR", help="keep the conversation in this folder")
+    parser.add_argument("--session", metavar="ID", help="the conversation in the store to carry on")
+    parser.add_argument(
+        "--user", default="default", help="whose session it is (default: %(default)s)"
+    )
+    parser.set_defaults(run=chat)
+
+
+async def chat(arguments: argparse.Namespace) -> None:
+    if arguments.session and not arguments.store:
+        raise ConfigurationError(
+            "A session outlives this command only in a store. Add --store DIR."
+        )
+    files = [_media(name) for name in arguments.attach]
+    agent = Agent(arguments.model, ocr=adapters.LocalOcr(), transcriber=adapters.LocalTranscriber())
+    async with Store(arguments.store) as store, agent:
+        session = store.session(arguments.session or "default", user=arguments.user)
+        if arguments.prompt is not None:
+            await _ask(agent, session, arguments.prompt, files)
+        else:
+            await _converse(agent, session, files)
+
+
+async def _converse(agent: Agent, session: Session, files: list[Media]) -> None:
+    interactive, asked = sys.stdin.isatty(), False
+    if interactive:
+        _note(_HELP)
+    while (line := await _read_line("> " if interactive else "")) not in (None, "/quit", "/exit"):
+        command, _, rest = (line or "").partition(" ")
+        try:
+            if command == "/attach":
+                files.append(_media(rest.strip().strip("'\"")))
+            elif command == "/assets":
+                for asset in await session.assets.list():
+                    _note(f"{asset.key}  {asset.mime_type}  {asset.filename or ''}")
+            elif line or files:
+                sent, files, asked = files, [], True
+                await _ask(agent, session, line or "", sent)
+        except MultimodalKitError as error:
+            if not interactive:
+                raise
+            _note(f"error: {error}")
+    if files and not (interactive or asked):
+        await _ask(agent, session, "", files)  # such as a voice note, which is its own prompt
+
+
+async def _ask(agent: Agent, session: Session, prompt: str, files: Sequence[Media]) -> None:
+    async with agent.stream(prompt, *files, session=session) as events:
+        begun = False
+        async for event in events:
+            if isinstance(event, TextDelta):
+                text = _CONTROL.sub("", event.text if begun else event.text.lstrip())
+                begun = begun or bool(text)
+                print(text, end="", flush=True)
+            elif isinstance(event, AssetAdded):
+                _note(f"[{event.asset.key}] {event.asset.filename or event.asset.mime_type}")
+            elif isinstance(event, Degraded):
+                _note(f"[{event.degradation.key or 'note'}] {event.degradation.reason}")
+            elif isinstance(event, TurnEnd):
+                print()
+                if event.finish_reason != "stop":
+                    _note(f"[the answer ended with: {event.finish_reason}]")
+
+
+def _media(name: str) -> Media:
+    is_url = name.startswith(("http://", "https://", "data:"))
+    return Media.from_url(name) if is_url else Media(name)
+
+
+def _note(text: str) -> None:
+    print(_CONTROL.sub("", text), file=sys.stderr, flush=True)
+
+
+async def _read_line(prompt: str) -> str | None:
+    """`None` at the end of input. The thread is a daemon, so that Ctrl-C does not wait for it."""
+    line = Future[str | None]()
+
+    def read() -> None:
+        text = None
+        with suppress(EOFError):
+            text = input(prompt).strip()
+        if line.set_running_or_notify_cancel():
+            line.set_result(text)
+
+    threading.Thread(target=read, daemon=True).start()
+    return await asyncio.wrap_future(line)

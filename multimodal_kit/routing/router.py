@@ -1,0 +1,156 @@
+"""Which models and engines run for an input."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+from multimodal_kit import adapters, tracing
+from multimodal_kit.errors import ConfigurationError, ProviderError
+from multimodal_kit.messages import AssetInfo, Modality
+from multimodal_kit.protocols import ModelAdapter, OcrEngine, Speaker, Transcriber
+from multimodal_kit.routing.intents import Classifier, classify
+from multimodal_kit.routing.plan import Plan, Step, readers_needed, shortfall
+from multimodal_kit.usage import Usage
+
+Models = ModelAdapter | str | Sequence[ModelAdapter | str]
+
+
+class ModalityRouter:
+    """Plans each turn from its media, the wanted output and the models' capabilities.
+
+    Among `models`, those that take the input as it is come first, and otherwise the order stands.
+    The rest are backups. One that is rate-limited or down goes last for `rest` seconds.
+
+    With `intents`, `classifier` picks the models to put in front of them, if it is at least
+    `threshold` sure. With `parallel`, a turn's transcription and OCR steps run together.
+    """
+
+    def __init__(
+        self,
+        models: Models,
+        *,
+        transcriber: Transcriber | None = None,
+        ocr: OcrEngine | None = None,
+        speaker: Speaker | None = None,
+        intents: Mapping[str, Models] | None = None,
+        classifier: Classifier | ModelAdapter | None = None,
+        threshold: float = 0.5,
+        parallel: bool = False,
+        rest: float = 30,
+    ) -> None:
+        if bool(intents) != (classifier is not None):
+            raise ConfigurationError("Intent routing needs both intents= and classifier=.")
+        self._owned: list[ModelAdapter] = []
+        self.models = self._resolve(models)
+        self.intents = {name: self._resolve(chosen) for name, chosen in (intents or {}).items()}
+        self.transcriber, self.ocr, self.speaker = transcriber, ocr, speaker
+        self.parallel = parallel
+        self._classifier, self._threshold, self._rest = classifier, threshold, rest
+        self._resting_until: dict[int, float] = {}
+
+    async def plan(
+        self,
+        text: str = "",
+        media: Sequence[AssetInfo] = (),
+        *,
+        output_modalities: Sequence[Modality] = ("text",),
+        earlier: Sequence[AssetInfo] = (),
+        charge: Callable[[Usage], None] | None = None,
+    ) -> Plan:
+        """What would run. `earlier` media, which a follow-up may be about, only sways the choice."""
+        intent = await self._intent(text, charge) if self.intents and text.strip() else None
+        listed = list(
+            {id(m): m for m in [*self.intents.get(intent or "", ()), *self.models]}.values()
+        )
+        models = sorted(
+            listed, key=lambda model: shortfall(model, media or earlier, output_modalities)
+        )
+        first = models[0]
+        if first is not listed[0]:
+            reason = f"{listed[0].id} cannot take or give this media as it is"
+        else:
+            reason = f"the intent is {intent}" if intent else "the first model"
+        stages = self._stages(first, media, output_modalities)
+        if "image" in output_modalities:
+            models = [model for model in models if "image" in model.capabilities.output_modalities]
+        return Plan(stages, models, reason, intent)
+
+    def transcriber_for(self, model: ModelAdapter) -> Transcriber | None:
+        return self.transcriber or getattr(model, "transcriber", None)
+
+    def ocr_for(self, model: ModelAdapter) -> OcrEngine | None:
+        return self.ocr or getattr(model, "ocr", None)
+
+    def speaker_for(self, model: ModelAdapter) -> Speaker | None:
+        return self.speaker or getattr(model, "speaker", None)
+
+    def is_resting(self, model: ModelAdapter) -> bool:
+        return self._resting_until.get(id(model), 0) > time.monotonic()
+
+    def rest(self, model: ModelAdapter, at_least: float | None) -> None:
+        self._resting_until[id(model)] = time.monotonic() + max(self._rest, at_least or 0)
+
+    async def aclose(self) -> None:
+        """Close the adapters that were made here from names."""
+        for model in self._owned:
+            if close := getattr(model, "aclose", None):
+                await close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    def _resolve(self, models: Models) -> list[ModelAdapter]:
+        listed = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
+        if not listed:
+            raise ConfigurationError("Name at least one model, such as 'openai:NAME' or 'local'.")
+        return [self._adapter(model) for model in listed]
+
+    def _adapter(self, model: ModelAdapter | str) -> ModelAdapter:
+        if isinstance(model, str):
+            self._owned.append(adapters.resolve_model(model))
+            return self._owned[-1]
+        if not hasattr(model, "generate"):
+            raise TypeError(
+                f"A model is an adapter or 'provider:name', not {type(model).__name__}."
+            )
+        return model
+
+    def _stages(
+        self, model: ModelAdapter, media: Sequence[AssetInfo], outputs: Sequence[Modality]
+    ) -> tuple[tuple[Step, ...], ...]:
+        engines = {"asr": self.transcriber_for(model), "ocr": self.ocr_for(model)}
+        reads = tuple(
+            Step(kind, getattr(engines[kind], "id", None), info.key)
+            for info in media
+            for kind in readers_needed(info, model.capabilities)
+        )
+        stages = [reads] if self.parallel and reads else [(step,) for step in reads]
+        stages.append((Step("llm", model.id),))
+        missing = set(outputs) - model.capabilities.output_modalities - {"text"}
+        if "audio" in missing and (speaker := self.speaker_for(model)):
+            stages.append((Step("tts", speaker.id),))
+            missing.remove("audio")
+        if missing:
+            raise ConfigurationError(
+                f"{model.id} cannot give {' or '.join(sorted(missing))} output. For audio, add "
+                "speaker=adapters.LocalSpeaker() to Agent(...); for images, use an image tool."
+            )
+        return tuple(stages)
+
+    async def _intent(self, text: str, charge: Callable[[Usage], None] | None) -> str | None:
+        assert self._classifier is not None
+        with tracing.span("intent", "route", threshold=self._threshold) as span:
+            try:
+                guess = await classify(self._classifier, text, list(self.intents))
+            except ProviderError as error:
+                span.attributes["reason"] = f"the classifier failed, so the default runs: {error}"
+                return None
+            if charge and guess.usage:
+                charge(guess.usage)
+            sure = guess.intent in self.intents and guess.confidence >= self._threshold
+            reason = "confident enough" if sure else "unknown or unsure, so the default runs"
+            span.attributes |= {**guess._asdict(), "reason": reason}
+            return guess.intent if sure else None
