@@ -15,6 +15,7 @@ from multimodal_kit.messages import (
 )
 
 _LABEL = re.compile(r'\[(image|audio|video|document|file) ([^\s,;\]]+)(?:[^"\]]*file "([^"]+))?')
+_NOT_WORDS = re.compile(r"\[[a-z]+ [^\n]*\]|(\[[^\n]*\]\s*)?<content .*</content>", re.S)
 _CONTROL = re.compile(r"<(?=[|｜]|(?:end|start)_of_\w+>|/?(?:s|bos|eos|image)>|__media)")
 
 
@@ -107,9 +108,7 @@ def _add_input(exchange: Exchange, parts: Sequence[ContentPart]) -> None:
 
 
 def _is_words(part: ContentPart) -> bool:
-    return isinstance(part, TextPart) and not (
-        _LABEL.match(part.text) or part.text.startswith("<content ")
-    )
+    return isinstance(part, TextPart) and not _NOT_WORDS.fullmatch(part.text)
 
 
 def _add_result(exchange: Exchange, result: ToolResultPart) -> None:

@@ -5,6 +5,7 @@ its output.
 """
 
 import json
+import os
 import secrets
 import subprocess
 import sys
@@ -36,7 +37,7 @@ class LlamaServer:
             "model": str(weights.model),
             "projector": str(weights.projector or ""),
             "api_key": self.api_key,
-            "threads": threads,
+            "threads": threads or _default_threads(),
             "context_tokens": context_tokens,
         }
         log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -78,6 +79,13 @@ class LlamaServer:
         self._process.stdin.flush()
         answer: bytes = self._process.stdout.readline()
         return answer
+
+
+def _default_threads() -> int:
+    """About one for each real core that this process may use. Too many is far worse than few."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    usable = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(min(usable, 2), min(usable // 2, 8))
 
 
 def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:

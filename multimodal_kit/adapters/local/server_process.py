@@ -26,8 +26,7 @@ def serve(settings: dict[str, Any]) -> Any:
     params.verbosity = 1  # errors only
     params.n_ctx = settings["context_tokens"]
     params.cache_ram_mib = 512  # of earlier prompts, so that their pictures are not encoded again
-    if settings["threads"]:
-        params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings["threads"]
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings["threads"]
     return xllamacpp.Server(params)
 
 
