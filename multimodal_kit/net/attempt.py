@@ -1,6 +1,7 @@
 """One try at a call: its deadline, and the place where httpx's errors become ours."""
 
 import asyncio
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -12,6 +13,7 @@ from multimodal_kit.net.exchange import BROKEN
 if TYPE_CHECKING:
     from multimodal_kit.net.service import Service
 
+_ROUND_TRIP = 1.0  # seconds: a connection that is lost later than this was in use
 _SLOW_UPLINK = 100_000  # bytes a second: sending a large body is not a stall
 
 
@@ -25,22 +27,38 @@ class Attempt:
     async def __aenter__(self) -> "Attempt":
         service = self._service
         self._exchange, size = await service.exchange(self._call)
-        self.read, self.drain = self._exchange.read, self._exchange.drain
         patience = service.stall_timeout + size / _SLOW_UPLINK
         self._deadline = asyncio.timeout(patience if self._streamed else service.timeout)
         try:
             await self._deadline.__aenter__()
-            self._status = status = (await self._exchange.start()).status_code
+            self._status = status = (await self._start()).status_code
             self.headers = self._exchange.headers
             if status >= 300:
                 raise service.failure(await self._exchange.read_all(65536), status, self.headers)
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
+        self.read, self.drain = self._exchange.read, self._exchange.drain
         if self._streamed:
             self._deadline.reschedule(None)
             self._exchange.watch(service.stall_timeout)
         return self
+
+    async def _start(self) -> httpx.Response:
+        """A server may close an idle connection just as it is reused; llama.cpp often does.
+
+        That is no failure of the call, which goes again at once on a new connection. A paid call
+        could not, so it starts on a new one.
+        """
+        began = monotonic()
+        try:
+            return await self._exchange.start(reuse=not self._call.paid)
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            if not self._exchange.reused or monotonic() - began > _ROUND_TRIP:
+                raise
+        await self._exchange.aclose()
+        self._exchange, _ = await self._service.exchange(self._call)
+        return await self._exchange.start(reuse=False)
 
     async def whole(self) -> Response:
         name, limit = self._service.name, self._service.max_event_bytes

@@ -45,11 +45,13 @@ class Exchange:
         self._reader: asyncio.Task[object] | None = None
         self._waiting_since = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
-        self._stalled = False
+        self._stalled = self.reused = False
 
-    async def start(self, *, client_auth: bool = True) -> httpx.Response:
+    async def start(self, *, client_auth: bool = True, reuse: bool = True) -> httpx.Response:
         if isinstance(self._carrier, Pool):
-            self._transport = await self._carrier.take(self._request.url)
+            idle = self._carrier.reuse(self._request.url) if reuse else None
+            self.reused = idle is not None
+            self._transport = idle or await self._carrier.create(self._request.url)
             response = await self._transport.handle_async_request(self._request)
         else:
             auth = httpx.USE_CLIENT_DEFAULT if client_auth else httpx.Auth()

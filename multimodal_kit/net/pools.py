@@ -48,10 +48,12 @@ class Pool:
         self._idle: dict[object, deque[tuple[float, httpx.AsyncBaseTransport]]] = defaultdict(deque)
         self.closed = False
 
-    async def take(self, url: httpx.URL) -> httpx.AsyncBaseTransport:
+    def reuse(self, url: httpx.URL) -> httpx.AsyncBaseTransport | None:
+        idle = self._idle[url.raw_scheme, url.netloc]
+        return idle.pop()[1] if idle else None
+
+    async def create(self, url: httpx.URL) -> httpx.AsyncBaseTransport:
         origin = url.raw_scheme, url.netloc
-        if idle := self._idle[origin]:
-            return idle.pop()[1]
         if origin not in self._routes:
             instant = url.scheme == "http" and url.host in _LOOPBACK
             self._routes[origin] = _route(url) if instant else await asyncio.to_thread(_route, url)

@@ -59,6 +59,15 @@ async def test_failures_before_any_output_are_retried(server, connect):
     assert len(server.seen) == 4
 
 
+@pytest.mark.parametrize("fast", [False, True])
+async def test_an_idle_connection_that_the_server_drops_costs_no_retry(server, fast):
+    adapter = OpenAIChat("m", base_url=server.url, max_retries=0, fast=fast)
+    await adapter.generate(ASK)
+    server.steps += [then_hang_up()]
+    assert await words(adapter) == "word word "
+    assert server.connections == 2
+
+
 async def test_delivered_output_is_never_repeated(server, connect):
     server.steps += [then_hang_up(WORD)]
     delivered = []

@@ -89,10 +89,12 @@ async def test_a_paid_call_is_repeated_only_if_it_did_not_run(waits, outcome, tr
 
 @pytest.mark.parametrize("fast", [False, True])
 async def test_a_paid_call_that_lost_its_connection_is_not_repeated(server, fast):
+    service, call = Service("test", server.url, fast=fast), Call("x", json={}, paid=True)
+    await service.send(call)
     server.steps += [then_hang_up()]
     with pytest.raises(errors.ProviderConnectionError):
-        await Service("test", server.url, fast=fast).send(Call("x", json={}, paid=True))
-    assert len(server.seen) == 1
+        await service.send(call)
+    assert len(server.seen) == 2
 
 
 async def test_raw_streams_and_multipart_retries(server):

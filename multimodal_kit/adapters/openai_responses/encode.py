@@ -8,6 +8,7 @@ from multimodal_kit.adapters.catalog import OPENAI_MODELS, is_model
 from multimodal_kit.adapters.chat.encoder import Json, arguments_text, present
 from multimodal_kit.adapters.chat.history import Rules, Turn, arrange, call_id, result_text
 from multimodal_kit.adapters.chat.openai import OpenAIEncoder
+from multimodal_kit.adapters.chat.schemas import schema_note
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import AnyMediaPart, TextPart, ToolResultPart
 from multimodal_kit.net import Base64, Call
@@ -27,6 +28,8 @@ class ResponsesEncoder(OpenAIEncoder):
         self._rules = Rules(
             self.target.maker, self.target.preset.late_system, in_result=lambda part: native
         )
+        if self.schema is not None and not native:  # some take `text.format` and ignore it
+            self.note = schema_note(self.schema)
         system, turns = arrange(self.request, self._rules, self.note)
         effort, reasons = settings.reasoning_effort, not is_model(_NEVER_REASONS, model)
         summary = None if effort == "none" else "auto"
