@@ -1,8 +1,9 @@
 """Which address a call goes to, and which key may go with it."""
 
 import os
+import re
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from multimodal_kit.adapters.presets import PRESETS, Preset
 from multimodal_kit.errors import ConfigurationError
@@ -29,8 +30,7 @@ def find_endpoint(
         raise ConfigurationError(
             f"{preset.name} needs an address. Pass base_url, or set {preset.url_variable}."
         )
-    if preset.url_variable and not _parts(url)[2].strip("/"):
-        url = url.rstrip("/") + ("/openai/v1" if preset.name == "azure" else "/v1")
+    url = _versioned(url, preset.version_path or find_preset(default).version_path)
     official = bool(preset.url_variable) or _is_home(preset, url)
     if api_key is None and official:
         api_key = next(filter(None, map(os.environ.get, preset.key_variables)), None)
@@ -51,13 +51,20 @@ def find_preset(provider: str | Preset) -> Preset:
     return PRESETS[provider]
 
 
+def _versioned(url: str, version_path: str) -> str:
+    parts = _parts(url)
+    if not version_path or re.search(r"/(v\d|deployments/)", parts.path):
+        return url
+    return parts._replace(path=parts.path.rstrip("/") + version_path).geturl()
+
+
 def _is_home(preset: Preset, url: str) -> bool:
     """A port on localhost does not say which server is behind it."""
     fixed = preset.base_url if preset.url_variable is None else None
     return fixed is not None and _parts(url)[:2] == _parts(fixed)[:2]
 
 
-def _parts(url: str) -> tuple[str, ...]:
+def _parts(url: str) -> SplitResult:
     try:
         return urlsplit(url.strip())
     except ValueError:

@@ -15,6 +15,8 @@ class Preset:
     """The environment variables that may hold its key. They are read for its own address only."""
     url_variable: str | None = None
     """For a provider whose address is the user's: the environment variable that holds it."""
+    version_path: str = ""
+    """Added to an address that names no version."""
     needs_key: bool = True
     key_header: str = "authorization"
     adapter: str = "OpenAIChat"
@@ -69,6 +71,7 @@ PRESETS: dict[str, Preset] = {
             "azure",
             key_variables=("AZURE_OPENAI_API_KEY",),
             url_variable="AZURE_OPENAI_ENDPOINT",
+            version_path="/openai/v1",
             key_header="api-key",
             prices="azure",
             **_OPENAI_DIALECT,
@@ -77,6 +80,7 @@ PRESETS: dict[str, Preset] = {
             "anthropic",
             "https://api.anthropic.com/v1",
             ("ANTHROPIC_API_KEY",),
+            version_path="/v1",
             key_header="x-api-key",
             adapter="Anthropic",
             prices="anthropic",
@@ -86,6 +90,7 @@ PRESETS: dict[str, Preset] = {
             "gemini",
             "https://generativelanguage.googleapis.com/v1beta",
             ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+            version_path="/v1beta",
             key_header="x-goog-api-key",
             adapter="Gemini",
             prices="google",
@@ -149,6 +154,7 @@ PRESETS: dict[str, Preset] = {
             "http://localhost:8080/v1",
             ("LLAMA_API_KEY",),
             "LLAMACPP_BASE_URL",
+            version_path="/v1",
             needs_key=False,
             capabilities={"input_types": frozenset({"image/jpeg", "image/png"})},
         ),
@@ -157,6 +163,7 @@ PRESETS: dict[str, Preset] = {
             "http://localhost:11434/v1",
             ("OLLAMA_API_KEY",),
             "OLLAMA_BASE_URL",
+            version_path="/v1",
             needs_key=False,
             capabilities={"input_types": frozenset({"image/jpeg", "image/png", "image/webp"})},
         ),
@@ -165,6 +172,7 @@ PRESETS: dict[str, Preset] = {
             "http://localhost:8000/v1",
             ("VLLM_API_KEY",),
             "VLLM_BASE_URL",
+            version_path="/v1",
             needs_key=False,
             video=True,
         ),

@@ -16,6 +16,7 @@ from urllib.request import getproxies, proxy_bypass
 import httpx
 
 from multimodal_kit._imports import needs_extra
+from multimodal_kit.errors import ConfigurationError
 
 _KEEP_ALIVE = 30.0
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE)
@@ -36,7 +37,13 @@ def _route(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
         context = _ssl_context(url.scheme == "https")
     if not proxy or proxy_bypass(url.netloc.decode()):
         return context, None
-    return context, httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+    try:
+        return context, httpx.Proxy(proxy if "://" in proxy else f"http://{proxy}")
+    except (ValueError, httpx.InvalidURL):
+        raise ConfigurationError(
+            "The proxy that HTTPS_PROXY, HTTP_PROXY or ALL_PROXY names is not a URL that httpx "
+            "can use. Correct it, or pass an http_client."
+        ) from None
 
 
 class Pool:

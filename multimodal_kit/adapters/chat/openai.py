@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from multimodal_kit.protocols import ProviderFile
 
 
+NEVER_REASONS = r"gpt-([34]|audio|.*chat)|chatgpt"
+
+
 def billed(usage: Json) -> Decimal | None:
     """What OpenRouter and DeepInfra say that a call cost."""
     cost = usage.get("cost", usage.get("estimated_cost"))
@@ -56,9 +59,19 @@ class OpenAIEncoder(Encoder):
             return {"name": "answer", "schema": schema}
         return {"name": "answer", "schema": closed, "strict": True}
 
+    def effort(self) -> str | None:
+        """OpenAI's models refuse an effort below their lowest, and some refuse any."""
+        effort, model = self.settings.reasoning_effort, self.target.model
+        if effort is None or is_model(NEVER_REASONS, model):
+            return None
+        if effort in ("none", "minimal") and is_model(r"gpt-5($|-)", model):
+            return "minimal"
+        too_low = r"o\d" if effort == "none" else r"o\d|gpt-[5-9]"
+        return "low" if effort in ("none", "minimal") and is_model(too_low, model) else effort
+
     def temperature(self) -> float | None:
         """OpenAI's models refuse one while they reason."""
-        temperature, effort = self.settings.temperature, self.settings.reasoning_effort
+        temperature, effort = self.settings.temperature, self.effort()
         if temperature is None or effort == "none":
             return temperature
         reasoning = r"o\d|gpt-[5-9]" if effort else r"o\d|gpt-(5($|-)|5\.[5-9]|[6-9])"

@@ -25,7 +25,7 @@ class ChatEncoder(OpenAIEncoder):
             messages=self._messages(*arrange(self.request, self._rules, self.note)),
             temperature=self.temperature(),
             stop=list(settings.stop) or None,
-            reasoning_effort=settings.reasoning_effort,
+            reasoning_effort=self.effort(),
             **{preset.max_tokens_field: settings.max_output_tokens},
         )
         body |= {**preset.body, **self._tools(), **self._output(stream)}

@@ -7,13 +7,11 @@ from typing import Any
 from multimodal_kit.adapters.catalog import OPENAI_MODELS, is_model
 from multimodal_kit.adapters.chat.encoder import Json, arguments_text, present
 from multimodal_kit.adapters.chat.history import Rules, Turn, arrange, call_id, result_text
-from multimodal_kit.adapters.chat.openai import OpenAIEncoder
+from multimodal_kit.adapters.chat.openai import NEVER_REASONS, OpenAIEncoder
 from multimodal_kit.adapters.chat.schemas import schema_note
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import AnyMediaPart, TextPart, ToolResultPart
 from multimodal_kit.net import Base64, Call
-
-_NEVER_REASONS = r"gpt-[34]|chatgpt|gpt-.*chat"
 
 
 class ResponsesEncoder(OpenAIEncoder):
@@ -31,7 +29,7 @@ class ResponsesEncoder(OpenAIEncoder):
         if self.schema is not None and not native:  # some take `text.format` and ignore it
             self.note = schema_note(self.schema)
         system, turns = arrange(self.request, self._rules, self.note)
-        effort, reasons = settings.reasoning_effort, not is_model(_NEVER_REASONS, model)
+        effort, reasons = self.effort(), not is_model(NEVER_REASONS, model)
         summary = None if effort == "none" else "auto"
         schema = None if self.schema is None else self.named_schema(self.schema)
         body = present(
@@ -41,7 +39,7 @@ class ResponsesEncoder(OpenAIEncoder):
             **self._tools(),
             temperature=self.temperature(),
             max_output_tokens=settings.max_output_tokens,
-            reasoning=present(effort=effort, summary=summary) if effort and reasons else None,
+            reasoning=present(effort=effort, summary=summary) if effort else None,
             text=schema and {"format": {"type": "json_schema", **schema}},
             store=False,
             include=["reasoning.encrypted_content"] if reasons else None,

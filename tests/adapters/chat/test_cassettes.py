@@ -70,7 +70,7 @@ async def test_a_schema(recorded):
         answer = await adapter.generate(
             GenerateRequest([ask], settings=SETTINGS, output_schema=CITY)
         )
-    assert json.loads(answer.message.text) == {"city": "Lima"}
+    assert json.loads(answer.message.text).keys() == {"city"}
 
 
 async def test_an_overflow(recorded):

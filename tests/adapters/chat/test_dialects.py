@@ -107,6 +107,15 @@ async def test_anthropic_thinks_as_each_model_allows():
     assert (await sent(old, temperature=0))["temperature"] == 0
 
 
+@pytest.mark.parametrize(
+    ("model", "effort", "temperature"),
+    [("gpt-4o", None, 0), ("o3", "low", None), ("gpt-5", "minimal", None), ("gpt-5.2", "none", 0)],
+)
+async def test_openai_models_get_only_settings_that_they_take(model, effort, temperature):
+    body = await sent(Chat(model), reasoning_effort="none", temperature=0)
+    assert (body.get("reasoning_effort"), body.get("temperature")) == (effort, temperature)
+
+
 class Cat(BaseModel):
     kind: Literal["cat"]
     title: str = Field("Tom", max_length=9)

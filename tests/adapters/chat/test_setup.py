@@ -62,7 +62,7 @@ def test_a_bad_name_or_missing_key_gives_the_remedy(monkeypatch, name, remedy):
         (Chat, {"base_url": "http://localhost:8000/v1"}, "http://", None),
         (Chat, {"provider": "groq", "base_url": "https://api.x.ai/v1"}, "https://", None),
         (Messages, {}, "https://api.anthropic.com/v1/messages", "key-of-anthropic"),
-        (Messages, {"base_url": "https://proxy.test/v1"}, "https://proxy.test/v1/messages", None),
+        (Messages, {"base_url": "https://proxy.test/a/"}, "https://proxy.test/a/v1/messages", None),
         (Google, {}, "https://generativelanguage.googleapis.com/v1beta/models/", "key-of-gemini"),
     ],
 )
