@@ -49,7 +49,7 @@ class Exchange:
 
     async def start(self, *, client_auth: bool = True, reuse: bool = True) -> httpx.Response:
         if isinstance(self._carrier, Pool):
-            idle = self._carrier.reuse(self._request.url) if reuse else None
+            idle = await self._carrier.reuse(self._request.url) if reuse else None
             self.reused = idle is not None
             self._transport = idle or await self._carrier.create(self._request.url)
             response = await self._transport.handle_async_request(self._request)

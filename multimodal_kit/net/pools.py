@@ -17,6 +17,7 @@ import httpx
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.net.connection import Connection
 
 _KEEP_ALIVE = 30.0
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE)
@@ -55,9 +56,14 @@ class Pool:
         self._idle: dict[object, deque[tuple[float, httpx.AsyncBaseTransport]]] = defaultdict(deque)
         self.closed = False
 
-    def reuse(self, url: httpx.URL) -> httpx.AsyncBaseTransport | None:
+    async def reuse(self, url: httpx.URL) -> httpx.AsyncBaseTransport | None:
         idle = self._idle[url.raw_scheme, url.netloc]
-        return idle.pop()[1] if idle else None
+        while idle:
+            _, transport = idle.pop()
+            if not isinstance(transport, Connection) or transport.reusable:
+                return transport
+            await transport.aclose()
+        return None
 
     async def create(self, url: httpx.URL) -> httpx.AsyncBaseTransport:
         origin = url.raw_scheme, url.netloc
@@ -66,6 +72,8 @@ class Pool:
             self._routes[origin] = _route(url) if instant else await asyncio.to_thread(_route, url)
         context, proxy = self._routes[origin]
         proxy = None if self._direct else proxy
+        if not (self._fast or proxy):
+            return Connection(url, context, _KEEP_ALIVE)
         if not self._fast:
             return httpx.AsyncHTTPTransport(verify=context, proxy=proxy, limits=_ONE_CONNECTION)
         with needs_extra("fast", "fast=True"):

@@ -74,8 +74,10 @@ class Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving():
+def serving(tls=None):
     with Server(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.steps, server.seen, server.connections = [], [], 0
         server.hung_up = threading.Semaphore(0)
         server.url = f"http://127.0.0.1:{server.server_port}"

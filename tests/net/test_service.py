@@ -1,5 +1,6 @@
 import asyncio
 import json
+import socket
 import time
 from email.utils import formatdate
 
@@ -202,3 +203,13 @@ def test_an_endless_event_is_refused(chunk):
     parser.feed(chunk * 2)
     with pytest.raises(errors.ProviderError, match="max_event_bytes"):
         parser.feed(chunk)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+async def test_a_refused_connection_is_known_not_to_have_run(fast):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(errors.ProviderConnectionError, match="could not be reached") as caught:
+            await Service("test", url, max_retries=0, fast=fast).send(Call("x", paid=True))
+    assert caught.value.retryable
