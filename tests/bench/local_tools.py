@@ -93,7 +93,8 @@ async def main(name):
             good = score("tool chosen" if wanted else "no call", (call and call.name) == wanted)
             if good and call:
                 given = {key: str(value).lower() for key, value in call.arguments.items()}
-                good = score("arguments", all(str(v) in given[k] for k, v in arguments.items()))
+                filled = all(str(v) in given.get(k, "") for k, v in arguments.items())
+                good = score("arguments", filled)
             if not good:
                 print("wrong:", words, "->", call and (call.name, call.arguments))
     for what, count in asked.items():

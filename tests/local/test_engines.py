@@ -54,6 +54,15 @@ async def test_ocr_follows_rows_on_a_leaning_page(ocr):
     assert reading.text.splitlines() == [" ".join(row) for row in rows.items()]
 
 
+async def test_ocr_follows_rows_across_a_wide_gap(ocr):
+    rows = {"Per 100 g": "", "Energy": "412", "Fat": "14", "Sugars": "21", "Protein": "7.5"}
+    places = {}
+    for index, (name, amount) in enumerate(rows.items()):
+        places |= {(40, 40 + 36 * index): name, (1500, 40 + 36 * index): amount}
+    reading = await ocr.read(png(page((1600, 300), places)))
+    assert reading.text.splitlines() == [" ".join(row).strip() for row in rows.items()]
+
+
 async def test_ocr_reads_each_line_of_a_long_screenshot_once(ocr):
     places = {(20, y): f"Line at {y}" for y in (10, 1790, 1885, 1990, 3690, 4400)}
     reading = await ocr.read(png(page((400, 4500), places)))

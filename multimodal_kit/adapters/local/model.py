@@ -220,7 +220,9 @@ def _for_own_template(request: GenerateRequest) -> GenerateRequest:
 
 
 def _without_tools(request: GenerateRequest) -> GenerateRequest:
-    schema, note = request.output_schema, ""
+    schema, last = request.output_schema, request.messages[-1:]
+    # Shown a tool's picture, a small model would describe it at length.
+    note = "Reply in one short sentence." if any(m.role == "tool" and m.media for m in last) else ""
     if schema is not None:
         schema = with_known_keys(schema, asset_kinds(request.messages, ""))
         note = f"Answer in JSON with: {describe_fields(schema)}."

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MAX_SIDE = 2000  # RapidOCR shrinks anything larger
 _OVERLAP = 200  # between the bands of a long screenshot; more than a line's height
+_TILT_SAMPLES = 30_000
 _MIN_SIDE = 736  # RapidOCR enlarges the shorter side to this
 
 
@@ -80,7 +81,8 @@ class LocalOcr:
         with self._one_at_a_time:
             picture = _decode(image)
             cells = list(_find_cells(engine, picture))
-        lines = tuple(_line(row, picture.size) for row in _rows(cells))
+        rows = _rows(cells, _tilt(picture, cells)) if cells else []
+        lines = tuple(_line(row, picture.size) for row in rows)
         return Reading(
             text="\n".join(line.text for line in lines),
             segments=lines,
@@ -123,10 +125,33 @@ def _find_cells(engine: Any, picture: "Image") -> Iterator[_Cell]:
                 yield cell
 
 
-def _rows(cells: Sequence[_Cell]) -> list[list[_Cell]]:
-    # The detector snaps slightly leaning boxes level, so the longest ones tell the tilt best.
+def _tilt(picture: "Image", cells: Sequence[_Cell]) -> float:
+    """The angle by which the page leans, in radians.
+
+    Boxes give it to a degree or two, which across a wide table is a whole row. So it is refined to
+    the angle at which the letters' upper and lower edges line up most sharply.
+    """
+    import numpy as np
+
     longest = sorted(cells, key=lambda cell: -cell.width / cell.height)[: len(cells) // 3 + 1]
-    tilt = median(cell.tilt for cell in longest) if longest else 0
+    rough = median(cell.tilt for cell in longest)
+    found = []
+    for cell in cells:
+        (left, top), (right, bottom) = np.min(cell.corners, 0), np.max(cell.corners, 0)
+        patch = picture.crop((left, top, right + 1, bottom + 2)).convert("L")
+        contrast = np.abs(np.diff(np.asarray(patch, np.int16), axis=0))
+        found.append(np.argwhere(contrast >= contrast.max() / 2) + np.array([top, left]))
+    edges = np.concatenate(found)
+    ys, xs = edges[:: len(edges) // _TILT_SAMPLES + 1].T
+
+    def sharpness(tilt: float) -> float:
+        levels = ys * math.cos(tilt) - xs * math.sin(tilt)
+        return float(np.square(np.bincount((levels - levels.min()).astype(int) // 2)).sum())
+
+    return max((rough + math.radians(step / 10) for step in range(-40, 41)), key=sharpness)
+
+
+def _rows(cells: Sequence[_Cell], tilt: float) -> list[list[_Cell]]:
     rows: list[list[_Cell]] = []
     for cell in sorted(cells, key=lambda cell: cell.level(tilt)):
         start = rows[-1][0] if rows else None

@@ -17,7 +17,7 @@ _NEEDS_NO_TOOL = (
     "Great, thank you.",
     "What does the photo show?",
     "Describe this picture.",
-    "What colour is it?",
+    "What colour is the car?",
     "How many things are in the image?",
     "What does the text in the image say?",
 )
