@@ -107,7 +107,7 @@ class LocalModel:
                     yield ResponseEnd(response)
                     return
                 spent = call.usage
-            request = _without_tools(request)
+            request = _without_tools(request, tiny)
         begun = False
         async with aclosing(running.chat.stream(request)) as events:
             async for event in events:
@@ -219,10 +219,10 @@ def _for_own_template(request: GenerateRequest) -> GenerateRequest:
     return request
 
 
-def _without_tools(request: GenerateRequest) -> GenerateRequest:
-    schema, last = request.output_schema, request.messages[-1:]
-    # Shown a tool's picture, a small model would describe it at length.
-    note = "Reply in one short sentence." if any(m.role == "tool" and m.media for m in last) else ""
+def _without_tools(request: GenerateRequest, tiny: bool) -> GenerateRequest:
+    schema, note = request.output_schema, ""
+    if tiny and any(message.role == "tool" and message.media for message in request.messages[-1:]):
+        note = 'Answer in a full sentence that starts with "Here is".'  # not a long description
     if schema is not None:
         schema = with_known_keys(schema, asset_kinds(request.messages, ""))
         note = f"Answer in JSON with: {describe_fields(schema)}."

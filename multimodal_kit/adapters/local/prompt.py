@@ -115,7 +115,12 @@ def _add_result(exchange: Exchange, result: ToolResultPart) -> None:
     arguments = next((c.arguments for c in exchange.calls if c.id == result.call_id), {})
     call = f"{result.name}({json.dumps(arguments, ensure_ascii=False)[1:-1]})"
     outcome = "failed with this error" if result.is_error else "has been run. Its result"
-    exchange.context += [TextPart(text=f"{call} {outcome}:"), *result.content]
+    exchange.context.append(TextPart(text=f"{call} {outcome}:"))
+    shown = {part.key for part in result.content if isinstance(part, MediaPart)}
+    for part in result.content:
+        label = _LABEL.match(part.text) if isinstance(part, TextPart) else None
+        if not (label and label[2] in shown):  # the model would answer with the label
+            exchange.context.append(part)
     exchange.failed |= result.is_error
 
 
