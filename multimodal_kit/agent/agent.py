@@ -9,6 +9,7 @@ from multimodal_kit import limits
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import loop
 from multimodal_kit.agent.approval import Decisions
+from multimodal_kit.agent.batch import Job, MapOptions
 from multimodal_kit.agent.builtins import BUILTIN_TOOLS
 from multimodal_kit.agent.inputs import Prompt, gather_inputs
 from multimodal_kit.agent.output import Output
@@ -135,6 +136,18 @@ class Agent(Generic[OutputT]):
         """`resume`, as events."""
         run = Run(self, session, options, streamed=True)
         return TurnStream(run, loop.turn_events(run, loop.from_decisions(run, decisions)))
+
+    async def map(self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]) -> list[dict[str, Any]]:
+        """Run the prompt on each input, and return a row for each, in order, for a DataFrame.
+
+        An input is media, or a list of text and media. A row has `input`, `output`, `error`, `model`,
+        tokens, `cost` and `degradations`, and a column for each field of a typed output.
+        """
+        return await Job(self, prompt, options).run(inputs)
+
+    def map_sync(self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]) -> list[dict[str, Any]]:
+        """`map`, for scripts and notebooks."""
+        return run_sync(self.map(prompt, inputs, **options))
 
     async def aclose(self) -> None:
         """Close the adapters that the agent made from names. What was passed in stays open."""
