@@ -137,7 +137,9 @@ class Agent(Generic[OutputT]):
         run = Run(self, session, options, streamed=True)
         return TurnStream(run, loop.turn_events(run, loop.from_decisions(run, decisions)))
 
-    async def map(self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]) -> list[dict[str, Any]]:
+    async def map(
+        self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]
+    ) -> list[dict[str, Any]]:
         """Run the prompt on each input, and return a row for each, in order, for a DataFrame.
 
         An input is media, or a list of text and media. A row has `input`, `output`, `error`, `model`,
@@ -145,7 +147,9 @@ class Agent(Generic[OutputT]):
         """
         return await Job(self, prompt, options).run(inputs)
 
-    def map_sync(self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]) -> list[dict[str, Any]]:
+    def map_sync(
+        self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]
+    ) -> list[dict[str, Any]]:
         """`map`, for scripts and notebooks."""
         return run_sync(self.map(prompt, inputs, **options))
 

@@ -18,7 +18,9 @@ def fold(text: str) -> str:
     """Without case, accents or full-width forms."""
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text))).casefold()
+    return unicodedata.normalize(
+        "NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    ).casefold()
 
 
 def terms(query: str) -> list[re.Pattern[str]]:

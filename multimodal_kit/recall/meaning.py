@@ -22,11 +22,15 @@ class Meaning:
     def __init__(self, embedder: Embedder, charge: Callable[[Usage], None]) -> None:
         self._embedder, self._charge = embedder, charge
 
-    async def vectors(self, texts: Sequence[str], keep: Keep | None = None) -> list[Sequence[float]]:
+    async def vectors(
+        self, texts: Sequence[str], keep: Keep | None = None
+    ) -> list[Sequence[float]]:
         async def make() -> Derived:
             made = await self._embedder.embed([text[:_MAX_TEXT] for text in texts])
             self._charge(made.usage)
-            return Derived([Attachment(_unit(vector), "application/octet-stream") for vector in made.vectors])
+            return Derived(
+                [Attachment(_unit(vector), "application/octet-stream") for vector in made.vectors]
+            )
 
         digest = hashlib.sha256(ascii(texts).encode()).hexdigest()[:24]
         kept = await (keep(f"vectors/{self._embedder.id}/{digest}", make) if keep else make())
@@ -35,7 +39,9 @@ class Meaning:
     async def rank(self, query: str, vectors: Sequence[Sequence[float]]) -> list[int]:
         """The indexes of all the vectors, nearest first."""
         (wanted,) = await self.vectors([query])
-        return await asyncio.to_thread(sorted, range(len(vectors)), key=lambda i: -sum(map(mul, wanted, vectors[i])))
+        return await asyncio.to_thread(
+            sorted, range(len(vectors)), key=lambda i: -sum(map(mul, wanted, vectors[i]))
+        )
 
 
 def _unit(vector: Sequence[float]) -> bytes:

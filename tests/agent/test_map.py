@@ -5,7 +5,15 @@ import pandas as pd
 import pytest
 from pydantic import BaseModel
 
-from multimodal_kit import Agent, AuthenticationError, GenerateResponse, Message, RateLimitError, Store, Usage
+from multimodal_kit import (
+    Agent,
+    AuthenticationError,
+    GenerateResponse,
+    Message,
+    RateLimitError,
+    Store,
+    Usage,
+)
 from multimodal_kit.testing import ScriptedModel
 from tests.pictures import numbered, opened
 

@@ -13,7 +13,10 @@ from multimodal_kit.errors import MediaError, redact
 
 def fingerprint(task: str, inputs: Sequence[str | Media]) -> str:
     """Blocks. It covers names and bytes, so a file that was changed is asked about again."""
-    pieces = [task, *(x if isinstance(x, str) else (name_of(x), x.view, _digest(x.source)) for x in inputs)]
+    pieces = [
+        task,
+        *(x if isinstance(x, str) else (name_of(x), x.view, _digest(x.source)) for x in inputs),
+    ]
     return hashlib.sha256(ascii(pieces).encode()).hexdigest()[:32]
 
 
@@ -35,7 +38,9 @@ def _digest(source: Any) -> str:
     if isinstance(source, Url):
         return hashlib.sha256(source.address.encode()).hexdigest()
     if is_picture(source):
-        return hashlib.sha256(source.tobytes() + repr((source.size, source.getpalette())).encode()).hexdigest()
+        return hashlib.sha256(
+            source.tobytes() + repr((source.size, source.getpalette())).encode()
+        ).hexdigest()
     try:
         if isinstance(source, str | os.PathLike):
             with open(os.path.expanduser(source), "rb") as file:
@@ -44,4 +49,6 @@ def _digest(source: Any) -> str:
         opened.seek(0)
         return hashlib.file_digest(opened, "sha256").hexdigest()
     except (OSError, ValueError, AttributeError) as error:
-        raise MediaError(f"Cannot read the input: {error}. Pass a path, bytes or a seekable file.") from error
+        raise MediaError(
+            f"Cannot read the input: {error}. Pass a path, bytes or a seekable file."
+        ) from error

@@ -53,7 +53,7 @@ class Job:
         if unknown := options.keys() - MapOptions.__annotations__.keys():
             raise TypeError(f"map has no option {', '.join(unknown)}.")
         self._agent, self._options = agent, options
-        self._prompt = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+        self._prompt: list[Any] = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         self._workers = options.get("concurrency", 8)
         if self._workers < 1:
             raise ConfigurationError("concurrency must be 1 or more.")
@@ -84,8 +84,14 @@ class Job:
     async def _row(self, item: Any) -> dict[str, Any]:
         name = None
         try:
-            own = gather_inputs(item, ()) if isinstance(item, list | tuple) else gather_inputs([], [item])
-            name = next(filter(None, map(name_of, sorted(own, key=lambda x: isinstance(x, str)))), None)
+            own = (
+                gather_inputs(item, ())
+                if isinstance(item, list | tuple)
+                else gather_inputs([], [item])
+            )
+            name = next(
+                filter(None, map(name_of, sorted(own, key=lambda x: isinstance(x, str)))), None
+            )
             return _row(name, await self._answer(gather_inputs([*self._prompt, *own], ())))
         except Exception as error:  # one input's failure must not lose the others' rows
             if _spoils_the_job(error):
@@ -105,12 +111,18 @@ class Job:
         for attempt in count(1):
             async with self._pace.slot():
                 if self._fatal:
-                    raise MultimodalKitError(f"Not run, because of an earlier input's error: {self._fatal}")
+                    raise MultimodalKitError(
+                        f"Not run, because of an earlier input's error: {self._fatal}"
+                    )
                 try:
                     reply = await self._turn(inputs, session)
                 except MultimodalKitError as error:
                     self._pace.paid((error.usage or Usage.zero()).cost)
-                    if not (isinstance(error, RateLimitError) and error.retryable and attempt < _MAX_ATTEMPTS):
+                    if not (
+                        isinstance(error, RateLimitError)
+                        and error.retryable
+                        and attempt < _MAX_ATTEMPTS
+                    ):
                         raise
                     self._pace.rate_limited(error.retry_after, attempt)
                 else:
@@ -119,9 +131,15 @@ class Job:
         return reply
 
     async def _turn(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
-        ceilings = [Decimal(str(c)) for c in (self._pace.money_left, self._agent.max_cost) if c is not None]
+        ceilings = [
+            Decimal(str(c)) for c in (self._pace.money_left, self._agent.max_cost) if c is not None
+        ]
         return await self._agent.run(
-            inputs, session=session, idempotency_key=_KEY, deps=self._options.get("deps"), max_cost=min(ceilings, default=None)
+            inputs,
+            session=session,
+            idempotency_key=_KEY,
+            deps=self._options.get("deps"),
+            max_cost=min(ceilings, default=None),
         )
 
     @contextmanager
@@ -158,7 +176,11 @@ def _columns(name: str | None, usage: Usage) -> dict[str, Any]:
 
 def _row(name: str | None, reply: Reply[Any]) -> dict[str, Any]:
     row = _columns(name, reply.usage)
-    row |= {"output": reply.output, "model": reply.model, "degradations": [d.reason for d in reply.degradations]}
+    row |= {
+        "output": reply.output,
+        "model": reply.model,
+        "degradations": [d.reason for d in reply.degradations],
+    }
     if reply.finish_reason != "stop":
         row["error"] = f"The turn ended with: {reply.finish_reason}"
     fields = plain(reply.output)

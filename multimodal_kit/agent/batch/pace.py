@@ -59,11 +59,15 @@ class Pace:
         now = time.monotonic()
         if now >= self._paused_until:  # calls that were refused together count once
             self._allowed = max(1, self._allowed / 2)
-        pause = min(_FIRST_PAUSE * 2**attempt, MAX_RETRY_WAIT) if retry_after is None else retry_after
+        pause = (
+            min(_FIRST_PAUSE * 2**attempt, MAX_RETRY_WAIT) if retry_after is None else retry_after
+        )
         self._paused_until = max(self._paused_until, now + pause)
 
     def _has_room(self) -> bool:
-        return not self._running or (self._running < int(self._allowed) and self._affords(self._running + 1))
+        return not self._running or (
+            self._running < int(self._allowed) and self._affords(self._running + 1)
+        )
 
     def _affords(self, inputs: int) -> bool:
         """Each running input may cost as much as the dearest yet. Until one has ended, it runs alone."""

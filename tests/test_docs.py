@@ -1,0 +1,67 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import multimodal_kit
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python( no-run)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
+RUNNER = """
+import ast, asyncio, sys
+code = compile(sys.stdin.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+if started := eval(code):
+    asyncio.run(started)
+"""
+
+
+def imports_of(block):
+    tree = ast.parse(block)
+    return "\n".join(ast.unparse(n) for n in tree.body if isinstance(n, ast.Import | ast.ImportFrom))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name)
+def test_a_pages_code_runs(page, tmp_path):
+    """A block that is marked no-run needs keys, servers or real models; only its imports run."""
+    shutil.copytree(ROOT / "examples" / "media", tmp_path / "examples" / "media")
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    program = "\n".join(imports_of(block) if no_run else block for no_run, block in blocks)
+    command = [sys.executable, "-X", "utf8", "-c", RUNNER, page.name]
+    done = subprocess.run(command, input=program, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    for name in re.findall(r"\badapters\.([A-Z]\w+)", "".join(block for _, block in blocks)):
+        assert hasattr(multimodal_kit.adapters, name)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_published_event_schema_is_current():
+    published = json.loads((ROOT / "docs" / "events.schema.json").read_text("utf-8"))
+    assert published == multimodal_kit.event_schema(), "run: uv run python docs/generate.py"
