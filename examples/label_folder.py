@@ -1,6 +1,6 @@
 """Label each picture in a folder, into labels.csv. Stop it at any time: running it again resumes.
 
-    uv run --extra local python examples/label_folder.py examples/media [MODEL]
+uv run --extra local python examples/label_folder.py examples/media [MODEL]
 """
 
 import csv
@@ -18,7 +18,9 @@ class Label(BaseModel):
 
 
 def main(folder, model="local"):
-    pictures = sorted(p for p in Path(folder).iterdir() if p.suffix.lower() in (".jpg", ".png", ".heic"))
+    pictures = sorted(
+        p for p in Path(folder).iterdir() if p.suffix.lower() in (".jpg", ".png", ".heic")
+    )
     agent = Agent(model, output_type=Label, store=Store("./labelling"))
     rows = agent.map_sync("What kind of picture is this?", pictures, max_cost=5)
     with open("labels.csv", "w", newline="", encoding="utf-8") as file:

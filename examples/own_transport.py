@@ -22,7 +22,10 @@ async def colour_service(reader, writer):
     images = json.loads(await reader.readline())["images"]
     image = Image.open(io.BytesIO(base64.b64decode(images[-1])))
     colour = "#" + image.convert("RGB").resize((1, 1)).tobytes().hex()
-    writer.write(json.dumps({"text": f"I got {image.width}x{image.height}, mostly {colour}."}).encode() + b"\n")
+    writer.write(
+        json.dumps({"text": f"I got {image.width}x{image.height}, mostly {colour}."}).encode()
+        + b"\n"
+    )
     writer.close()
 
 
@@ -38,7 +41,9 @@ class SocketAdapter:
         parts = [part for message in request.messages for part in message.media]
         images = [base64.b64encode(request.media[part.key].data).decode() for part in parts]
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        writer.write(json.dumps({"text": request.messages[-1].text, "images": images}).encode() + b"\n")
+        writer.write(
+            json.dumps({"text": request.messages[-1].text, "images": images}).encode() + b"\n"
+        )
         answer = json.loads(await reader.readline())
         writer.close()
         return GenerateResponse(Message.assistant(answer["text"]), model=self.id)

@@ -34,7 +34,9 @@ def support_agent(models):
 async def answer(agent, session, text, files):
     reply = await agent.run(text, *files, session=session)
     while reply.pending:
-        asked = {call.id: input(f"Allow {call.name}({call.arguments})? [y/N] ") for call in reply.pending}
+        asked = {
+            call.id: input(f"Allow {call.name}({call.arguments})? [y/N] ") for call in reply.pending
+        }
         reply = await agent.resume(session, {id: said == "y" for id, said in asked.items()})
     for degradation in reply.degradations:
         print(f"({degradation.reason})")
@@ -48,7 +50,9 @@ async def main():
     parser.add_argument("--model", action="append")
     arguments = parser.parse_args()
     async with Store("./support") as store, support_agent(arguments.model or "local") as agent:
-        await answer(agent, store.session("ticket-1", user="customer"), arguments.text, arguments.files)
+        await answer(
+            agent, store.session("ticket-1", user="customer"), arguments.text, arguments.files
+        )
 
 
 if __name__ == "__main__":

@@ -25,17 +25,23 @@ if started := eval(code):
 
 def imports_of(block):
     tree = ast.parse(block)
-    return "\n".join(ast.unparse(n) for n in tree.body if isinstance(n, ast.Import | ast.ImportFrom))
+    return "\n".join(
+        ast.unparse(n) for n in tree.body if isinstance(n, ast.Import | ast.ImportFrom)
+    )
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+)
 def test_a_pages_code_runs(page, tmp_path):
     """A block that is marked no-run needs keys, servers or real models; only its imports run."""
     shutil.copytree(ROOT / "examples" / "media", tmp_path / "examples" / "media")
     blocks = BLOCK.findall(page.read_text("utf-8"))
     program = "\n".join(imports_of(block) if no_run else block for no_run, block in blocks)
     command = [sys.executable, "-X", "utf8", "-c", RUNNER, page.name]
-    done = subprocess.run(command, input=program, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    done = subprocess.run(
+        command, input=program, cwd=tmp_path, capture_output=True, encoding="utf-8"
+    )
     assert done.returncode == 0, done.stderr
     for name in re.findall(r"\badapters\.([A-Z]\w+)", "".join(block for _, block in blocks)):
         assert hasattr(multimodal_kit.adapters, name)

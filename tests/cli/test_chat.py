@@ -1,0 +1,67 @@
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+from aiohttp import web
+
+from tests.local.models import MEDIA
+
+COMMAND = [sys.executable, "-m", "multimodal_kit", "chat"]
+
+
+@pytest.fixture
+async def chat():
+    """Runs the command against a server that says how many images and messages it was sent."""
+
+    async def complete(request):
+        text = await request.text()
+        counts = f"{text.count('data:image/')} images, {len((await request.json())['messages'])} messages"
+        event = (
+            '{"choices": [{"delta": {"content": "\\u001b%s"}, "finish_reason": "stop"}]}' % counts
+        )  # noqa: UP031
+        return web.Response(
+            text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream"
+        )
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", complete)
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    env = {**os.environ, "VLLM_BASE_URL": f"http://127.0.0.1:{runner.addresses[0][1]}/v1"}
+
+    def run(*arguments, typed=""):
+        command = [*COMMAND, "--model", "vllm:any", *arguments]
+        return asyncio.to_thread(
+            subprocess.run, command, input=typed, env=env, capture_output=True, text=True
+        )
+
+    yield run
+    await runner.cleanup()
+
+
+async def test_a_second_process_carries_on_and_still_sees_the_picture(chat, tmp_path):
+    kept = "--store", tmp_path, "--session", "one"
+    first = await chat(*kept, "-a", MEDIA / "receipt.jpg", "Total?")
+    assert (first.stdout, first.stderr) == (
+        "1 images, 1 messages\n",
+        "[user_upload_001] receipt.jpg\n",
+    )
+    assert (await chat(*kept, "Tax?")).stdout == "1 images, 3 messages\n"
+
+
+async def test_with_no_prompt_it_reads_a_conversation(chat):
+    done = await chat(typed=f"Hello\n/attach {MEDIA / 'logo.png'}\nAnd this?\n/quit\nUnread\n")
+    assert done.stdout == "0 images, 1 messages\n1 images, 3 messages\n"
+
+
+async def test_a_mistake_is_one_line_that_names_the_cause(chat):
+    for arguments, cause in (
+        (["-a", "missing.jpg"], "No such file"),
+        (["--session", "x"], "--store"),
+    ):
+        done = await chat(*arguments, "Hi")
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert cause in done.stderr
