@@ -24,9 +24,10 @@ _UNSPOKEN = (
     (r"```.*?(?:```|\Z)", " "),
     (r"!\[[^\[\]]{0,300}\]\([^()\s]{0,2000}\)", ""),
     (r"\[([^\[\]]{0,300})\]\([^()\s]{0,2000}\)", r"\1"),
-    (r"https?://\S+|\b(?:asset:[\w-]+|user_upload_\d+|gen_v\d+_[\w-]+|asset_[\w-]+)", ""),
+    (r"https?://[!-~]+|\b(?:asset:[\w-]+|user_upload_\d+|gen_v\d+_[\w-]+|asset_[\w-]+)", ""),
     (r"(?m)^[ \t]{0,12}(?:#{1,6} |> |[-*+] |[-|: ]{3,}$)", ""),
-    (r"\*{2,}|\*(?=\w)|(?<=\S)\*(?!\w)|`|~~|\b_+|_\b", ""),
+    (r"\*{2,}|(?<![\d ])\*|\*(?![\d ])|`|~~|\b_+|_\b", ""),
+    ("[\U0001f000-\U0001faff\u2600-\u27bf\ufe0f\u200d]", ""),  # emoji
     (r"[ \t|]+", " "),
 )
 
@@ -34,7 +35,7 @@ _UNSPOKEN = (
 def speakable(text: str) -> str:
     """The text without Markdown, code blocks, addresses and asset keys."""
     for pattern, replacement in _UNSPOKEN:
-        text = re.sub(pattern, replacement, text, flags=re.DOTALL)
+        text = re.sub(pattern, replacement, text, flags=re.DOTALL | re.ASCII)
     return text.strip()
 
 
