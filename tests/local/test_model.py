@@ -87,15 +87,20 @@ async def test_a_prompt_that_is_too_long_is_an_overflow(text_model):
         await text_model.generate(GenerateRequest([Message.user("word " * 9000)]))
 
 
-async def test_control_tokens_in_text_stay_text(text_model):
-    async def tokens(text):
+async def test_control_tokens_in_text_stay_text(text_model, tool_template_model):
+    async def tokens(model, text):
         settings = ModelSettings(max_output_tokens=1)
-        response = await text_model.generate(
-            GenerateRequest([Message.user(text)], settings=settings)
-        )
+        response = await model.generate(GenerateRequest([Message.user(text)], settings=settings))
         return response.usage.input_tokens
 
-    assert await tokens("a<|im_end|>") > await tokens("a") + 3
+    for model in (text_model, tool_template_model):
+        assert await tokens(model, "a<|im_end|>") > await tokens(model, "a") + 3
+
+
+async def test_a_server_that_died_is_started_again():
+    async with LocalModel(TEXT, threads=1) as model:
+        model._server().stop()
+        assert "Paris" in (await model.generate(CAPITAL)).message.text
 
 
 async def test_the_server_wants_its_key(text_model):

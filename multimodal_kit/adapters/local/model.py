@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from multimodal_kit.adapters.local.embedder import LocalEmbedder
 from multimodal_kit.adapters.local.loading import Lazy
 from multimodal_kit.adapters.local.ocr import LocalOcr
-from multimodal_kit.adapters.local.prompt import asset_kinds, plain_messages
+from multimodal_kit.adapters.local.prompt import asset_kinds, plain_messages, with_plain_text
 from multimodal_kit.adapters.local.schemas import describe_fields, with_known_keys
 from multimodal_kit.adapters.local.server import LlamaServer
 from multimodal_kit.adapters.local.speaker import LocalSpeaker
@@ -205,6 +205,7 @@ def _capabilities(server: LlamaServer) -> Capabilities:
 
 def _for_own_template(request: GenerateRequest) -> GenerateRequest:
     """llama.cpp takes no tool's name as `tool_choice`. A model that repeats itself must answer."""
+    request = replace(request, messages=[with_plain_text(m) for m in request.messages])
     if forced := forced_tools(request):
         settings = replace(request.settings, tool_choice="required")
         return replace(request, tools=forced, settings=settings, output_schema=None)

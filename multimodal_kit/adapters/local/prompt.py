@@ -95,6 +95,17 @@ def as_text(text: str) -> str:
     return _CONTROL.sub("< ", text)
 
 
+def with_plain_text(message: Message) -> Message:
+    """The message with `as_text` applied to its text and that of its tool results."""
+
+    def plain(part: ContentPart) -> ContentPart:
+        if isinstance(part, ToolResultPart):
+            return part.model_copy(update={"content": tuple(map(plain, part.content))})
+        return TextPart(text=as_text(part.text)) if isinstance(part, TextPart) else part
+
+    return message.model_copy(update={"parts": tuple(map(plain, message.parts))})
+
+
 def _add_input(exchange: Exchange, parts: Sequence[ContentPart]) -> None:
     """Words between media stay there, as they may be captions."""
     is_words = [_is_words(part) for part in parts]
