@@ -85,7 +85,7 @@ def _default_threads() -> int:
     """About one for each real core that this process may use. Too many is far worse than few."""
     affinity = getattr(os, "sched_getaffinity", None)
     usable = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(min(usable, 2), min(usable // 2, 8))
+    return max(1, min(usable // 2, 8))
 
 
 def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
