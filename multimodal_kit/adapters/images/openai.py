@@ -1,0 +1,60 @@
+"""OpenAI's Images API."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from multimodal_kit.adapters.images.generator import Answer, HostedImageGenerator, Job
+from multimodal_kit.adapters.images.inputs import InputLimits
+from multimodal_kit.messages import Attachment
+from multimodal_kit.net import Call
+from multimodal_kit.usage import Usage
+
+_SHORT_SIDE = 1024
+
+
+class OpenAIImages(HostedImageGenerator):
+    """A gpt-image model, or any server of the same API."""
+
+    default_provider = "openai"
+    input_limits = InputLimits(max_images=16, max_side=3840, transparency=True)
+    takes_mask = True
+    max_ratio = 3
+
+    async def run(self, job: Job) -> Answer:
+        fields = {"model": self.model, "prompt": job.prompt, **self.options}
+        if job.ratio:
+            pixels = round(_SHORT_SIDE**2 * max(job.ratio, 1 / job.ratio))
+            fields["size"] = "{}x{}".format(*job.size(pixels))
+        if job.images:
+            call = self._edit(job, fields)
+        else:
+            call = Call("images/generations", json=fields, paid=True)
+        with (await self.service.send(call)).reading() as data:
+            if data.get("error"):
+                raise self.service.failure(data, 400)
+            results = [item.get("b64_json") or item["url"] for item in data["data"]]
+            return Answer(results, _usage(data.get("usage") or {}))
+
+    def _edit(self, job: Job, fields: dict[str, Any]) -> Call:
+        if self.preset.name == "openai":
+            fields.setdefault("store", False)  # some edits are otherwise kept for 30 days
+        field = "image[]" if len(job.images) > 1 else "image"
+        files = [(field, _named(image)) for image in job.images]
+        if job.mask:
+            files.append(("mask", _named(job.mask)))
+        return Call("images/edits", form=fields, files=files, paid=True)
+
+
+def _named(image: Attachment) -> Attachment:
+    return replace(image, filename=image.mime_type.replace("/", "."))
+
+
+def _usage(reported: Mapping[str, Any]) -> Usage:
+    sent, made = (reported.get(f"{side}_tokens_details") or {} for side in ("input", "output"))
+    return Usage(
+        input_tokens=reported.get("input_tokens"),
+        output_tokens=reported.get("output_tokens"),
+        input_image_tokens=sent.get("image_tokens", 0),
+        output_image_tokens=made.get("image_tokens", reported.get("output_tokens") or 0),
+    )
