@@ -72,13 +72,16 @@ class OpenAIEmbedder(HostedAdapter):
             yield batch
 
     async def _request(self, batch: list[str]) -> Embeddings:
-        response = await self.service.send(Call("embeddings", json={**self._fields, "input": batch}))
+        response = await self.service.send(
+            Call("embeddings", json={**self._fields, "input": batch})
+        )
         with response.reading() as data:
             if data.get("error"):
                 raise self.service.failure(data)
             # Some servers leave a zero out.
             rows = sorted(
-                ((row.get("index") or 0, row["embedding"]) for row in data["data"]), key=itemgetter(0)
+                ((row.get("index") or 0, row["embedding"]) for row in data["data"]),
+                key=itemgetter(0),
             )
             tokens = (data.get("usage") or {}).get("prompt_tokens")
         vectors = [vector for _, vector in rows if isinstance(vector, list)]

@@ -31,7 +31,9 @@ def image_tools(
         raise ConfigurationError("image_tools takes an image generator, or a dict of them by name.")
     studio = _Studio(named)
     options.setdefault("paid", True)
-    return [_offer(work, list(named), options) for work in (studio.generate_image, studio.edit_image)]
+    return [
+        _offer(work, list(named), options) for work in (studio.generate_image, studio.edit_image)
+    ]
 
 
 def _offer(function: Any, names: list[str], options: ToolOptions) -> Tool:
@@ -39,7 +41,8 @@ def _offer(function: Any, names: list[str], options: ToolOptions) -> Tool:
         return tool(partial(function, generator=names[0]), **options)
     schema = tool(function).spec.parameters
     properties = {**schema["properties"], "generator": {"type": "string", "enum": names}}
-    return tool(function, **{**options, "parameters": {**schema, "properties": properties}})
+    choosing: ToolOptions = {**options, "parameters": {**schema, "properties": properties}}
+    return tool(function, **choosing)
 
 
 class _Studio:
@@ -81,8 +84,9 @@ class _Studio:
         """
         name = self._name(generator)
         images = [Attachment(await x.read(), x.mime_type) for x in (image, *(references or ()))]
+        drawn = await mask.read() if mask else None
         fitted, hole = await asyncio.to_thread(
-            _prepared, self._generators[name], images, mask and await mask.read(), mask_marks
+            _prepared, self._generators[name], images, drawn, mask_marks
         )
         # The model may list the mask first, and only what was edited is superseded.
         replaces = image if image.info.tool else None

@@ -21,7 +21,9 @@ class Seedream(HostedImageGenerator):
         call = Call("images/generations", json=self._body(job), paid=True)
         with (await self.service.send(call)).reading() as data:
             items = data.get("data") or ()
-            results = [found for item in items if (found := item.get("b64_json") or item.get("url"))]
+            results = [
+                found for item in items if (found := item.get("b64_json") or item.get("url"))
+            ]
             # Of several images, one can fail alone.
             failures = [self.service.failure(x, 400) for x in (data, *items) if x.get("error")]
         if failures and not results:

@@ -31,5 +31,7 @@ class Signer:
         key = self.secret_key.encode()
         for link in (*scope.split("/"), claim):
             key = hmac.digest(key, link.encode(), "sha256")
-        proof = f"Credential={self.access_key}/{scope}, SignedHeaders={names}, Signature={key.hex()}"
+        proof = (
+            f"Credential={self.access_key}/{scope}, SignedHeaders={names}, Signature={key.hex()}"
+        )
         return {**signed, "authorization": f"HMAC-SHA256 {proof}"}

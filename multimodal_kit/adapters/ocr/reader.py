@@ -55,7 +55,9 @@ class HostedReader(HostedAdapter):
         super().__init__(model, provider=replace(preset, needs_key=False), **hosted)
         if self.endpoint.official and not (self._token or self.endpoint.key):
             setting = "".join(f", or set {name}" for name in preset.key_variables[:1])
-            raise ConfigurationError(f"{self.id} needs a credential. Pass api_key or token{setting}.")
+            raise ConfigurationError(
+                f"{self.id} needs a credential. Pass api_key or token{setting}."
+            )
 
     async def send(self, call: Call) -> Response:
         return await self._authorized(self.service.send, call)
@@ -95,7 +97,9 @@ class HostedReader(HostedAdapter):
             cost = Decimal(str(self._unit_price)) * units
         return Usage(input_tokens=0, output_tokens=0, input_images=images, cost=cost)
 
-    async def _authorized(self, send: Callable[[Call], Awaitable[Response]], call: Call) -> Response:
+    async def _authorized(
+        self, send: Callable[[Call], Awaitable[Response]], call: Call
+    ) -> Response:
         if not self._token:
             return await send(call)
         token = await self._fresh_token(self._token)

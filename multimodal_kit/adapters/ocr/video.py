@@ -91,7 +91,9 @@ def _sightings(text: Json) -> Iterator[Finding]:
 def _track(thing: Json) -> Iterator[Finding]:
     for frame in thing.get("frames", ()):
         box, at = frame.get("normalizedBoundingBox", {}), _seconds(frame, "timeOffset")
-        corners = [(box.get(x, 0), box.get(y, 0)) for x, y in (("left", "top"), ("right", "bottom"))]
+        corners = [
+            (box.get(x, 0), box.get(y, 0)) for x, y in (("left", "top"), ("right", "bottom"))
+        ]
         yield Finding(
             text=_name(thing),
             confidence=thing.get("confidence"),

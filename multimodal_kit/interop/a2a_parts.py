@@ -1,0 +1,40 @@
+"""Assets as the parts of A2A messages."""
+
+from collections.abc import Iterable
+
+from a2a.types import Part
+from google.protobuf.json_format import MessageToDict
+from pydantic_core import to_json
+
+from multimodal_kit.assets import Asset, Media
+from multimodal_kit.interop import exchange
+
+
+async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[Part]:
+    """Files go as bytes while they fit in one message together, and otherwise by URL."""
+    parts, room = [], exchange.MAX_INLINE_BYTES
+    for asset in assets:
+        part = Part(media_type=asset.mime_type, filename=asset.filename or exchange.file_name(asset))
+        part.metadata.update({"key": asset.key})
+        if asset.size <= room:
+            part.raw, room = await asset.read(), room - asset.size
+        else:
+            part.url = await outbox.url(asset)
+        parts.append(part)
+    return parts
+
+
+def inline(part: Part) -> str | Media:
+    """What a part that is no URL holds."""
+    if part.HasField("raw"):
+        return Media(part.raw, filename=part.filename or None, mime_type=part.media_type or None)
+    return to_json(_whole(MessageToDict(part.data))).decode() if part.HasField("data") else part.text
+
+
+def _whole(value: object) -> object:
+    """Protobuf makes every number a float, and an order number should not read 1042.0."""
+    if isinstance(value, dict):
+        return {name: _whole(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

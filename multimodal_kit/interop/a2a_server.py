@@ -1,0 +1,181 @@
+"""An agent, served over A2A."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.agent import Agent, Reply, find_references
+from multimodal_kit.agent.reply import plain
+from multimodal_kit.assets import Asset, Media
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError
+from multimodal_kit.events import TurnError
+from multimodal_kit.interop import exchange
+from multimodal_kit.messages import MediaPart
+from multimodal_kit.sessions import Session, Store
+
+with needs_extra("a2a", "A2A"):
+    from a2a import types
+    from a2a.auth.user import User
+    from a2a.server.agent_execution import AgentExecutor, RequestContext
+    from a2a.server.events import EventQueue
+    from a2a.server.request_handlers import DefaultRequestHandler
+    from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
+    from a2a.server.routes.common import DefaultServerCallContextBuilder, StarletteUser
+    from a2a.server.tasks import TaskUpdater
+    from google.protobuf.json_format import ParseDict
+    from starlette.applications import Starlette
+    from starlette.authentication import SimpleUser
+    from starlette.requests import Request
+    from starlette.routing import Route
+
+    from multimodal_kit.interop import a2a_parts
+    from multimodal_kit.interop.a2a_tasks import RecentTasks, Sessions
+    from multimodal_kit.interop.gate import Authenticate, Gate, user_of
+
+_MODES = ["text/plain", "application/json", "image/*", "audio/*", "video/*", "application/pdf"]
+_STATES = {
+    "approval": types.TaskState.TASK_STATE_INPUT_REQUIRED,
+    "refusal": types.TaskState.TASK_STATE_REJECTED,
+}
+_log = logging.getLogger("multimodal_kit")
+
+
+def a2a_app(
+    agent: Agent[Any],
+    store: Store | Sessions,
+    *,
+    authenticate: Authenticate,
+    url: str,
+    name: str,
+    description: str,
+    card: dict[str, Any] | None = None,
+    deps: Any = None,
+    url_for: exchange.UrlFor | None = None,
+    origins: Collection[str] = (),
+    max_request_bytes: int = exchange.MAX_MESSAGE_BYTES,
+    keep_tasks: float = 600,
+) -> Starlette:
+    """An ASGI app to run or mount at `url`. Its card is public; all else needs `authenticate`.
+
+    A context is the user's session `a2a-CONTEXT` in `store`, which may instead be a function of the
+    user's id and the context's. `card` holds further fields of the card, in their JSON form. An
+    ended task can be fetched for `keep_tasks` seconds, from the worker that ran it.
+    """
+
+    def sessions(user: str, context: str) -> Session:
+        if isinstance(store, Store):
+            return store.session(f"a2a-{context}", user=user)
+        return store(user, context)
+
+    published = _card(url, name, description, card or {})
+    handler = DefaultRequestHandler(
+        _Executor(agent, sessions, deps, url_for),
+        RecentTasks(sessions, keep_tasks),
+        published,
+        interrupted_task_timeout=keep_tasks,
+    )
+    (rpc,) = create_jsonrpc_routes(handler, "/", _Callers(), enable_v0_3_compat=True)
+    gate = Gate(rpc.app, authenticate, origins, max_request_bytes)
+    return Starlette(routes=[*create_agent_card_routes(published), Route("/", gate, methods=["POST"])])
+
+
+def _card(url: str, name: str, description: str, more: dict[str, Any]) -> types.AgentCard:
+    if not url.startswith(("http://", "https://")):
+        raise ConfigurationError("url is where callers reach the agent, such as https://host/a2a.")
+    interface = {"url": url.rstrip("/") + "/", "protocolBinding": "JSONRPC"}
+    fields = {
+        "name": name,
+        "description": description,
+        "version": "1",
+        "supportedInterfaces": [{**interface, "protocolVersion": v} for v in ("1.0", "0.3")],
+        "capabilities": {"streaming": True},
+        "defaultInputModes": _MODES,
+        "defaultOutputModes": _MODES,
+        "skills": [{"id": "ask", "name": name, "description": description, "tags": ["chat"]}],
+    }
+    return ParseDict(fields | more, types.AgentCard())
+
+
+class _Callers(DefaultServerCallContextBuilder):
+    def build_user(self, request: Request) -> User:
+        return StarletteUser(SimpleUser(user_of(request)))
+
+
+class _Executor(AgentExecutor):
+    def __init__(
+        self, agent: Agent[Any], sessions: Sessions, deps: Any, url_for: exchange.UrlFor | None
+    ) -> None:
+        self._agent, self._sessions, self._deps, self._url_for = agent, sessions, deps, url_for
+
+    async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
+        task = _updater(context, event_queue)
+        if context.current_task is None:
+            status = types.TaskStatus(state=types.TaskState.TASK_STATE_SUBMITTED)
+            await event_queue.enqueue_event(
+                types.Task(id=task.task_id, context_id=task.context_id, status=status)
+            )
+        await task.start_work()
+        try:
+            session = self._sessions(context.call_context.user.user_name, task.context_id)
+            await self._answer(context.message or types.Message(), session, task)
+        except Exception as error:
+            if not isinstance(error, MultimodalKitError):
+                _log.exception("The A2A task %s failed.", task.task_id)
+            await task.failed(task.new_agent_message([types.Part(text=TurnError.of(error).message)]))
+
+    async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
+        """The SDK cancels `execute`, and with it the turn."""
+        await _updater(context, event_queue).cancel()
+
+    async def _answer(self, message: types.Message, session: Session, task: TaskUpdater) -> None:
+        prompt = [await _input(part, session) for part in message.parts]
+        reply = await self._agent.run(
+            prompt, session=session, deps=self._deps, idempotency_key=message.message_id or None
+        )
+        shown = [found.asset.key for found in await find_references(reply.text, session.assets)]
+        assets = dict.fromkeys([*reply.assets, *[await session.assets.get(key) for key in shown]])
+        files = await a2a_parts.file_parts(assets, exchange.Outbox(self._url_for))
+        if parts := [*self._words(reply), *files]:
+            await task.add_artifact(parts, name="answer", last_chunk=True)
+        note = _note(reply)
+        await task.update_status(
+            _STATES.get(reply.finish_reason, types.TaskState.TASK_STATE_COMPLETED),
+            task.new_agent_message([types.Part(text=note)]) if note else None,
+            metadata={"keys": [*await _uploads(session), *(asset.key for asset in assets)]},
+        )
+
+    def _words(self, reply: Reply[Any]) -> list[types.Part]:
+        if self._agent.output and reply.output is not None:
+            return [ParseDict({"data": plain(reply.output)}, types.Part())]
+        return [types.Part(text=reply.text)] if reply.text else []
+
+
+async def _input(part: types.Part, session: Session) -> str | Media | Asset:
+    if not part.HasField("url"):
+        return a2a_parts.inline(part)
+    return await exchange.offered(
+        part.url, session.assets, part.filename or None, part.media_type or None
+    )
+
+
+async def _uploads(session: Session) -> list[str]:
+    """The keys of the files in the latest message of the user."""
+    asked = next(m for m in reversed(await session.messages()) if m.role == "user")
+    keys = [part.key for part in asked.parts if isinstance(part, MediaPart)]
+    return list(await session.assets.find(keys))
+
+
+def _note(reply: Reply[Any]) -> str:
+    """What the caller would not learn from the answer itself."""
+    notes = [degradation.reason for degradation in reply.degradations]
+    if reply.finish_reason == "length":
+        notes.append("The answer was cut off at its length limit.")
+    if reply.pending:
+        names = ", ".join(call.name for call in reply.pending)
+        notes.append(f"{names} waits for approval in the application. A new message declines it.")
+    return " ".join(notes)
+
+
+def _updater(context: RequestContext, queue: EventQueue) -> TaskUpdater:
+    return TaskUpdater(queue, context.task_id or "", context.context_id or "")

@@ -1,0 +1,104 @@
+"""Files on their way to and from another party."""
+
+import asyncio
+import mimetypes
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from multimodal_kit import net
+from multimodal_kit._tasks import resolved
+from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.errors import MediaError, MediaLimitError, redact
+from multimodal_kit.limits import MAX_EVENT_BYTES, Limits
+
+MAX_MESSAGE_BYTES = MAX_EVENT_BYTES
+MAX_INLINE_BYTES = MAX_MESSAGE_BYTES // 2
+"""Of one file, which base64 makes a third larger."""
+MAX_LINKS = 20
+"""That are followed in one result."""
+
+UrlFor = Callable[[Asset], str | Awaitable[str]]
+_ASSET_URI = re.compile(r"asset:(?://)?")
+
+
+@dataclass
+class Outbox:
+    """Gives assets to another party for one call, and remembers what must not come back."""
+
+    url_for: UrlFor | None = None
+    private: dict[str, str] = field(default_factory=dict, repr=False)
+    """The URLs, paths and base64 that were given out, and the keys that they stand for."""
+
+    async def url(self, asset: Asset) -> str:
+        address: str = await resolved(self.url_for(asset) if self.url_for else asset.signed_url())
+        return self.given(address, asset.key)
+
+    def given(self, value: str, key: str) -> str:
+        self.private[value] = key
+        return value
+
+    def scrubbed(self, text: str) -> str:
+        """Tools often repeat their arguments, in errors above all."""
+        for value in sorted(filter(None, self.private), key=len, reverse=True):
+            for form in (value, value.replace("\\", "\\\\")):
+                text = text.replace(form, self.private[value])
+            if len(query := value.partition("?")[2]) > 16:
+                for piece in (query, *(p for p in query.split("&") if len(p) > 24)):
+                    text = text.replace(piece, "[redacted]")
+        return text
+
+
+async def inline_bytes(asset: Asset) -> bytes:
+    if asset.size > MAX_INLINE_BYTES:
+        raise MediaLimitError(
+            f"{asset.key} has {asset.size:,} bytes, and a message carries files of up to "
+            f"{MAX_INLINE_BYTES:,}. A larger one must go by URL or path."
+        )
+    return await asset.read()
+
+
+def file_name(asset: Asset) -> str:
+    """Many programs go by the extension, so it is the one for the true type."""
+    return asset.key + (mimetypes.guess_extension(asset.mime_type) or "")
+
+
+def asset_key(reference: str) -> str:
+    """The key in `KEY`, `asset:KEY` or `asset://KEY`."""
+    found = _ASSET_URI.match(reference)
+    return reference[found.end() :] if found else reference
+
+
+def is_url(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://", "data:"))
+
+
+async def offered(
+    reference: str, assets: AssetRegistry, filename: str | None = None, mime_type: str | None = None
+) -> Media | Asset:
+    """What a caller of our servers names: a public URL or a key of its own, and never a path."""
+    if is_url(reference):
+        return Media.from_url(reference, filename=filename, mime_type=mime_type)
+    return await assets.get(asset_key(reference))
+
+
+async def linked(
+    url: str, name: str | None, mime_type: str | None, limits: Limits, allow_private: bool
+) -> Media | str:
+    """A copy of a linked file, or words on why there is none: the rest of a result still counts."""
+    try:
+        async with net.download(url, limits=limits, allow_private=allow_private) as got:
+            data = await asyncio.to_thread(got.file.read)
+        return Media(data, filename=name or got.filename, mime_type=mime_type or got.mime_type)
+    except MediaError as error:
+        return unfetched(name or url, str(error))
+
+
+def unfetched(name: str, reason: str) -> str:
+    return redact(f"[The link to {name[:200]} was not followed. {reason}]")
+
+
+def tool_name(text: str) -> str:
+    """The nearest name that model providers take."""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", text)
+    return (name if re.match(r"[A-Za-z_]", name) else f"_{name}")[:64]
