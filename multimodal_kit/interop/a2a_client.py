@@ -167,7 +167,9 @@ class _RemoteAgent:
             elif (links := links + 1) > exchange.MAX_LINKS:
                 items.append(exchange.unfetched(name or part.url, "It is one of many."))
             else:
-                items.append(await exchange.linked(part.url, name, mime_type, limits, self.allow_private))
+                items.append(
+                    await exchange.linked(part.url, name, mime_type, limits, self.allow_private)
+                )
         return items
 
 

@@ -14,7 +14,9 @@ async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[P
     """Files go as bytes while they fit in one message together, and otherwise by URL."""
     parts, room = [], exchange.MAX_INLINE_BYTES
     for asset in assets:
-        part = Part(media_type=asset.mime_type, filename=asset.filename or exchange.file_name(asset))
+        part = Part(
+            media_type=asset.mime_type, filename=asset.filename or exchange.file_name(asset)
+        )
         part.metadata.update({"key": asset.key})
         if asset.size <= room:
             part.raw, room = await asset.read(), room - asset.size
@@ -28,7 +30,9 @@ def inline(part: Part) -> str | Media:
     """What a part that is no URL holds."""
     if part.HasField("raw"):
         return Media(part.raw, filename=part.filename or None, mime_type=part.media_type or None)
-    return to_json(_whole(MessageToDict(part.data))).decode() if part.HasField("data") else part.text
+    return (
+        to_json(_whole(MessageToDict(part.data))).decode() if part.HasField("data") else part.text
+    )
 
 
 def _whole(value: object) -> object:

@@ -77,7 +77,9 @@ def a2a_app(
     )
     (rpc,) = create_jsonrpc_routes(handler, "/", _Callers(), enable_v0_3_compat=True)
     gate = Gate(rpc.app, authenticate, origins, max_request_bytes)
-    return Starlette(routes=[*create_agent_card_routes(published), Route("/", gate, methods=["POST"])])
+    return Starlette(
+        routes=[*create_agent_card_routes(published), Route("/", gate, methods=["POST"])]
+    )
 
 
 def _card(url: str, name: str, description: str, more: dict[str, Any]) -> types.AgentCard:
@@ -122,7 +124,9 @@ class _Executor(AgentExecutor):
         except Exception as error:
             if not isinstance(error, MultimodalKitError):
                 _log.exception("The A2A task %s failed.", task.task_id)
-            await task.failed(task.new_agent_message([types.Part(text=TurnError.of(error).message)]))
+            await task.failed(
+                task.new_agent_message([types.Part(text=TurnError.of(error).message)])
+            )
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
         """The SDK cancels `execute`, and with it the turn."""

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from multimodal_kit._tasks import resolved
 from multimodal_kit.errors import ConfigurationError, RefusedError
 
-Authenticate = Callable[[Request], str | None | Awaitable[str | None]]
+Authenticate = Callable[[Request], str | Awaitable[str | None] | None]
 _USER = "multimodal_kit.user"
 
 
@@ -30,14 +30,15 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return
+            return None
         request = Request(scope, receive)
         try:
             admitted = await self._admit(request)
         except ClientDisconnect:
-            return
+            return None
         if isinstance(admitted, Response):
-            return await admitted(scope, receive, send)
+            await admitted(scope, receive, send)
+            return
         unread: list[Message] = [{"type": "http.request", "body": admitted}]
 
         async def replay() -> Message:

@@ -6,7 +6,7 @@ from base64 import b64encode
 import mcp_types as types
 
 from multimodal_kit import media
-from multimodal_kit.agent import RunContext
+from multimodal_kit.agent import RunContext, Tool
 from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.mcp_tool import PREVIEW
@@ -34,6 +34,9 @@ async def list_assets(run: RunContext) -> str:
 async def view_asset(key: Asset) -> Asset:
     """Show a stored file."""
     return key
+
+
+TOOLS = (Tool(add_asset), Tool(list_assets), Tool(view_asset))
 
 
 async def visible(assets: AssetRegistry) -> list[Asset]:

@@ -142,7 +142,9 @@ class McpClient:
 
     def _tool(self, listed: types.Tool, name: str) -> Tool:
         scope = f"{listed.name}."
-        own = {k.removeprefix(scope): form for k, form in self._files.items() if k.startswith(scope)}
+        own = {
+            k.removeprefix(scope): form for k, form in self._files.items() if k.startswith(scope)
+        }
         options: ToolOptions = {"name": name, **self._options.get(listed.name, {})}
         return McpTool(self, listed, {**self._files, **own}, **options)
 

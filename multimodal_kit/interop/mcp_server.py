@@ -37,7 +37,6 @@ with needs_extra("mcp", "MCP"):
 
 _Request = ServerRequestContext[Any, Any]
 _TAKES_KEY = re.compile(r"(^|\()(image|audio|video|document|asset) key\)?$")
-_REGISTRY_TOOLS = (mcp_assets.add_asset, mcp_assets.list_assets, mcp_assets.view_asset)
 _PAGE = 200
 _log = logging.getLogger("multimodal_kit")
 
@@ -61,7 +60,9 @@ class McpServer:
     ) -> None:
         self._store, self._name, self._instructions = store, name, instructions
         self._deps, self._tool_timeout = deps, tool_timeout
-        served = [_Served(x if isinstance(x, Tool) else Tool(x)) for x in (*_REGISTRY_TOOLS, *tools)]
+        served = [
+            _Served(x if isinstance(x, Tool) else Tool(x)) for x in (*mcp_assets.TOOLS, *tools)
+        ]
         self._tools = {each.tool.name: each for each in served}
         if len(self._tools) < len(served):
             names = ", ".join(each.tool.name for each in served)
@@ -160,7 +161,9 @@ class _Served:
                 field["description"] = (
                     f"{field.get('description', about)}, or a data: URL or public http(s) URL"
                 )
-        self.listed = types.Tool(name=tool.name, description=tool.spec.description, input_schema=schema)
+        self.listed = types.Tool(
+            name=tool.name, description=tool.spec.description, input_schema=schema
+        )
 
     async def call(
         self, arguments: Mapping[str, Any], run: RunContext, version: str

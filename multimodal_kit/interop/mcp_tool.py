@@ -42,12 +42,9 @@ class McpTool(Tool):
     ) -> None:
         self._client, self._remote_name = client, listed.name
         schema, self.forms = with_keys(listed.input_schema, files, local=client.is_local)
-        given: ToolOptions = {
-            "description": listed.description or "",
-            "parameters": {"properties": {}, **schema},
-            **options,
-        }
-        super().__init__(self._call, **given)
+        options.setdefault("description", listed.description or "")
+        options.setdefault("parameters", {"properties": {}, **schema})
+        super().__init__(self._call, **options)
 
     async def parse(
         self, arguments: Mapping[str, Any], scene: Scene
@@ -64,7 +61,9 @@ class McpTool(Tool):
                 return asset
             mistyped = KEY.fullmatch(key) and str(value).startswith(_GENERATED_KEYS)
             if mistyped or (form == "path" and value != "") or key.lower().startswith("file:"):
-                raise ToolError(f"{name} takes an asset key. {await scene.assets.explain_missing(key)}")
+                raise ToolError(
+                    f"{name} takes an asset key. {await scene.assets.explain_missing(key)}"
+                )
             return value
 
         return await replace_fields(arguments, self.forms, resolve), assets
@@ -78,7 +77,9 @@ class McpTool(Tool):
             try:
                 result = await self._client.connection.call_tool(self._remote_name, sent)
             except MCPError as error:
-                raise ToolError(delivery.outbox.scrubbed(f"The MCP server failed: {error}")) from None
+                raise ToolError(
+                    delivery.outbox.scrubbed(f"The MCP server failed: {error}")
+                ) from None
             items = await self._contents(result, run.session.store.limits)
             items = [delivery.outbox.scrubbed(x) if isinstance(x, str) else x for x in items]
             words = "\n".join(item for item in items if isinstance(item, str))

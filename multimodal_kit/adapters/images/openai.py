@@ -26,17 +26,15 @@ class OpenAIImages(HostedImageGenerator):
         if job.ratio:
             pixels = round(_SHORT_SIDE**2 * max(job.ratio, 1 / job.ratio))
             fields["size"] = "{}x{}".format(*job.size(pixels))
-        if job.images:
-            call = self._edit(job, fields)
-        else:
-            call = Call("images/generations", json=fields, paid=True)
-        with (await self.service.send(call)).reading() as data:
+        with (await self.service.send(self._call(job, fields))).reading() as data:
             if data.get("error"):
                 raise self.service.failure(data, 400)
             results = [item.get("b64_json") or item["url"] for item in data["data"]]
             return Answer(results, _usage(data.get("usage") or {}))
 
-    def _edit(self, job: Job, fields: dict[str, Any]) -> Call:
+    def _call(self, job: Job, fields: dict[str, Any]) -> Call:
+        if not job.images:
+            return Call("images/generations", json=fields, paid=True)
         if self.preset.name == "openai":
             fields.setdefault("store", False)  # some edits are otherwise kept for 30 days
         field = "image[]" if len(job.images) > 1 else "image"

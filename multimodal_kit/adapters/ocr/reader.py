@@ -6,7 +6,7 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from statistics import fmean
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 from multimodal_kit._tasks import resolved
 from multimodal_kit.adapters.hosted import HostedAdapter, HttpOptions
@@ -40,7 +40,7 @@ class ReaderOptions(HttpOptions, total=False):
 
 class HostedReader(HostedAdapter):
     input_limits: InputLimits
-    max_file_bytes: ClassVar[int] = 0
+    max_file_bytes = 0
     """Of a PDF or a video, which goes as it is."""
 
     def __init__(self, model: str, preset: Preset, **settings: Unpack[ReaderOptions]) -> None:
