@@ -112,7 +112,7 @@ class _RemoteAgent:
             task = await self._send(sent, run.request_id)
         except A2AError as error:
             raise ToolError(outbox.scrubbed(f"The remote agent failed: {error}")) from None
-        parts = [part for artifact in task.artifacts for part in artifact.parts]
+        parts = [part for artifact in task.artifacts for part in a2a_parts.joined(artifact.parts)]
         items = await self._received([*parts, *task.status.message.parts], run.session.store.limits)
         words = outbox.scrubbed("\n".join(item for item in items if isinstance(item, str)))
         words = re.sub(r"\]\(asset:[\w/-]+\)", "](attached)", words)  # its keys are not ours
@@ -188,19 +188,7 @@ def _apply(event: types.StreamResponse, task: types.Task) -> None:
         if kept is None or not event.artifact_update.append:
             (kept or task.artifacts.add()).CopyFrom(new)
         else:
-            _extend(kept, new.parts)
-
-
-def _extend(artifact: types.Artifact, chunks: Iterable[types.Part]) -> None:
-    """A streamed text, or a file whose chunks have one name, is one part."""
-    for chunk in chunks:
-        last = artifact.parts[-1] if artifact.parts else types.Part()
-        if last.HasField("text") and chunk.HasField("text"):
-            last.text += chunk.text
-        elif last.raw and chunk.raw and last.filename and chunk.filename in ("", last.filename):
-            last.raw += chunk.raw
-        else:
-            artifact.parts.append(chunk)
+            kept.parts.extend(new.parts)
 
 
 async def _cancel(client: Client, task_id: str, call: ClientCallContext) -> None:

@@ -1,7 +1,8 @@
 """Assets as the parts of A2A messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import filetype
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict
 from pydantic_core import to_json
@@ -24,6 +25,32 @@ async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[P
             part.url = await outbox.url(asset)
         parts.append(part)
     return parts
+
+
+def joined(parts: Iterable[Part]) -> Iterator[Part]:
+    """An artifact's parts, with the chunks of a streamed text or file put together again."""
+    runs: list[list[Part]] = []
+    for part in parts:
+        if runs and _continues(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    for first, *rest in runs:
+        if rest and first.HasField("text"):
+            first.text += "".join(chunk.text for chunk in rest)
+        elif rest:
+            first.raw += b"".join(chunk.raw for chunk in rest)
+        yield first
+
+
+def _continues(first: Part, part: Part) -> bool:
+    """A finished task does not say which parts were appended, so their names and bytes must."""
+    if not (first.HasField("raw") and part.HasField("raw")):
+        return first.HasField("text") and part.HasField("text")
+    if part.filename != first.filename or part.metadata or part.media_type != first.media_type:
+        return False
+    kind = filetype.guess_mime(first.raw[:300]) if first.raw else None
+    return kind is not None and bool(not part.raw or filetype.guess_mime(part.raw[:300]) is None)
 
 
 def inline(part: Part) -> str | Media:

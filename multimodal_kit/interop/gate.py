@@ -30,12 +30,12 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return None
+            return
         request = Request(scope, receive)
         try:
             admitted = await self._admit(request)
         except ClientDisconnect:
-            return None
+            return
         if isinstance(admitted, Response):
             await admitted(scope, receive, send)
             return

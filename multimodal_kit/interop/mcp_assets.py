@@ -17,7 +17,7 @@ _PREVIEW_BYTES = 900_000  # hosts commonly refuse a result of over a megabyte
 _FIRST_WITH_LINKS = "2025-06-18"
 
 
-async def add_asset(url: str, run: RunContext, filename: str | None = None) -> Asset:
+async def add_file(url: str, run: RunContext, filename: str | None = None) -> Asset:
     """Store a file and get its key.
 
     Args:
@@ -26,17 +26,17 @@ async def add_asset(url: str, run: RunContext, filename: str | None = None) -> A
     return await run.assets.add(await exchange.offered(url, run.assets, filename))
 
 
-async def list_assets(run: RunContext) -> str:
+async def list_files(run: RunContext) -> str:
     """List the stored files and their keys."""
     return "\n".join(map(label, await visible(run.assets))) or "Nothing is stored."
 
 
-async def view_asset(key: Asset) -> Asset:
+async def show_file(key: Asset) -> Asset:
     """Show a stored file."""
     return key
 
 
-TOOLS = (Tool(add_asset), Tool(list_assets), Tool(view_asset))
+TOOLS = [Tool(add_file), Tool(list_files), Tool(show_file)]
 
 
 async def visible(assets: AssetRegistry) -> list[Asset]:

@@ -62,4 +62,6 @@ def _guess(name: str, field: Schema) -> Form:
         return "output_path" if written else "path"
     if declared in ("uri", "url") or named("(ur[il]s?)") or described("ur[il]"):
         return "url"
-    return "base64" if named(_FILE) and not about else "text"
+    if about or not named(_FILE):
+        return "text"
+    return "path" if named("files?") else "text" if named("doc(ument)?s?") else "base64"

@@ -60,9 +60,8 @@ class McpServer:
     ) -> None:
         self._store, self._name, self._instructions = store, name, instructions
         self._deps, self._tool_timeout = deps, tool_timeout
-        served = [
-            _Served(x if isinstance(x, Tool) else Tool(x)) for x in (*mcp_assets.TOOLS, *tools)
-        ]
+        own = [each if isinstance(each, Tool) else Tool(each) for each in tools]
+        served = [_Served(each) for each in mcp_assets.TOOLS + own]
         self._tools = {each.tool.name: each for each in served}
         if len(self._tools) < len(served):
             names = ", ".join(each.tool.name for each in served)

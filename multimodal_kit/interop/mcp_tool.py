@@ -1,6 +1,7 @@
 """A tool of an MCP server, as an agent's own."""
 
 import asyncio
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -17,7 +18,6 @@ from multimodal_kit.agent import RunContext, Tool
 from multimodal_kit.agent.shapes import Scene
 from multimodal_kit.agent.tools import ToolOptions
 from multimodal_kit.assets import Asset, Media
-from multimodal_kit.assets.keys import KEY
 from multimodal_kit.errors import ToolError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.fields import replace_fields
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 PREVIEW = "multimodal-kit/preview"
 """In `_meta`, it marks a block that only stands in for a linked resource."""
 _GENERATED_KEYS = ("user_upload_", "gen_v", "asset_", "asset:")
+_NOT_A_PATH = re.compile(r"data:|(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 
 class McpTool(Tool):
@@ -59,14 +60,18 @@ class McpTool(Tool):
             if asset := (await scene.assets.find([key])).get(key):
                 assets.append(asset)
                 return asset
-            mistyped = KEY.fullmatch(key) and str(value).startswith(_GENERATED_KEYS)
-            if mistyped or (form == "path" and value != "") or key.lower().startswith("file:"):
-                raise ToolError(
-                    f"{name} takes an asset key. {await scene.assets.explain_missing(key)}"
-                )
+            if not self._passes(form, str(value)):
+                hint = await scene.assets.explain_missing(key)
+                raise ToolError(f"{name} takes an asset key{' or a URL' * (form == 'url')}. {hint}")
             return value
 
         return await replace_fields(arguments, self.forms, resolve), assets
+
+    def _passes(self, form: Form, text: str) -> bool:
+        """Whether what is no key goes on as it is. A server on this machine might open it."""
+        if form == "path" or text.startswith(_GENERATED_KEYS):
+            return not text
+        return not (self._client.is_local and text) or _NOT_A_PATH.match(text) is not None
 
     async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
         return await self._call(arguments, run)

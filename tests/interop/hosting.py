@@ -53,4 +53,4 @@ async def use(tools, *calls, media=(), session=None):
 
 
 def words(result):
-    return " ".join(part.text for part in result.parts if part.type == "text")
+    return " ".join(part.text for part in result.content if part.type == "text")

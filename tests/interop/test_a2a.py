@@ -20,6 +20,7 @@ from starlette.routing import Mount
 
 from multimodal_kit import Agent, ConfigurationError, Store, tool
 from multimodal_kit.interop import a2a_app, remote_agent
+from multimodal_kit.interop.a2a_parts import joined
 from multimodal_kit.testing import ScriptedModel, call
 from tests.images.services import b64
 from tests.interop.hosting import ALICE, BOB, UPLOAD, authenticate, hosted, invert, use, words
@@ -55,7 +56,9 @@ async def served(model, store=None, keep_tasks=600, tools=(invert,), **settings)
 @asynccontextmanager
 async def sdk_client(url, headers, **settings):
     async with httpx.AsyncClient(headers=headers) as http:
-        yield await create_client(url, ClientConfig(httpx_client=http, **{"streaming": False, **settings}))
+        yield await create_client(
+            url, ClientConfig(httpx_client=http, **{"streaming": False, **settings})
+        )
 
 
 async def events(client, *parts, **fields):
@@ -128,7 +131,7 @@ async def test_a_caller_names_no_path_or_private_address(tmp_path):
             for place in (str(secret), secret.as_uri(), private.url):
                 task = await send(client, Part(url=place))
                 assert task.status.state == TaskState.TASK_STATE_FAILED
-            assert not (model.requests or private.seen)
+            assert model.requests == private.seen == []
             task = await send(client, Part(text="Hi"))
     assert task.status.message.parts[0].text == "The turn failed with RuntimeError."
 
@@ -145,7 +148,10 @@ async def test_a_task_goes_when_what_it_holds_is_erased(erased):
 
 
 async def test_an_ended_task_is_not_kept_for_ever():
-    async with served(ScriptedModel("Hi."), keep_tasks=0.01) as url, sdk_client(url, ALICE) as client:
+    async with (
+        served(ScriptedModel("Hi."), keep_tasks=0.01) as url,
+        sdk_client(url, ALICE) as client,
+    ):
         assert (await send(client, Part(text="Hi"))).artifacts
         async with asyncio.timeout(30):
             while (await client.list_tasks(types.ListTasksRequest())).tasks:
@@ -258,5 +264,11 @@ async def test_a_remote_agent_cannot_make_us_fetch_a_path_or_a_private_address(t
         async with hosted(lambda _: sdk_app(private.url)) as url:
             with pytest.raises(ConfigurationError, match="endpoint"):
                 await remote_agent(url, headers=ALICE)
-    assert not (reply.assets or private.seen)
+    assert reply.assets == private.seen == []
     assert all("was not followed" in words(result) for result in results)
+
+
+def test_two_files_of_one_name_are_not_taken_for_chunks():
+    files = [RED, picture("blue"), b"a,b", b"c,d"]
+    parts = [Part(raw=data, filename="out" if data[0] > 127 else "out.csv") for data in files]
+    assert [part.raw for part in joined(parts)] == files

@@ -52,7 +52,11 @@ async def test_audio_embedded_resources_and_links_become_keys():
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(8000))
-    calls = [ECHO, call("embed", audio_base64="user_upload_002"), call("link", target="studio://last")]
+    calls = [
+        ECHO,
+        call("embed", audio_base64="user_upload_002"),
+        call("link", target="studio://last"),
+    ]
     media = [RED, Media(file.getvalue(), label_only=True)]
     reply, _ = await using(*calls, media=media)
     assert [await asset.read() for asset in reply.assets] == [RED, file.getvalue(), RED, RED]
@@ -91,12 +95,13 @@ async def test_a_models_text_is_never_a_path_and_a_file_link_opens_nothing(tmp_p
         call("files_copy", input_path=str(secret), output_path="a.png"),
         call("fetch", url=secret.as_uri()),
         call("echo", image_base64="user_upload_009"),
+        call("echo", image_base64=str(secret)),
         call("link", target=secret.as_uri()),
     )
     assert not reply.assets
     assert secret.read_bytes() == picture("blue")
-    assert all(f"Nearest keys: {UPLOAD}" in words(result) for result in results[:3])
-    assert "was not followed" in words(results[3])
+    assert all(f"Nearest keys: {UPLOAD}" in words(result) for result in results[:4])
+    assert "was not followed" in words(results[4])
 
 
 async def test_a_link_to_a_private_address_is_followed_only_if_allowed():

@@ -55,7 +55,7 @@ async def sdk_client(url, headers, **settings):
 
 
 async def inverts_by_key(client):
-    added = await client.call_tool("add_asset", {"url": DATA_URL})
+    added = await client.call_tool("add_file", {"url": DATA_URL})
     assert added.content[0].text == f"{UPLOAD}: image/png, 64x48"
     label, preview, link = (await client.call_tool("invert", {"image": UPLOAD})).content
     assert label.text.startswith("gen_v1_invert")
@@ -87,7 +87,6 @@ async def test_our_client_and_server_map_keys_between_two_stores():
     store = Store()
     await store.session("mcp", user="alice").assets.add(picture("blue"))  # the same key, there
     async with served(store) as url, McpClient(url, headers=ALICE) as client:
-
         reply, _ = await use(client.tools, call("invert", image=UPLOAD), media=[picture()])
     (asset,) = reply.assets
     assert (colour(await asset.read()), asset.parents) == (CYAN, (UPLOAD,))
@@ -95,22 +94,24 @@ async def test_our_client_and_server_map_keys_between_two_stores():
 
 async def test_a_second_user_reaches_nothing_of_the_first():
     async with served() as url, sdk_client(url, ALICE) as alice, sdk_client(url, BOB) as bob:
-        await alice.call_tool("add_asset", {"url": DATA_URL})
+        await alice.call_tool("add_file", {"url": DATA_URL})
         assert (await bob.call_tool("whoami", {})).content[0].text == "bob"
         assert (await bob.call_tool("invert", {"image": UPLOAD})).is_error
-        assert (await bob.call_tool("view_asset", {"key": UPLOAD})).is_error
-        assert (await bob.call_tool("list_assets", {})).content[0].text == "Nothing is stored."
+        assert (await bob.call_tool("show_file", {"key": UPLOAD})).is_error
+        assert (await bob.call_tool("list_files", {})).content[0].text == "Nothing is stored."
         assert not (await bob.list_resources()).resources
         with pytest.raises(MCPError, match="no asset"):
             await bob.read_resource(f"asset://{UPLOAD}")
 
 
-async def test_a_caller_names_no_path_or_private_address_and_learns_nothing_of_the_machine(tmp_path):
+async def test_a_caller_names_no_path_or_private_address_and_learns_nothing_of_the_machine(
+    tmp_path,
+):
     (secret := tmp_path / "secret.png").write_bytes(picture())
     with serving() as private:
         async with served() as url, sdk_client(url, ALICE) as client:
             for place in (str(secret), secret.as_uri(), private.url):
-                assert (await client.call_tool("add_asset", {"url": place})).is_error
+                assert (await client.call_tool("add_file", {"url": place})).is_error
                 assert (await client.call_tool("invert", {"image": place})).is_error
                 with pytest.raises(MCPError):
                     await client.read_resource(place)

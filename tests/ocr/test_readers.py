@@ -56,14 +56,20 @@ def wire(kind, **fields):
 
 
 def vertices(left, top, right, bottom):
-    return [{"x": x, "y": y} for x, y in ((left, top), (right, top), (right, bottom), (left, bottom))]
+    return [
+        {"x": x, "y": y} for x, y in ((left, top), (right, top), (right, bottom), (left, bottom))
+    ]
 
 
 def word(text, box, then=None, confidence=0.9):
     symbols = [{"text": letter} for letter in text]
     if then:
         symbols[-1]["property"] = {"detected_break": {"type_": then}}
-    return {"symbols": symbols, "confidence": confidence, "bounding_box": {"vertices": vertices(*box)}}
+    return {
+        "symbols": symbols,
+        "confidence": confidence,
+        "bounding_box": {"vertices": vertices(*box)},
+    }
 
 
 def vision_answer():
@@ -101,7 +107,9 @@ async def test_cloud_vision_gives_lines_labels_and_safety():
 
 async def test_a_photo_goes_upright_without_its_position_and_may_hold_no_text():
     seen, settings = playing({"responses": [{}]})
-    reading = await CloudVision(api_key="k", **settings).read(Attachment(phone_photo(), "image/jpeg"))
+    reading = await CloudVision(api_key="k", **settings).read(
+        Attachment(phone_photo(), "image/jpeg")
+    )
     (request,) = vision.BatchAnnotateImagesRequest.from_json(seen[0].content).requests
     sent = Image.open(io.BytesIO(request.image.content))
     assert (sent.size, dict(sent.getexif())) == ((300, 400), {})
@@ -274,7 +282,10 @@ async def test_video_intelligence_gives_text_labels_and_tracks_though_a_token_ru
     reading = await engine.analyze(VIDEO)
     request = videointelligence.AnnotateVideoRequest.from_json(seen[0].content)
     assert (request.input_content, len(request.features)) == (b"frames", 3)
-    assert (seen[-1].url.path, seen[-1].headers["authorization"]) == (f"/v1/{JOB}", "Bearer token-2")
+    assert (seen[-1].url.path, seen[-1].headers["authorization"]) == (
+        f"/v1/{JOB}",
+        "Bearer token-2",
+    )
     assert (reading.text, reading.segments[1].seconds) == ("START\nEND", (2.5, 3))
     assert [label.text for label in reading.labels] == ["street"]
     assert [(place.text, place.box, place.seconds[0]) for place in reading.tracks[0]] == [

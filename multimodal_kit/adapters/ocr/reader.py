@@ -39,6 +39,7 @@ class ReaderOptions(HttpOptions, total=False):
 
 
 class HostedReader(HostedAdapter):
+    default_provider = Preset("unused")  # each reader brings its own
     input_limits: InputLimits
     max_file_bytes = 0
     """Of a PDF or a video, which goes as it is."""
