@@ -50,7 +50,3 @@ async def use(tools, *calls, media=(), session=None):
     reply = await Agent(model, tools=tools).run("Go", *media, session=session)
     messages = await reply.session.messages()
     return reply, [result for m in messages for result in m.tool_results][-len(calls) :]
-
-
-def words(result):
-    return " ".join(part.text for part in result.content if part.type == "text")

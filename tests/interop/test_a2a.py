@@ -23,7 +23,7 @@ from multimodal_kit.interop import a2a_app, remote_agent
 from multimodal_kit.interop.a2a_parts import joined
 from multimodal_kit.testing import ScriptedModel, call
 from tests.images.services import b64
-from tests.interop.hosting import ALICE, BOB, UPLOAD, authenticate, hosted, invert, use, words
+from tests.interop.hosting import ALICE, BOB, UPLOAD, authenticate, hosted, invert, use
 from tests.net.server import serving
 from tests.pictures import picture, text_of
 
@@ -179,7 +179,7 @@ async def test_our_tool_and_server_map_keys_and_keep_sessions_apart():
         await use([lab], call("ask_photo_lab", message="Remember?"))
     assert lab.spec.description == "Edits photographs."
     assert (colour(await reply.assets[0].read()), reply.assets[0].parents) == (CYAN, (UPLOAD,))
-    assert "gen_v1_invert" not in words(result)
+    assert "gen_v1_invert" not in result.text
     assert ["my cat" in text_of(request) for request in model.requests[-2:]] == [True, False]
 
 
@@ -250,8 +250,8 @@ async def test_the_sdks_server_gets_a_file_asks_back_and_returns_one(streaming):
     calls = [call("ask_framer", message="Frame", files=[UPLOAD]), call("ask_framer", message="oak")]
     async with hosted(lambda url: sdk_app(url, streaming)) as url:
         reply, (question, answer) = await use([await remote_agent(url)], *calls, media=[RED])
-    assert words(question).startswith("Which wood?")
-    assert words(answer) == "Framed in oak"
+    assert question.text.startswith("Which wood?")
+    assert answer.text == "Framed in oak"
     assert [await asset.read() for asset in reply.assets] == [RED]
 
 
@@ -265,7 +265,7 @@ async def test_a_remote_agent_cannot_make_us_fetch_a_path_or_a_private_address(t
             with pytest.raises(ConfigurationError, match="endpoint"):
                 await remote_agent(url, headers=ALICE)
     assert reply.assets == private.seen == []
-    assert all("was not followed" in words(result) for result in results)
+    assert all("was not followed" in result.text for result in results)
 
 
 def test_two_files_of_one_name_are_not_taken_for_chunks():

@@ -13,7 +13,7 @@ from multimodal_kit.interop.mcp_forms import with_keys
 from multimodal_kit.testing import call
 from tests.images.services import saved
 from tests.interop import sdk_server
-from tests.interop.hosting import UPLOAD, hosted, use, words
+from tests.interop.hosting import UPLOAD, hosted, use
 from tests.net.server import serving, status
 from tests.pictures import picture
 
@@ -32,7 +32,7 @@ async def test_over_stdio_a_key_arrives_as_a_path_and_a_written_file_becomes_a_k
         reply, results = await use(client.tools, copy, call("crash"), ECHO, media=[RED])
     (asset,) = reply.assets
     assert (await asset.read(), asset.parents) == (RED, (UPLOAD,))
-    assert words(results[0]) == f"Copied {UPLOAD} to output.png"
+    assert results[0].text == f"Copied {UPLOAD} to output.png"
     assert await (await reply.session.assets.get(UPLOAD)).read() == RED
     assert [result.is_error for result in results] == [False, True, True]
     assert reply.text == "Done."
@@ -64,14 +64,14 @@ async def test_audio_embedded_resources_and_links_become_keys():
 
 async def test_keys_are_found_in_nested_arguments():
     _, (result,) = await using(call("digests", layers=[{"image": UPLOAD}]))
-    assert words(result) == hashlib.sha256(RED).hexdigest()
+    assert result.text == hashlib.sha256(RED).hexdigest()
 
 
 async def test_the_application_can_name_the_form():
     measure = call("length", payload=UPLOAD)
-    assert words((await using(measure))[1][0]) == str(len(UPLOAD))
+    assert (await using(measure))[1][0].text == str(len(UPLOAD))
     _, (result,) = await using(measure, files={"length.payload": "base64"})
-    assert int(words(result)) == -(-len(RED) // 3) * 4
+    assert int(result.text) == -(-len(RED) // 3) * 4
 
 
 async def test_a_signed_url_reaches_the_tool_but_not_history():
@@ -80,13 +80,16 @@ async def test_a_signed_url_reaches_the_tool_but_not_history():
     async with McpClient(server, url_for=lambda asset: signed) as client:
         _, results = await use(client.tools, *calls, media=[RED])
     assert server.kept["url"] == signed
-    assert list(map(words, results)) == ["Fetched https://example.com/page", f"Fetched {UPLOAD}"]
+    assert [result.text for result in results] == [
+        "Fetched https://example.com/page",
+        f"Fetched {UPLOAD}",
+    ]
 
 
 async def test_a_store_that_cannot_sign_gives_a_tool_error():
     _, (result,) = await using(call("fetch", url=UPLOAD))
     assert result.is_error
-    assert "URL" in words(result)
+    assert "URL" in result.text
 
 
 async def test_a_models_text_is_never_a_path_and_a_file_link_opens_nothing(tmp_path):
@@ -100,8 +103,8 @@ async def test_a_models_text_is_never_a_path_and_a_file_link_opens_nothing(tmp_p
     )
     assert not reply.assets
     assert secret.read_bytes() == picture("blue")
-    assert all(f"Nearest keys: {UPLOAD}" in words(result) for result in results[:4])
-    assert "was not followed" in words(results[4])
+    assert all(f"Nearest keys: {UPLOAD}" in result.text for result in results[:4])
+    assert "was not followed" in results[4].text
 
 
 async def test_a_link_to_a_private_address_is_followed_only_if_allowed():
@@ -109,8 +112,8 @@ async def test_a_link_to_a_private_address_is_followed_only_if_allowed():
         files.steps.append(status(200, RED))
         link = call("link", target=f"{files.url}/a.png")
         _, (result,) = await using(link)
-        assert words(result).startswith("See this.")
-        assert "private" in words(result)
+        assert result.text.startswith("See this.")
+        assert "private" in result.text
         assert not files.seen
         reply, _ = await using(link, allow_private=True)
     assert await reply.assets[0].read() == RED
