@@ -88,7 +88,7 @@ class _Studio:
         fitted, hole = await asyncio.to_thread(
             _prepared, self._generators[name], images, drawn, mask_marks
         )
-        # The model may list the mask first, and only what was edited is superseded.
+        # Whatever the order of the arguments, only what was edited is superseded.
         replaces = image if image.info.tool else None
         return await self._make(run, name, prompt, fitted, hole, aspect_ratio, replaces)
 
@@ -152,7 +152,8 @@ def _prepared(
     from multimodal_kit.adapters.images.generator import HostedImageGenerator
 
     area = masks.changed_area(mask, marks) if mask else None
-    if not isinstance(generator, HostedImageGenerator):
-        limits = getattr(generator, "input_limits", inputs.InputLimits(transparency=True))
-        images, area = inputs.fit_inputs(images, area, limits)
+    if isinstance(generator, HostedImageGenerator):
+        return images, inputs.png(area) if area else None
+    limits = getattr(generator, "input_limits", inputs.InputLimits(transparency=True))
+    images, area = inputs.fit_inputs(images, area, limits)
     return images, inputs.png(masks.with_hole(area)) if area else None

@@ -120,7 +120,7 @@ class HostedImageGenerator(HostedAdapter, ABC):
         if mask and not images:
             raise ConfigurationError("A mask needs an image to edit.")
         ratio = self._ratio(shape) if shape else None
-        area = masks.changed_area(mask.data, masks.plain_marks(mask.data)) if mask else None
+        area = masks.changed_area(mask.data, "plain") if mask else None
         fitted, area = fit_inputs(images, area, self.input_limits)
         if area is None:
             return Job(prompt, fitted, None, ratio)

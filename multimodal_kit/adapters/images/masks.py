@@ -13,10 +13,15 @@ _SAMPLE = (128, 128)
 
 
 def changed_area(data: bytes, marks: str | None = None) -> Image.Image:
-    """`marks` is how the area is shown: white, black, transparent or painted. `None` finds out."""
+    """`marks` is how the area is shown: white, black, transparent or painted.
+
+    `None` finds out, and `"plain"` is transparent if any of the mask is, and else white.
+    """
     mask = media.open_image(data)
     alpha = _alpha(mask)
     marks = marks or _convention(mask, alpha)
+    if marks == "plain":
+        marks = "transparent" if alpha else "white"
     if marks in ("transparent", "painted"):
         area = _two_tone(alpha or Image.new("L", mask.size, 255))
     else:
@@ -31,11 +36,6 @@ def changed_area(data: bytes, marks: str | None = None) -> Image.Image:
     if area.getbbox() is None:
         raise MediaError(f"The mask marks nothing: no part of it is {marks}.")
     return area
-
-
-def plain_marks(data: bytes) -> str:
-    """The rule for callers of a generator: transparent if any of the mask is, else white."""
-    return "transparent" if _alpha(media.open_image(data)) else "white"
 
 
 def stretched(area: Image.Image, size: Size) -> Image.Image:
