@@ -31,6 +31,17 @@ class Limits:
     """Seconds that a turn waits for its session."""
     turn_lease: float = 30
     """Seconds after which a dead worker's hold on a session lapses."""
+    storage_wait: float = 60
+    """Seconds that a transaction waits for a locked or restarting database."""
+    database_connections: int = 8
+    """The most that one store opens to PostgreSQL."""
+    max_user_bytes: int | None = None
+    """Of the originals kept for one user or library. Equal files count once."""
+    max_user_files: int | None = None
+    session_retention: float | None = None
+    """Seconds after its last use that a session is erased."""
+    trace_retention: float | None = None
+    """Seconds after its turn that a trace is erased."""
 
 
 # Settings of `Agent`.

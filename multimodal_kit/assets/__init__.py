@@ -4,7 +4,7 @@ from multimodal_kit.assets.asset import Asset, AudioAsset, DocumentAsset, ImageA
 from multimodal_kit.assets.derived import Derived
 from multimodal_kit.assets.registry import AssetRegistry
 from multimodal_kit.assets.source import Media, MediaInput
-from multimodal_kit.assets.vault import Erasure, Vault
+from multimodal_kit.assets.vault import Erasure, UrlSigner, Vault
 
 __all__ = [
     "Asset",
@@ -16,6 +16,7 @@ __all__ = [
     "ImageAsset",
     "Media",
     "MediaInput",
+    "UrlSigner",
     "Vault",
     "VideoAsset",
 ]

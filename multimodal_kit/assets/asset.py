@@ -1,21 +1,27 @@
 """Stored assets, as applications and tools receive them."""
 
 import asyncio
-import hashlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime
+from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, Self, TypeVar, cast
 
-from pydantic_core import core_schema
+from pydantic_core import core_schema, from_json
 
 from multimodal_kit import media
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.assets.derived import Derived
+from multimodal_kit.assets.source import Reference
 from multimodal_kit.errors import AssetNotFoundError, StorageError
 from multimodal_kit.messages import AnyMediaPart, AssetInfo, Kind
 from multimodal_kit.protocols import UploadCache
+from multimodal_kit.storage import asset_rows
+from multimodal_kit.storage.asset_rows import AssetRow, Content
+from multimodal_kit.storage.blobs import off_loop
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,6 +30,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 KIND_KEYWORD = "x-asset-kind"
+_TRUSTED_SECONDS = 1  # a request derives from many assets straight after looking them all up
+
+
+def _reference(location: bytes) -> Reference:
+    return Reference(*from_json(location))
 
 
 class _FromInfo(Generic[T]):
@@ -59,14 +70,22 @@ class Asset:
     created_at = _FromInfo[datetime]()
     part = _FromInfo[AnyMediaPart]()
 
-    def __init__(self, info: AssetInfo, registry: "AssetRegistry", content: str) -> None:
+    def __init__(self, info: AssetInfo, registry: "AssetRegistry", row: AssetRow) -> None:
         self.info = info
         self.registry = registry
-        self._content = content
+        self._vault, self._content, self._location = registry.vault, row.content, row.location
+        self._seen_at = time.monotonic()
+
+    @property
+    def location(self) -> str | None:
+        """Where an asset that was added by reference lives."""
+        return _reference(self._location).location if self._location else None
 
     async def read(self) -> bytes:
         """The original bytes."""
-        return await self.process(self._verified)
+        if self._vault.in_memory and not self._location:
+            return self._vault.blobs.open((await self._locate()).blob, self.key).read()
+        return await self.process(lambda file: file.read())
 
     def read_sync(self) -> bytes:
         """`read`, for a tool that is not async."""
@@ -75,45 +94,69 @@ class Asset:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[BinaryIO]:
         """The original as a seekable binary file. Reading it blocks, so do that in a thread."""
-        await self._check_live()
-        with await asyncio.to_thread(self.registry.vault.blobs.open, self._content) as file:
-            yield file
+        async with self._opener() as opener:
+            with await off_loop(self._vault.blobs, opener) as file:
+                yield file
 
     async def process(self, work: Callable[[BinaryIO], T]) -> T:
         """Run `work` on the opened original, in a thread."""
 
         def run() -> T:
-            with self.registry.vault.blobs.open(self._content) as file:
+            with opener() as file:
                 return work(file)
 
-        await self._check_live()
-        return await asyncio.to_thread(run)
+        async with self._opener() as opener:
+            return await asyncio.to_thread(run)
+
+    def local_path(self) -> AbstractAsyncContextManager[Path]:
+        """A private, temporary copy of the original, which lasts for an `async with` block."""
+        from multimodal_kit.assets.addresses import local_path
+
+        return local_path(self)
+
+    async def signed_url(self, seconds: int = 300) -> str:
+        """An address from which anyone can fetch the original for that long."""
+        from multimodal_kit.assets.addresses import signed_url
+
+        return await signed_url(self, await self._locate(), seconds)
 
     async def derive(self, name: str, make: Callable[[], Awaitable[Derived]]) -> Derived:
         """What `make` gives, made once for these bytes under this name and erased with them."""
-        return await self.registry.vault.derived.get_or_make(self._content, name, make)
+        if time.monotonic() - self._seen_at > _TRUSTED_SECONDS:
+            await self._locate()
+        return await self._vault.derived.get_or_make(self._content, name, make)
 
     async def derived(self, name: str) -> Derived | None:
         """What is kept under this name, such as a rendition that a trace names."""
-        await self._check_live()
-        return await self.registry.vault.derived.get(self._content, name)
+        await self._locate()
+        return await self._vault.derived.get(self._content, name)
 
     def uploads(self, name: str) -> UploadCache:
         """Where adapters remember providers' copies of one form of this asset."""
-        return self.registry.vault.provider_files.of(self._content, name)
+        return self._vault.provider_files.of(self._content, name)
 
-    async def _check_live(self) -> None:
-        if (await self.registry.get(self.key))._content != self._content:
-            raise AssetNotFoundError(f"The asset {self.key!r} was deleted with its session.")
+    async def _locate(self) -> Content:
+        content = await self._vault.db.read(asset_rows.locate, self.registry.space, self.key)
+        if content is None or content.id != self._content:
+            raise AssetNotFoundError(f"The asset {self.key!r} was deleted or has expired.")
+        self._seen_at = time.monotonic()
+        return content
 
-    def _verified(self, file: BinaryIO) -> bytes:
-        data = file.read()
-        if hashlib.sha256(data).hexdigest() != self.digest:
-            raise StorageError(
-                f"The stored bytes of {self.key!r} have changed. Restore them from a backup, or "
-                "delete the asset and add it again."
-            )
-        return data
+    @asynccontextmanager
+    async def _opener(self) -> AsyncIterator[Callable[[], BinaryIO]]:
+        """A blocking function that opens the original."""
+        blob = (await self._locate()).blob
+        try:
+            if self._location is None:
+                yield partial(self._vault.blobs.open, blob, repr(self.key))
+            else:
+                from multimodal_kit.assets.references import opener
+
+                async with opener(_reference(self._location), blob, self) as function:
+                    yield function
+        except StorageError:
+            await self._locate()  # bytes that went with their key are no fault
+            raise
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Asset) and (self.key, self._content) == (other.key, other._content)
@@ -156,7 +199,7 @@ class ImageAsset(Asset):
 
     async def to_pil(self) -> "Image":
         """The picture, upright and at full size."""
-        return await self.process(lambda file: media.open_image(self._verified(file)))
+        return await self.process(lambda file: media.open_image(file.read()))
 
     def to_pil_sync(self) -> "Image":
         """`to_pil`, for a tool that is not async."""

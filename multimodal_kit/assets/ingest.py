@@ -1,50 +1,67 @@
 """From any source to a checked, complete blob."""
 
 import asyncio
-import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+from pydantic_core import to_json
 
 from multimodal_kit import media, net
 from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.assets.source import Media, Url, is_picture, is_raw_media
+from multimodal_kit.assets.source import Media, Reference, Url, is_picture, is_raw_media
 from multimodal_kit.errors import MediaError, MediaLimitError, StorageError
-from multimodal_kit.limits import MB, Limits
+from multimodal_kit.limits import MB
 from multimodal_kit.messages import Measures
-from multimodal_kit.storage import Blobs
+from multimodal_kit.storage.blobs import Blob, new_blob_name, off_loop
+
+if TYPE_CHECKING:
+    from multimodal_kit.assets.vault import Vault
 
 _CHUNK = 4 * MB
 _MAX_FILENAME = 255
 
 
-@dataclass(frozen=True)
-class Ingested:
+class Ingested(NamedTuple):
     measures: Measures
     filename: str | None
     digest: str
-    size: int
+    blob: Blob
+    location: bytes | None = None
 
 
-@dataclass(frozen=True)
 class Ingestion:
-    """Writes one source to the blob `name`, or raises."""
+    """Writes one source to a new blob of this owner, or raises."""
 
-    blobs: Blobs
-    name: str
-    limits: Limits
+    def __init__(self, vault: "Vault", owner_id: str) -> None:
+        self._vault, self._limits, self.name = vault, vault.limits, new_blob_name(owner_id)
+        self._keep: Callable[[BinaryIO, int], tuple[Blob, str]] = self._put
+        self._written = False
 
     async def run(self, item: Media, source: Any) -> Ingested:
+        if isinstance(source, Reference):
+            return await self._refer(item, source)
         if not isinstance(source, Url):
             return await self._in_thread(source, item.filename, item.mime_type)
-        fetch = net.download(source.address, limits=self.limits, allow_private=source.allow_private)
+        fetch = net.download(
+            source.address, limits=self._limits, allow_private=source.allow_private
+        )
         async with fetch as got:
             return await self._in_thread(
                 got.file, item.filename or got.filename, item.mime_type or got.mime_type
             )
+
+    async def _refer(self, item: Media, reference: Reference) -> Ingested:
+        from multimodal_kit.assets import references
+
+        self._keep = references.tally
+        async with references.fetched(reference, self._vault) as (file, filename, mime_type):
+            found = await self._in_thread(
+                file, item.filename or filename, item.mime_type or mime_type
+            )
+        return found._replace(location=to_json(reference))
 
     async def _in_thread(
         self, source: Any, filename: str | None, mime_type: str | None
@@ -56,15 +73,23 @@ class Ingestion:
         with ExitStack() as stack:
             file = self._open(source, stack)
             filename = _base_name(getattr(file, "name", None) if filename is None else filename)
-            self._check_size(file.seek(0, os.SEEK_END))
+            size = file.seek(0, os.SEEK_END)
+            self._check_size(size)
             file.seek(0)
             measures = media.inspect(
-                file, filename=filename, mime_type=mime_type, limits=self.limits
+                file, filename=filename, mime_type=mime_type, limits=self._limits
             )
             file.seek(0)
-            digest = hashlib.sha256()
-            self.blobs.put(self.name, _passing(self._chunks(file), digest.update))
-            return Ingested(measures, filename, digest.hexdigest(), file.tell())
+            blob, digest = self._keep(file, size)
+            if file.seek(0, os.SEEK_END) != size:
+                raise MediaError(
+                    "The file grew while it was being read. Add it once it is complete."
+                )
+            return Ingested(measures, filename, digest, blob)
+
+    def _put(self, file: BinaryIO, size: int) -> tuple[Blob, str]:
+        self._written = True
+        return self._vault.blobs.put(self.name, file, size)
 
     def _open(self, source: Any, stack: ExitStack) -> BinaryIO:
         """A seekable file. A caller's own is read from its start and left open."""
@@ -98,26 +123,22 @@ class Ingestion:
             yield chunk
 
     def _check_size(self, size: int) -> None:
-        if size > self.limits.max_bytes:
+        if size > self._limits.max_bytes:
             raise MediaLimitError(
-                f"The file is larger than {self.limits.max_bytes:,} bytes. Send a smaller one, or "
+                f"The file is larger than {self._limits.max_bytes:,} bytes. Send a smaller one, or "
                 "raise Limits.max_bytes."
             )
 
     async def discard(self) -> None:
-        with suppress(StorageError):  # a blob that no row names is swept later
-            await uninterrupted(asyncio.to_thread(self.blobs.remove, self.name))
-
-
-def _passing(chunks: Iterator[bytes], look: Callable[[bytes], None]) -> Iterator[bytes]:
-    for chunk in chunks:
-        look(chunk)
-        yield chunk
+        if self._written:
+            with suppress(StorageError):  # a blob that no row names is swept later
+                blobs = self._vault.blobs
+                await uninterrupted(off_loop(blobs, blobs.remove, self.name))
 
 
 def _open_path(path: str) -> BinaryIO:
     if "://" in path[:16] or path.startswith("data:"):
-        raise MediaError("That is a URL, not a local path. Use Media.from_url(url).")
+        raise MediaError("That is a URL, not a local path. Use Media.from_url or Media.reference.")
     try:
         return open(os.path.expanduser(path), "rb")
     except OSError as error:

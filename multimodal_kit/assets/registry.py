@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from pydantic_core import to_jsonable_python
 
@@ -13,14 +13,32 @@ from multimodal_kit.assets import keys
 from multimodal_kit.assets.asset import ASSET_TYPES, Asset
 from multimodal_kit.assets.ingest import Ingested, Ingestion
 from multimodal_kit.assets.source import Media, MediaInput
-from multimodal_kit.assets.vault import Erasure, Vault
-from multimodal_kit.errors import AssetKeyError, AssetNotFoundError, SessionBusyError
+from multimodal_kit.assets.vault import Erasure, UrlSigner, Vault
+from multimodal_kit.errors import (
+    AssetKeyError,
+    AssetNotFoundError,
+    ConfigurationError,
+    LimitError,
+    SessionBusyError,
+)
 from multimodal_kit.limits import Limits
 from multimodal_kit.messages import AssetInfo, Kind
-from multimodal_kit.storage import Location, Space, asset_rows, erasure
-from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.storage import EncryptionKey, Location, Space, asset_rows, erasure
+from multimodal_kit.storage.asset_rows import AssetRow, Content
+from multimodal_kit.storage.blob_rows import SweptError
 from multimodal_kit.storage.database import Connection
 from multimodal_kit.storage.spaces import claim
+
+_STANDALONE = Space("default", "assets")
+_REFUSALS = (AssetKeyError, LimitError, SessionBusyError, SweptError)
+
+
+class Writer(Protocol):
+    """The turn in which something is added."""
+
+    holder: str
+    has_own_media: bool
+    """Whether it must erase anything when it ends."""
 
 
 class AssetRegistry:
@@ -35,9 +53,12 @@ class AssetRegistry:
         *,
         database: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        encryption_key: EncryptionKey | None = None,
+        url_signer: UrlSigner | None = None,
         limits: Limits | None = None,
     ) -> None:
-        self._bind(Vault(url, database, storage_options, limits), Space("default", "assets"))
+        vault = Vault(url, database, storage_options, encryption_key, url_signer, limits)
+        self._bind(vault, _STANDALONE)
         self._owns_vault = True
 
     @classmethod
@@ -46,17 +67,17 @@ class AssetRegistry:
         vault: Vault,
         space: Space,
         library: "AssetRegistry | None" = None,
-        holder: Callable[[], str | None] | None = None,
+        writer: Callable[[], Writer | None] | None = None,
     ) -> Self:
         registry = cls.__new__(cls)
         registry._bind(vault, space)
-        registry.library, registry._holder = library, holder
+        registry.library, registry._writer = library, writer
         return registry
 
     def _bind(self, vault: Vault, space: Space) -> None:
         self.vault, self.space = vault, space
         self.library: AssetRegistry | None = None
-        self._holder: Callable[[], str | None] | None = None
+        self._writer: Callable[[], Writer | None] | None = None
         self._owns_vault = False
 
     async def add(
@@ -86,19 +107,23 @@ class AssetRegistry:
         items = [item if isinstance(item, Media) else Media(item) for item in sources]
         kept = {item: asset for item in items if (asset := await self._already_here(item))}
         new = {
-            item: Ingestion(self.vault.blobs, new_id(), self.vault.limits)
-            for item in items
-            if item not in kept
+            item: Ingestion(self.vault, self.space.owner_id) for item in items if item not in kept
         }
+        writer = self._writer() if self._writer else None
+        if any(item.this_turn_only for item in new):
+            if writer is None:
+                raise ConfigurationError(
+                    "Media with this_turn_only=True needs a turn. Pass it to the agent, or add it "
+                    "to session.assets inside `async with session.turn():`."
+                )
+            writer.has_own_media = True
         try:
-            infos = [await self._ingest(item, new[item], parents, tool) for item in new]
+            stored = [await self._ingest(item, new[item], parents, tool) for item in new]
         except BaseException:
             await uninterrupted(together(ingestion.discard() for ingestion in new.values()))
             raise
         if new:
-            kept |= zip(
-                new, await uninterrupted(self._commit(list(new.values()), infos)), strict=True
-            )
+            kept |= zip(new, await uninterrupted(self._commit(stored, writer)), strict=True)
         return [kept[item] for item in items]
 
     async def get(self, key: str) -> Asset:
@@ -133,7 +158,7 @@ class AssetRegistry:
             )
         if not await self._was_given(key):
             raise AssetNotFoundError(await self.explain_missing(key))
-        return await self.vault.erase(erasure.erase_asset, self.space, key)
+        return await self.vault.erase(erasure.erase_keys, self.space.id, [key])
 
     async def explain_missing(self, key: str, kind: Kind | None = None) -> str:
         """Why a key gives no asset of this kind, with the nearest keys that do."""
@@ -153,11 +178,6 @@ class AssetRegistry:
     def home_of(self, key: str) -> "AssetRegistry":
         return self.library if self.library and key.startswith(keys.LIBRARY_PREFIX) else self
 
-    def holds(self, asset: Asset) -> bool:
-        """Whether the asset's key names it here too."""
-        theirs = asset.registry
-        return theirs.vault is self.vault and theirs.space == self.home_of(asset.key).space
-
     async def aclose(self) -> None:
         if self._owns_vault:
             await self.vault.db.aclose()
@@ -168,6 +188,11 @@ class AssetRegistry:
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
+    def _holds(self, asset: Asset) -> bool:
+        """Whether the asset's key names it here too."""
+        theirs = asset.registry
+        return theirs.vault is self.vault and theirs.space == self.home_of(asset.key).space
+
     async def _was_given(self, key: str) -> bool:
         valid = keys.KEY.fullmatch(key) is not None
         return valid and await self.vault.db.read(asset_rows.is_taken, self.space, key)
@@ -175,55 +200,67 @@ class AssetRegistry:
     async def _already_here(self, item: Media) -> Asset | None:
         if item.key is not None:
             keys.check_chosen(item.key, self.space)
-        elif isinstance(item.source, Asset) and self.holds(item.source):
-            await item.source._check_live()
+        elif isinstance(item.source, Asset) and self._holds(item.source):
+            await item.source._locate()
             return item.source
         return None
 
     async def _ingest(
         self, item: Media, ingestion: Ingestion, parents: Sequence[Asset], tool: str | None
-    ) -> AssetInfo:
+    ) -> "_New":
         if isinstance(origin := item.source, Asset):
             item = _described_like(item, origin)
             async with origin.open() as file:
-                return _describe(item, await ingestion.run(item, file), parents, tool)
-        return _describe(item, await ingestion.run(item, origin), parents, tool)
+                found = await ingestion.run(item, file)
+        else:
+            found = await ingestion.run(item, origin)
+        return _New(ingestion, found, _describe(item, found, parents, tool), item.this_turn_only)
 
-    async def _commit(
-        self, ingestions: Sequence[Ingestion], infos: Sequence[AssetInfo]
-    ) -> builtins.list[Asset]:
-        holder = self._holder() if self._holder else None
+    async def _commit(self, new: Sequence["_New"], writer: Writer | None) -> builtins.list[Asset]:
+        holder, owner_id = writer.holder if writer else None, self.space.owner_id
 
-        def insert_all(db: Connection) -> list[asset_rows.AssetRow]:
+        def insert_all(db: Connection) -> list[tuple[Asset, Content]]:
+            db.lock(owner_id)
             claim(db, self.space, holder)
-            return [
-                self._insert(db, new.name, info)
-                for new, info in zip(ingestions, infos, strict=True)
-            ]
+            added = [self._insert(db, each, holder) for each in new]
+            asset_rows.check_quota(db, owner_id, self.vault.limits)
+            return added
 
         try:
-            rows = await self.vault.db.write(insert_all)
-        except (AssetKeyError, SessionBusyError):  # after any other, the rows may have committed
-            await together(ingestion.discard() for ingestion in ingestions)
+            added = await self.vault.db.write(insert_all)
+        except _REFUSALS:  # after any other error, the rows may have committed
+            await together(each.ingestion.discard() for each in new)
             raise
-        for ingestion, row in zip(ingestions, rows, strict=True):
-            if row.content != ingestion.name:
-                await ingestion.discard()
-        return [self._asset(row) for row in rows]
+        for each, (_, content) in zip(new, added, strict=True):
+            spare = each.found.blob.name
+            if spare != content.blob.name and not await self.vault.mend(content, spare):
+                await each.ingestion.discard()
+        return [asset for asset, _ in added]
 
-    def _insert(self, db: Connection, blob: str, info: AssetInfo) -> asset_rows.AssetRow:
-        key = keys.allocate(db, self.space, info.key, info.tool)
-        content = asset_rows.adopt_content(db, self.space.owner, blob, info.digest, info.size)
-        stored = info.model_copy(update={"key": key}).model_dump_json(exclude_none=True)
-        row = asset_rows.AssetRow(content, stored.encode())
-        asset_rows.insert(
-            db, self.space, key, row, info.expires_at.timestamp() if info.expires_at else None
+    def _insert(self, db: Connection, new: "_New", holder: str | None) -> tuple[Asset, Content]:
+        found, expiry = new.found, new.info.expires_at
+        key = keys.allocate(db, self.space, new.info.key, new.info.tool)
+        content = asset_rows.adopt_content(
+            db, self.space.owner_id, found.blob, found.digest, found.location
         )
-        return row
+        stored = new.info.model_copy(update={"key": key}).model_dump_json(exclude_none=True)
+        row = AssetRow(content.id, stored.encode(), found.location)
+        turn = holder if new.this_turn_only else None
+        asset_rows.insert(db, self.space, key, row, expiry.timestamp() if expiry else None, turn)
+        return self._asset(row), content
 
-    def _asset(self, row: asset_rows.AssetRow) -> Asset:
+    def _asset(self, row: AssetRow) -> Asset:
         info = AssetInfo.model_validate_json(row.info)
-        return ASSET_TYPES[info.kind](info, self, row.content)
+        return ASSET_TYPES[info.kind](info, self, row)
+
+
+class _New(NamedTuple):
+    """A file that is stored, and has no row yet."""
+
+    ingestion: Ingestion
+    found: Ingested
+    info: AssetInfo
+    this_turn_only: bool
 
 
 def _described_like(item: Media, asset: Asset) -> Media:
@@ -246,7 +283,7 @@ def _describe(
     return AssetInfo(
         **found.measures.__dict__,
         key=item.key or "",
-        size=found.size,
+        size=found.blob.size,
         digest=found.digest,
         created_at=now,
         expires_at=None if life is None else now + life,

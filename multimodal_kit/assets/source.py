@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic_core import core_schema
 
@@ -27,11 +27,18 @@ class Url:
     allow_private: bool
 
 
+class Reference(NamedTuple):
+    """Bytes that stay where their owner keeps them. This is a stored format."""
+
+    location: str
+    allow_private: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Media:
     """A file on its way into a registry. Here a `str` is a local path."""
 
-    source: "str | RawMedia | Asset | Url" = field(repr=False)
+    source: "str | RawMedia | Asset | Url | Reference" = field(repr=False)
     _: KW_ONLY
     key: str | None = None
     filename: str | None = None
@@ -46,6 +53,8 @@ class Media:
     """The application's own JSON values; never shown to a model."""
     expires_in: timedelta | float | None = None
     """Seconds after which the asset is refused to everyone."""
+    this_turn_only: bool = False
+    """Erase it, and all that was derived from it, when the turn that adds it ends."""
     max_side: int | None = None
     """Show it with up to this many pixels a side, in place of the policy's."""
     as_text: bool = False
@@ -64,6 +73,19 @@ class Media:
                 "Media.from_url takes http, https and data: URLs. For a local file use Media(path)."
             )
         return cls(Url(url, allow_private), **options)
+
+    @classmethod
+    def reference(
+        cls, location: str | os.PathLike[str], *, allow_private: bool = False, **options: Any
+    ) -> Self:
+        """An object in your own bucket or on your disk, or a public URL, used where it is.
+
+        It is read once when it is added, and never copied, changed or deleted. The library reads it
+        with its own credentials, so never take `location` from a user.
+        """
+        from multimodal_kit.assets.references import checked_location
+
+        return cls(Reference(checked_location(location), allow_private), **options)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:

@@ -1,54 +1,73 @@
 """A session's log, and this process's up-to-date reading of it."""
 
+import asyncio
 import threading
 from collections.abc import Sequence
 
 from pydantic_core import PydanticSerializationError
 
-from multimodal_kit.assets import AssetRegistry
+from multimodal_kit.assets import AssetRegistry, Vault
 from multimodal_kit.context import History
 from multimodal_kit.context.entries import Entry, load_entry
 from multimodal_kit.errors import HistoryError
-from multimodal_kit.storage import Database, Space, log_rows
+from multimodal_kit.storage import Space, log_rows
 from multimodal_kit.storage.log_rows import NewEntry, Position, Tail
+
+_MANY_ENTRIES = 200  # more would keep the event loop busy for too long
 
 
 class Log:
     """Only new entries are ever read, so a turn's cost does not grow with the session."""
 
-    def __init__(self, db: Database, space: Space) -> None:
-        self._db, self._space = db, space
+    def __init__(self, vault: Vault, space: Space) -> None:
+        self._db, self._derived, self._space = vault.db, vault.derived, space
         self._lock = threading.Lock()  # event loops in several threads may share a store
         self.forget()
 
     def forget(self) -> None:
         self.history, self._position = History(), Position()
 
-    async def refresh(self) -> History:
-        while True:
+    async def refresh(self, end: Position | None = None) -> History:
+        """`end` is where the log ends, if the caller has just learned that."""
+        if end and not end.next_seq and not self._position.next_seq:
+            self._position = end
+        while end != self._position:
             tail = await self._db.read(log_rows.read_tail, self._space, self._position)
-            if self._catch_up(tail):
-                return self.history
+            built = None
+            if len(tail.entries) > _MANY_ENTRIES and not tail.start.next_seq:
+                built = await asyncio.to_thread(_applied, History(), tail, ())
+            if self._catch_up(tail, built=built):
+                break
+        return self.history
 
     async def append(
         self, entries: Sequence[Entry], holder: str | None, assets: AssetRegistry
     ) -> None:
         rows = [_row(entry, assets) for entry in entries]
         missed = await self._db.write(log_rows.append, self._space, holder, self._position, rows)
-        if not self._catch_up(missed, entries):
+        if missed is None or not self._catch_up(missed, entries):
             await self.refresh()
 
-    def _catch_up(self, tail: Tail, own: Sequence[Entry] = ()) -> bool:
+    def _catch_up(
+        self, tail: Tail, own: Sequence[Entry] = (), built: History | None = None
+    ) -> bool:
         """False if another task moved the position while the tail was read."""
         with self._lock:
             if tail.start != self._position:
                 if tail.start.next_seq or tail.start.revision == self._position.revision:
                     return False
                 self.history = History()
-            for entry in [*map(load_entry, tail.entries), *own]:
-                self.history.apply(entry)
+                if self._position.revision:  # another process has erased something
+                    self._derived.forget([self._space.id])
+            self.history = built or _applied(self.history, tail, own)
             self._position = Position(tail.end.revision, tail.end.next_seq + len(own))
             return True
+
+
+def _applied(history: History, tail: Tail, own: Sequence[Entry]) -> History:
+    for entry in [*map(load_entry, tail.entries), *own]:
+        history.apply(entry)
+    return history
 
 
 def _row(entry: Entry, assets: AssetRegistry) -> NewEntry:

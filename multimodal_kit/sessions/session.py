@@ -22,6 +22,7 @@ from multimodal_kit.messages import (
 )
 from multimodal_kit.protocols import ModelAdapter, OcrEngine, Transcriber
 from multimodal_kit.sessions import appending
+from multimodal_kit.sessions.hold import Hold
 from multimodal_kit.sessions.log import Log
 from multimodal_kit.sessions.refusals import lesson_from
 from multimodal_kit.sessions.turn import Turn, current_turn
@@ -40,11 +41,11 @@ class Session:
     def __init__(self, store: "Store", space: Space, library: AssetRegistry | None) -> None:
         self.store, self.space = store, space
         self.id, self.user = space.name, space.owner
-        self.assets = AssetRegistry._within(store.vault, space, library, self._holder)
+        self.assets = AssetRegistry._within(store.vault, space, library, self._hold)
 
     @cached_property
     def log(self) -> Log:
-        return self.store.log_of(self.space)
+        return self.store._logs.of(self.space)
 
     def turn(self, *, request_id: str | None = None, timeout: float | None = None) -> Turn:
         """Hold the session for an `async with` block, waiting up to `timeout` seconds for it."""
@@ -151,12 +152,13 @@ class Session:
 
     async def delete(self) -> Erasure:
         """Erase the history, the assets, all that was derived from them, and the traces."""
-        return await self.store.vault.erase(erasure.erase_space, self.space)
+        return await self.store.vault.erase(erasure.erase_space, self.space.id)
 
     async def record(self, *entries: Entry, turn: Turn | None = None) -> None:
         """Add entries to the log as they are. `append` is the checked way to add messages."""
         if entries:
-            await self.log.append(entries, turn.trace.id if turn else self._holder(), self.assets)
+            turn = turn or current_turn(self)
+            await self.log.append(entries, turn.trace.id if turn else None, self.assets)
 
     async def refused(self, turn: Turn, model: str, error: ProviderError) -> bool:
         """Learn from a failed call. True if the model's next request will differ for it."""
@@ -176,9 +178,9 @@ class Session:
     def __repr__(self) -> str:
         return f"<Session {self.id!r} of {self.user!r}>"
 
-    def _holder(self) -> str | None:
+    def _hold(self) -> Hold | None:
         turn = current_turn(self)
-        return turn.trace.id if turn else None
+        return turn._hold if turn else None
 
     def _some_turn(self) -> AbstractAsyncContextManager[Turn]:
         turn = current_turn(self)
@@ -188,12 +190,12 @@ class Session:
         self, turn: Turn, items: Sequence[Message | GenerateResponse]
     ) -> list[Message]:
         given: dict[int, dict[str, Any]] = {}
-        messages = []
+        messages: list[Message] = []
         for item in items:
             if isinstance(item, GenerateResponse):
                 call = turn.answered(item)
                 message = await appending.with_stored_media(item, self.assets)
-                given[id(message)] = {
+                given[len(messages)] = {
                     "model": call.model if call else item.model,
                     "usage": item.usage,
                     "estimated_tokens": call.prepared.uncorrected_tokens if call else None,
@@ -202,8 +204,9 @@ class Session:
             else:
                 message = item
             await appending.check(message, self.assets)
-            messages.append(message)
+            messages.append(turn._loans.withheld(message) if turn._loans else message)
         history, entries = self.log.history, []
+        given = {id(messages[index]): fields for index, fields in given.items()}
         role = history.rows[-1].message.role if history.rows else None
         trace_id = turn.trace.id if turn.traced else None
         for message in appending.with_closings(history, messages):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import anyio
 
+from multimodal_kit.assets.loans import Loans, current_loans
 from multimodal_kit.context import Prepared
 from multimodal_kit.context.entries import UsageEntry
 from multimodal_kit.errors import (
@@ -19,7 +20,10 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
 from multimodal_kit.sessions.hold import Hold
+from multimodal_kit.storage import erasure
 from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.storage.trace_rows import Ending
+from multimodal_kit.storage.turn_rows import Claimant
 from multimodal_kit.tracing import Span, Trace, current_span
 from multimodal_kit.usage import Usage
 
@@ -82,9 +86,13 @@ class Turn:
         self._used: list[Usage] = []
         self._unlogged: list[Usage] = []
         self._timeout = store.limits.turn_wait if timeout is None else timeout
-        self._hold = Hold(
-            store.vault.db, session.space, turn_id, store.limits.turn_lease, store.waiters
+        self._loans = Loans()
+        self._first_row = 0
+        library = session.assets.library
+        claimant = Claimant(
+            session.space, turn_id, store.limits.turn_lease, library.space.id if library else None
         )
+        self._hold = Hold(store.vault.db, claimant, store._queues)
 
     @property
     def usage(self) -> Usage:
@@ -126,6 +134,7 @@ class Turn:
         """Make the calling task part of this turn. Tasks that are started inside it already are."""
         if self.active and self not in (turns := _turns.get()):
             _turns.set((*(turn for turn in turns if turn.active), self))
+            current_loans.set(self._loans)
             if self.traced:
                 current_span.set(self.span)
 
@@ -137,14 +146,13 @@ class Turn:
             )
         self.span = self.trace.start("turn", "turn")
         try:
-            await self._hold.acquire(self._timeout)
-            await self.session.log.refresh()
+            history = await self.session.log.refresh(await self._hold.acquire(self._timeout))
         except BaseException as error:
             self.span.end(error)
-            await self._hold.release()
+            await self._hold.release(None, error)
             raise
-        self.active = True
-        self._outer_span = current_span.get()
+        self.active, self._first_row = True, len(history.rows)
+        self._outer_span, self._outer_loans = current_span.get(), current_loans.get()
         self.bind()
         return self
 
@@ -161,6 +169,8 @@ class Turn:
             _turns.set(tuple(turn for turn in _turns.get() if turn.active))
             if current_span.get() is self.span:
                 current_span.set(self._outer_span)
+            if current_loans.get() is self._loans:
+                current_loans.set(self._outer_loans)
 
     async def _finish_failed(self, error: BaseException) -> None:
         try:
@@ -186,10 +196,28 @@ class Turn:
             self.span.attributes["usage"] = self.usage
             for span in reversed(self.trace.spans):
                 span.end(error)
-            traces = self.session.store.traces
-            await self._hold.release(
-                traces.writer(self.session.space, self.trace) if self.traced else None
-            )
+            await self._leave(error)
+        if error is None:
+            await self.session.store._expire_if_due()
+
+    async def _leave(self, error: BaseException | None) -> None:
+        session, ending = self.session, None
+        try:
+            if self._hold.has_own_media:
+                await session.store.vault.erase(
+                    erasure.erase_turn_media, session.space.id, self.trace.id
+                )
+            ending = self._ending() if self.traced else None
+        finally:
+            await self._hold.release(ending, error)
+
+    def _ending(self) -> Ending:
+        history, kinds = self.session.log.history, set[str]()
+        if history.kinds:
+            kinds.update(s.part.type for row in history.rows[self._first_row :] for s in row.slots)
+            for call in self.calls.values():
+                kinds.update(s.kind for s in call.prepared.request.sightings if s.form != "label")
+        return self.session.store.traces._ending(self.trace, self.usage, kinds, self._loans)
 
     def _late_span(self) -> Span | None:
         """The span of a call that the application made on its own transport."""

@@ -1,37 +1,75 @@
 """SQL and blobs."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import ConfigurationError, redact
-from multimodal_kit.storage.blobs import Blobs, FileBlobs, MemoryBlobs
+from multimodal_kit.limits import Limits
+from multimodal_kit.storage.blobs import Blobs, MemoryBlobs
 from multimodal_kit.storage.database import Database
 from multimodal_kit.storage.spaces import Space
-from multimodal_kit.storage.sqlite import Sqlite
+from multimodal_kit.storage.sqlite import SqliteFile, SqliteInMemory
 
-__all__ = ["Blobs", "Database", "Location", "Space", "open_storage"]
+__all__ = ["Blobs", "Database", "EncryptionKey", "Location", "Space", "open_storage"]
 
 Location = str | os.PathLike[str]
+EncryptionKey = bytes | str | Sequence[bytes | str]
+"""32 bytes, or 64 hexadecimal digits. While a key is being rotated, a list: the new and the old."""
 
 
 def open_storage(
-    url: Location | None, database: Location | None, options: Mapping[str, Any] | None
+    url: Location | None,
+    database: Location | None,
+    options: Mapping[str, Any],
+    encryption_key: EncryptionKey | None,
+    limits: Limits,
 ) -> tuple[Database, Blobs]:
     """Choose the back ends. Nothing is touched until first use."""
+    keys = []
+    if encryption_key is not None:
+        from multimodal_kit.storage.encryption import checked_keys
+
+        keys = checked_keys(encryption_key)
     if url is None:
         if database is not None:
             raise ConfigurationError(
                 "A database needs a lasting place for media too: Store(url, database=...)."
             )
-        return Sqlite(None), MemoryBlobs()
-    place = os.fspath(url).removeprefix("file://")
-    if "://" not in place:
-        place = str(Path(place).expanduser().absolute())
-        database = database or Path(place, "store.db")
+        return SqliteInMemory(), MemoryBlobs()
+
+    from multimodal_kit.storage.lasting import LastingBlobs
+    from multimodal_kit.storage.places import Bucket, Folder, local_path
+
+    if _is_postgres(url) or not os.fspath(url):
+        raise ConfigurationError(
+            "The first argument is the place for media, such as './data' or 's3://bucket/app'. "
+            "A connection string goes in database=."
+        )
+    if folder := local_path(url):
+        db = _database(database or folder / "store.db", keys, limits)
+        return db, LastingBlobs(Folder(folder), db)
     if database is None:
         raise ConfigurationError(
-            f"{redact(place)} can hold media but not history. Pass database= as well."
+            f"{redact(os.fspath(url))} can hold media but not history. Pass database= as well."
         )
-    return Sqlite(Path(database).absolute()), FileBlobs(place, options or {})
+    db = _database(database, keys, limits)
+    return db, LastingBlobs(Bucket(os.fspath(url), options), db)
+
+
+def _is_postgres(location: Location) -> bool:
+    pattern = r"\s*(postgres(ql)?(\+\w+)?://|(host|hostaddr|port|dbname|user|password|service) *=)"
+    return isinstance(location, str) and re.match(pattern, location) is not None
+
+
+def _database(location: Location, keys: Sequence[bytes], limits: Limits) -> Database:
+    if _is_postgres(location):
+        with needs_extra("postgres", "A store on PostgreSQL"):
+            from multimodal_kit.storage.postgres import Postgres
+        return Postgres(os.fspath(location), keys, limits)
+    if "://" in os.fspath(location):
+        raise ConfigurationError("database= takes a postgresql:// URL or an SQLite file's path.")
+    return SqliteFile(Path(location).expanduser().absolute(), keys, limits)

@@ -1,79 +1,108 @@
-"""Where bytes are kept. Every method blocks, so call it in a thread."""
+"""Where bytes are kept."""
 
+import asyncio
+import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cached_property
-from typing import Any, BinaryIO, Protocol, cast
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
-from multimodal_kit.errors import StorageError, redact
+from multimodal_kit.errors import MediaError, StorageError
+
+T = TypeVar("T")
+OWNER_DIGITS = 24
+"""The id of a space or a content, and the name of a blob, all start with their owner's id."""
+
+
+class DamagedMediaError(StorageError, MediaError):
+    """Stored bytes are missing or have changed. Unlike an outage, trying again does not help."""
+
+    code = "damaged_media"
+
+
+class Blob(NamedTuple):
+    name: str | None
+    size: int
+    sums: bytes
+    """A checksum for each chunk, so that any range can be verified as it is read."""
 
 
 def new_id() -> str:
     return os.urandom(16).hex()
 
 
-class Blobs(Protocol):
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
-        """Return once the blob is complete. Nothing names it until then."""
+def new_blob_name(source: str) -> str:
+    """A name that is never used again, and tells whose the blob is and how old."""
+    return f"{source[:OWNER_DIGITS]}{int(time.time()):09x}{os.urandom(12).hex()}"
 
-    def open(self, name: str) -> BinaryIO:
-        """A seekable file."""
+
+def written_at(name: str) -> int:
+    return int(name[OWNER_DIGITS : OWNER_DIGITS + 9], 16)
+
+
+class Blobs(Protocol):
+    """Every method blocks, so call it in a thread."""
+
+    def put(self, name: str, file: BinaryIO, size: int) -> tuple[Blob, str]:
+        """Copy the next `size` bytes. Returns the blob, complete and lasting, and its SHA-256."""
+
+    def open(self, blob: Blob, what: str) -> BinaryIO:
+        """A seekable file that gives the right bytes or raises. Errors call it `what`."""
 
     def remove(self, name: str) -> None: ...
+
+    def names(self, owner_id: str | None) -> Iterator[str]:
+        """Of all the blobs that exist, whether or not a row names them."""
+
+    def remove_folder(self, owner_id: str) -> None:
+        """If it is empty."""
+
+    def sign(self, name: str, seconds: int, mime_type: str) -> str | None:
+        """An address that serves the plain bytes for a while, if there can be one."""
 
 
 class MemoryBlobs:
     """fsspec's memory file system is shared by the whole process; this belongs to one store."""
 
     def __init__(self) -> None:
-        self._blobs: dict[str, bytes] = {}
+        self._blobs: dict[str | None, bytes] = {}
 
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
-        self._blobs[name] = b"".join(chunks)
+    def put(self, name: str, file: BinaryIO, size: int) -> tuple[Blob, str]:
+        data = read_exactly(file, size)  # from a BytesIO, the caller's own bytes and not a copy
+        self._blobs[name] = data
+        return Blob(name, size, b""), hashlib.sha256(data).hexdigest()
 
-    def open(self, name: str) -> BinaryIO:
-        if name not in self._blobs:
-            raise StorageError(f"The blob {name} is missing.")
-        return io.BytesIO(self._blobs[name])
+    def open(self, blob: Blob, what: str) -> BinaryIO:
+        if (data := self._blobs.get(blob.name)) is None:
+            raise DamagedMediaError(f"The bytes of {what} are missing.")
+        return io.BytesIO(data)
 
     def remove(self, name: str) -> None:
         self._blobs.pop(name, None)
 
+    def names(self, owner_id: str | None) -> Iterator[str]:
+        return iter(())  # no writer can die and leave one behind
 
-class FileBlobs:
-    """Blobs under any fsspec URL."""
+    def remove_folder(self, owner_id: str) -> None:
+        pass
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url, self._options = url, options
+    def sign(self, name: str, seconds: int, mime_type: str) -> None:
+        return None
 
-    @cached_property
-    def _place(self) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
 
-        files, root = url_to_fs(self._url, **self._options)
-        return files, f"{root.rstrip('/')}/blobs"
+async def off_loop(blobs: Blobs, work: Callable[..., T], *args: Any) -> T:
+    """Run light work on blobs: in a thread, unless they are in memory and nothing can block."""
+    return work(*args) if isinstance(blobs, MemoryBlobs) else await asyncio.to_thread(work, *args)
 
-    def put(self, name: str, chunks: Iterable[bytes]) -> None:
-        with self._at(name) as (files, path):
-            files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            with files.open(path, "wb") as file:
-                for chunk in chunks:
-                    file.write(chunk)
 
-    def open(self, name: str) -> BinaryIO:
-        with self._at(name) as (files, path):
-            return cast(BinaryIO, files.open(path, "rb"))
-
-    def remove(self, name: str) -> None:
-        with self._at(name) as (files, path), suppress(FileNotFoundError):
-            files.rm_file(path)
-
-    @contextmanager
-    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
-        files, root = self._place
-        try:
-            yield files, f"{root}/{name[:2]}/{name}"
-        except OSError as error:
-            raise StorageError(redact(f"The blob {name} in {self._url}: {error}")) from error
+def read_exactly(file: BinaryIO, size: int) -> bytes:
+    try:
+        parts = [file.read(size)]
+        while (size := size - len(parts[-1])) and parts[-1]:
+            parts.append(file.read(size))
+    except OSError as error:
+        raise MediaError(f"The file could not be read: {error.strerror or error}.") from error
+    if size:
+        raise MediaError("The file shrank while it was being read. Add it once it is complete.")
+    return b"".join(parts)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from multimodal_kit.storage.database import Connection
-from multimodal_kit.storage.spaces import Space, advance, claim
+from multimodal_kit.storage import asset_rows
+from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.storage.database import Connection, one
+from multimodal_kit.storage.spaces import Space, claim
 
 
 class Position(NamedTuple):
@@ -30,8 +32,11 @@ class NewEntry(NamedTuple):
 
 
 def read_tail(db: Connection, space: Space, known: Position) -> Tail:
-    row = db.execute("SELECT revision, entries FROM spaces WHERE id = ?", (space.id,)).fetchone()
-    end = Position(*row) if row else Position()
+    row = one(db, "SELECT revision, entries FROM spaces WHERE id = ?", space.id)
+    return _tail(db, space, known, Position(*row) if row else Position())
+
+
+def _tail(db: Connection, space: Space, known: Position, end: Position) -> Tail:
     if end == known:
         return Tail(known, end, [])
     start = known if known.revision == end.revision else Position(end.revision, 0)
@@ -44,15 +49,35 @@ def read_tail(db: Connection, space: Space, known: Position) -> Tail:
 
 def append(
     db: Connection, space: Space, holder: str | None, known: Position, entries: Sequence[NewEntry]
-) -> Tail:
-    """Add entries, and return those that came before them since `known`."""
-    claim(db, space, holder)
-    missed = read_tail(db, space, known)
-    advance(db, space, "entries", len(entries))
-    for seq, entry in enumerate(entries, missed.end.next_seq):
+) -> Tail | None:
+    """Add entries, and return those that came before them since `known`.
+
+    `None` means that the log must be read again: an entry drew on an asset that has been erased.
+    """
+    for owner_id in sorted({home.owner_id for entry in entries for home, _ in entry.cites}):
+        db.lock(owner_id)
+    revision, length = claim(db, space, holder, len(entries))
+    first, stale = length - len(entries), False
+    missed = _tail(db, space, known, Position(revision, first))
+    for seq, entry in enumerate(entries, first):
         db.execute(
             "INSERT INTO entries VALUES (?, ?, ?, ?)", (space.id, seq, entry.kind, entry.data)
         )
-        for home, key in entry.cites:
-            db.execute("INSERT INTO citations VALUES (?, ?, ?, ?)", (space.id, seq, home.id, key))
+        for home, key in dict.fromkeys(entry.cites):
+            db.execute("INSERT INTO citations VALUES (?, ?, ?, ?)", (home.id, key, space.id, seq))
+            stale = stale or asset_rows.locate(db, home, key) is None
+    if stale:
+        drop_summaries(db, space.id, first)
+        return None
     return missed
+
+
+def drop_summaries(db: Connection, space_id: str, start: int) -> None:
+    """Each summary builds on the last, so later ones go too. Without its steps, trimming reruns."""
+    db.execute("UPDATE spaces SET revision = ? WHERE id = ?", (new_id(), space_id))
+    later = "space = ? AND seq >= ?"
+    db.execute(
+        f"DELETE FROM entries WHERE {later} AND kind IN (?, ?)",
+        (space_id, start, "summary", "window"),
+    )
+    db.execute(f"DELETE FROM citations WHERE {later}", (space_id, start))

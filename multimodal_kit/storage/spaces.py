@@ -1,15 +1,13 @@
 """Spaces: a session or a library, each with its own keys."""
 
-import hashlib
-import time
-from dataclasses import dataclass
-from functools import cached_property
+from hashlib import sha256
 
 from multimodal_kit.errors import ConfigurationError, SessionBusyError
-from multimodal_kit.storage.blobs import new_id
-from multimodal_kit.storage.database import Connection
+from multimodal_kit.storage.blobs import OWNER_DIGITS, new_id
+from multimodal_kit.storage.database import Connection, one
 
 _MAX_NAME = 512
+CREATE = "INSERT INTO spaces (id, owner, owner_name, name, revision, created_at, updated_at"
 
 
 def checked_name(value: str, what: str) -> str:
@@ -27,34 +25,60 @@ def checked_name(value: str, what: str) -> str:
     return value
 
 
-@dataclass(frozen=True)
+def owner_id(owner: str) -> str:
+    return sha256(owner.encode()).hexdigest()[:OWNER_DIGITS]
+
+
 class Space:
-    owner: str
-    name: str
-    """A session's id; empty for the owner's library."""
+    """`name` is a session's id, or empty for the owner's library. Only hashes of the two reach
+    paths and indexes, so no choice of either can reach another's rows."""
 
-    @cached_property
-    def id(self) -> str:
-        return hashlib.sha256(f"{self.owner}\0{self.name}".encode()).hexdigest()[:32]
+    __slots__ = ("id", "name", "owner", "owner_id")
 
+    def __init__(self, owner: str, name: str) -> None:
+        self.owner, self.name, self.owner_id = owner, name, owner_id(owner)
+        self.id = self.owner_id + sha256(f"{owner}\0{name}".encode()).hexdigest()[:24]
 
-def claim(db: Connection, space: Space, holder: str | None = None) -> None:
-    """Begin a write: create and lock the space's row, and check that `holder` still has its turn."""
-    now = time.time()
-    db.execute(
-        "INSERT INTO spaces (id, owner, name, revision, created_at, updated_at)"
-        " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at",
-        (space.id, space.owner, space.name, new_id(), now, now),
-    )
-    held = "SELECT 1 FROM turns WHERE space = ? AND holder = ?"
-    if holder and not db.execute(held, (space.id, holder)).fetchone():
-        raise SessionBusyError(
-            f"This turn lost the session {space.name!r}: it was deleted, or the process stalled for "
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Space) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def new_row(self, now: float) -> tuple[object, ...]:
+        """The values for `CREATE`."""
+        return self.id, self.owner_id, self.owner, self.name, new_id(), now, now
+
+    def lost(self) -> SessionBusyError:
+        return SessionBusyError(
+            f"This turn lost the session {self.name!r}: it was deleted, or the process stalled for "
             "longer than Limits.turn_lease. Nothing more was written; run the turn again."
         )
 
 
-def advance(db: Connection, space: Space, counter: str, by: int = 1) -> int:
-    """Add to one of a claimed space's counters and return its new value."""
-    sql = f"UPDATE spaces SET {counter} = {counter} + ? WHERE id = ? RETURNING {counter}"
-    return int(db.execute(sql, (by, space.id)).fetchall()[0][0])
+def claim(db: Connection, space: Space, holder: str | None, entries: int = 0) -> tuple[str, int]:
+    """Begin a write: lock the space's row, and check that `holder` still has its turn.
+
+    It also makes room for `entries` in the log, and returns the log's revision and new length.
+    """
+    if holder is None:
+        db.execute(
+            f"{CREATE}) VALUES (?, ?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at",
+            space.new_row(db.now()),
+        )
+    found = one(
+        db,
+        f"UPDATE spaces SET entries = entries + ? WHERE id = ? {'AND holder = ?' if holder else ''}"
+        " RETURNING revision, entries",
+        *((entries, space.id, holder) if holder else (entries, space.id)),
+    )
+    if found is None:
+        raise space.lost()
+    return found[0], found[1]
+
+
+def advance(db: Connection, space: Space, counter: str) -> int:
+    """Add one to a counter of a claimed space, and return its new value."""
+    sql = f"UPDATE spaces SET {counter} = {counter} + 1 WHERE id = ? RETURNING {counter}"
+    return int(one(db, sql, space.id)[0])

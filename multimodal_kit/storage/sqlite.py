@@ -1,85 +1,177 @@
 """SQLite, in a file or in memory."""
 
-import asyncio
+import os
 import sqlite3
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, Concatenate
+from typing import Concatenate
 
-from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.errors import StorageError
-from multimodal_kit.storage.database import Connection, P, T
-from multimodal_kit.storage.schema import ensure_schema
+from multimodal_kit.limits import MB, Limits
+from multimodal_kit.storage import schema
+from multimodal_kit.storage.database import Connection, Database, Identity, P, T
 
-_BUSY_SECONDS = 60
+_copying = threading.Lock()
 
 
-class Sqlite:
-    """One connection. In memory there is no I/O to wait for, so work runs in the caller's thread."""
+class _Connection(sqlite3.Connection):
+    """One machine has one clock, and SQLite has one writer at a time."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    now = staticmethod(time.time)
+
+    def lock(self, owner_id: str) -> None:
+        pass
+
+    def allow_pauses(self) -> None:
+        pass
+
+
+def _connect(path: Path | str, wait: float = 0) -> _Connection:
+    return sqlite3.connect(
+        path, wait, isolation_level=None, check_same_thread=False, factory=_Connection
+    )
+
+
+class _Sqlite(Database):
+    _name = "in memory"
+
+    def __init__(self, keys: Sequence[bytes]) -> None:
+        super().__init__(keys)
         self._lock = threading.Lock()
-        self._connection: sqlite3.Connection | None = None
-        self._worker = None
-        if path:
-            from concurrent.futures import ThreadPoolExecutor
+        self._connection: _Connection | None = None
 
-            self._worker = ThreadPoolExecutor(1, "multimodal-kit-sqlite")
+    def transact_unsealed(self, work: Callable[[Connection], T], writes: bool) -> T:
+        try:
+            with self._lock, self._connection or self._connected() as db:
+                db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                return work(db)
+        except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from error
+
+    def _connected(self) -> _Connection:
+        raise NotImplementedError
+
+    def _failure(self, error: Exception) -> StorageError:
+        return StorageError(f"The database {self._name} failed: {error}")
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection:
+                self._connection.close()
+            self._connection = None
+
+    __del__ = close
+
+
+class SqliteInMemory(_Sqlite):
+    """There is no I/O to wait for, so work runs in the caller's thread."""
+
+    def __init__(self) -> None:
+        super().__init__(())
 
     async def read(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._run(lambda: self._transact("BEGIN", work, args, kwargs))
+        with self._lock:
+            return work(self._connection or self._connected(), *args, **kwargs)
 
     async def write(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return await self._run(lambda: self._transact("BEGIN IMMEDIATE", work, args, kwargs))
+        return self.transact_unsealed(lambda db: work(db, *args, **kwargs), True)
 
     async def aclose(self) -> None:
-        await self._run(self._close)
+        self.close()
 
-    async def _run(self, job: Callable[[], T]) -> T:
-        if self._worker is None:
-            return job()
-        return await uninterrupted(asyncio.wrap_future(self._worker.submit(job)))
+    def _open(self) -> Identity:
+        return Identity("memory", None)
 
-    def _transact(self, begin: str, work: Callable[..., T], args: Any, kwargs: Any) -> T:
+    def _connected(self) -> _Connection:
+        self._connection = _connect(":memory:")
+        with _copying:
+            _empty_store(os.getpid()).backup(self._connection)
+        return self._connection
+
+
+@cache
+def _empty_store(pid: int) -> _Connection:
+    """Copying its pages is several times quicker than creating the tables again."""
+    import atexit
+
+    db = _connect(":memory:")
+    atexit.register(db.close)
+    db.executescript(f"PRAGMA page_size = 2048; BEGIN; {schema.TABLES}; COMMIT")
+    return db
+
+
+class SqliteFile(_Sqlite):
+    def __init__(self, path: Path, keys: Sequence[bytes], limits: Limits) -> None:
+        super().__init__(keys)
+        self._path, self._name, self._wait = path, str(path), limits.storage_wait
+
+    async def scrub(self, thorough: bool) -> None:
+        """`secure_delete` zeroes deleted rows, but not the write-ahead log, nor the stale copies
+        that moving rows between pages leaves. Only rewriting the file clears those."""
+        await self.run(lambda: self._scrub(thorough))
+
+    def _scrub(self, thorough: bool) -> None:
         try:
-            with self._lock, self._connection or self._open() as db:
-                db.execute(begin)
-                return work(db, *args, **kwargs)
+            with self._lock:
+                db = self._connection or self._connected()
+                if thorough:
+                    db.execute("VACUUM")
+                emptied = self._empty_log(db, self._wait if thorough else 0.1)
         except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from error
+        if thorough and not emptied:
             raise StorageError(
-                f"The database {self._path or 'in memory'} failed: {error}"
-            ) from error
+                f"Another program is reading {self._name}, so its write-ahead log still holds "
+                "what was deleted. Call this again once that has ended."
+            )
 
-    def _open(self) -> sqlite3.Connection:
-        if self._path:
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.touch(mode=0o600)
-        db = sqlite3.connect(
-            self._path or ":memory:", _BUSY_SECONDS, isolation_level=None, check_same_thread=False
-        )
+    def _empty_log(self, db: _Connection, wait: float) -> bool:
+        deadline = time.monotonic() + wait
+        db.execute("PRAGMA busy_timeout = 100")  # writers are kept out for as long as this waits
         try:
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA secure_delete = ON")
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                ensure_schema(db)
+            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.02)
+            return True
+        finally:
+            db.execute(f"PRAGMA busy_timeout = {int(self._wait * 1000)}")
+
+    def _connected(self) -> _Connection:
+        from multimodal_kit.storage.places import make_folder
+
+        make_folder(self._path.parent)
+        with suppress(FileExistsError):  # SQLite gives its other files this one's permissions
+            self._path.touch(mode=0o600, exist_ok=False)
+        db = _connect(self._path, self._wait)
+        try:
+            self._use_log(db)
+            db.executescript(
+                "PRAGMA secure_delete = ON; PRAGMA synchronous = FULL;"
+                f" PRAGMA journal_size_limit = {16 * MB}"
+            )
         except BaseException:
             db.close()
             raise
         self._connection = db
         return db
 
-    def _close(self) -> None:
-        with self._lock:
-            if self._connection:
-                self._connection.close()
-            self._connection = None
-
-    def __del__(self) -> None:
-        self._close()
+    def _use_log(self, db: _Connection) -> None:
+        """When processes create a store at once, SQLite refuses this without waiting."""
+        deadline = time.monotonic() + self._wait
+        while True:
+            try:
+                db.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)

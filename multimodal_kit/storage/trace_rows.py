@@ -1,29 +1,57 @@
-"""The SQL of traces."""
+"""The SQL of keeping traces."""
 
-from multimodal_kit.storage.database import Connection
+from typing import NamedTuple
+
+from multimodal_kit.storage.database import Connection, one
 from multimodal_kit.storage.spaces import Space
-from multimodal_kit.tracing import Trace, dump_trace, load_trace
+
+KIND_BITS = {"image": 1, "audio": 2, "video": 4, "document": 8, "file": 16}
 
 
-def insert(db: Connection, space: Space, trace: Trace) -> None:
-    root = trace.spans[0]
-    row = (trace.id, space.id, space.owner, root.status, root.started_at, dump_trace(trace))
-    db.execute("INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?)", row)
+class Figures(NamedTuple):
+    """What lists show of a turn, and filter by. A session has the same columns."""
+
+    status: str
+    model: str | None
+    kinds: int
+    seconds: float
+    input_tokens: int | None
+    output_tokens: int | None
+    nanodollars: int | None
 
 
-def keep_newest(db: Connection, count: int) -> None:
+class Ending(NamedTuple):
+    """What a finished turn leaves behind."""
+
+    figures: Figures
+    trace_id: str
+    request_id: str
+    trace: bytes | None
+    keep_newest: int | None
     """For SQLite in memory, where row ids follow the order of insertion."""
-    db.execute("DELETE FROM traces WHERE rowid <= (SELECT max(rowid) FROM traces) - ?", (count,))
 
 
-def find(db: Connection, trace_id: str) -> Trace | None:
-    row = db.execute("SELECT data FROM traces WHERE id = ?", (trace_id,)).fetchone()
-    return load_trace(row[0]) if row else None
+def insert(
+    db: Connection, space: Space, library: str | None, ending: Ending, tainted: bool
+) -> None:
+    """`tainted` says that an asset was erased while the turn ran."""
+    if (data := ending.trace) is None:
+        return
+    if tainted:
+        from multimodal_kit.storage.scrubbing import scrubbed
+
+        sql = "SELECT key FROM assets WHERE space IN (?, ?) AND content IS NOT NULL"
+        live = {key for (key,) in db.execute(sql, (space.id, library)).fetchall()}
+        data = scrubbed(data, live.__contains__)
+    head = ending.trace_id, space.id, space.owner_id, library, ending.request_id, db.now()
+    sql = "INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+    db.execute(sql, (*head, *ending.figures, data))
+    if ending.keep_newest is not None:
+        db.execute(
+            "DELETE FROM traces WHERE rowid <= last_insert_rowid() - ?", (ending.keep_newest,)
+        )
 
 
-def newest(db: Connection, owner: str | None, space: Space | None, limit: int) -> list[Trace]:
-    filters = {"owner": owner, "space": space and space.id}
-    given = {column: value for column, value in filters.items() if value is not None}
-    where = " AND ".join([f"{column} = ?" for column in given]) or "TRUE"
-    sql = f"SELECT data FROM traces WHERE {where} ORDER BY started_at DESC LIMIT ?"
-    return [load_trace(data) for (data,) in db.execute(sql, (*given.values(), limit)).fetchall()]
+def find(db: Connection, trace_id: str, owner_id: str | None) -> bytes | None:
+    row = one(db, "SELECT data, owner FROM traces WHERE id = ?", trace_id)
+    return row[0] if row and owner_id in (None, row[1]) else None

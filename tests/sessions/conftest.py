@@ -1,9 +1,10 @@
 import pytest
 
-from multimodal_kit import Store
+from tests.storage.backends import ALL, backend_fixture
+
+backend = backend_fixture(ALL)
 
 
-@pytest.fixture(params=["memory", "folder"])
-async def store(request, tmp_path):
-    async with Store(tmp_path / "store" if request.param == "folder" else None) as store:
-        yield store
+@pytest.fixture
+def store(backend):
+    return backend.open()

@@ -1,0 +1,97 @@
+"""Bytes that stay in the application's own bucket, on its disk or at a public URL."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, BinaryIO
+from urllib.parse import urlsplit
+
+from multimodal_kit import net
+from multimodal_kit.assets.source import Reference
+from multimodal_kit.assets.vault import Vault
+from multimodal_kit.errors import ConfigurationError, MediaError
+from multimodal_kit.storage.blobs import Blob, DamagedMediaError
+from multimodal_kit.storage.chunks import CHUNK, Tally, checked_file
+from multimodal_kit.storage.places import Bucket, Folder, Place, failing_as, local_path
+
+if TYPE_CHECKING:
+    from multimodal_kit.assets.asset import Asset
+
+_CREDENTIAL = re.compile(r"(?:^|&)[\w.-]*(?:sig|signature|token|key|credential|secret)=", re.I)
+
+
+def checked_location(location: str | os.PathLike[str]) -> str:
+    text = os.fspath(location)
+    if text.startswith("data:"):
+        raise ConfigurationError("A data: URL lives nowhere else. Use Media.from_url(url).")
+    if path := local_path(text):
+        return str(path)
+    parts = urlsplit(text)
+    if parts.password or (is_web(text) and (parts.username or _CREDENTIAL.search(parts.query))):
+        raise ConfigurationError(
+            "A reference is stored, so it cannot hold a password or a signature. Copy the file "
+            "with Media.from_url(url), or refer to the object itself, as in s3://bucket/name."
+        )
+    return text
+
+
+def is_web(location: str) -> bool:
+    return location[:8].lower().startswith(("http://", "https://"))
+
+
+def place_of(location: str, vault: Vault) -> Place:
+    path = local_path(location)
+    return Folder(path) if path else Bucket(location, vault.options_for(location))
+
+
+def tally(file: BinaryIO, size: int) -> tuple[Blob, str]:
+    """Like `Blobs.put`, with no copy."""
+    chunks = Tally(file, size)
+    for _ in chunks:
+        pass
+    return Blob(None, size, bytes(chunks.sums)), chunks.digest.hexdigest()
+
+
+@asynccontextmanager
+async def fetched(
+    reference: Reference, vault: Vault
+) -> AsyncIterator[tuple[BinaryIO, str | None, str | None]]:
+    """The file as it is now, with the name and type that its source gives it."""
+    location, allow_private = reference
+    if is_web(location):
+        async with net.download(location, limits=vault.limits, allow_private=allow_private) as got:
+            yield got.file, got.filename, got.mime_type
+        return
+    place = place_of(location, vault)
+    with failing_as(MediaError, f"Cannot read {place}"):
+        file = await asyncio.to_thread(place.open, "")
+    with file:
+        yield file, location, None
+
+
+@asynccontextmanager
+async def opener(
+    reference: Reference, blob: Blob, asset: "Asset"
+) -> AsyncIterator[Callable[[], BinaryIO]]:
+    """Errors here reach models and history, so they name the key and not the location."""
+    what = f"The file that {asset.key!r} refers to"
+    changed = DamagedMediaError(f"{what} has changed since it was added. Add it again.")
+    unreadable = DamagedMediaError(f"{what} cannot be read. Check that it is still there.")
+
+    def load(index: int) -> bytes:
+        try:
+            file.seek(index * CHUNK)
+            return file.read(CHUNK)
+        except Exception:  # whatever its file system raises
+            raise unreadable from None
+
+    async with AsyncExitStack() as stack:
+        try:
+            file, _, _ = await stack.enter_async_context(fetched(reference, asset.registry.vault))
+        except MediaError as error:
+            raise unreadable from error
+        if file.seek(0, os.SEEK_END) != blob.size:
+            raise changed
+        yield lambda: checked_file(blob, load, lambda: None, changed)

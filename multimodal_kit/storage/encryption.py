@@ -1,0 +1,172 @@
+"""Encryption at rest.
+
+The application's key wraps a keyring, which is kept in the database. The keyring holds one key for
+names (AES-SIV, so that equal names can still be looked up) and a generation of data keys (AES-GCM)
+for each rotation.
+"""
+
+import hmac
+import os
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.errors import ConfigurationError, StorageError
+from multimodal_kit.storage.database import Connection, Cursor, one
+
+with needs_extra("encryption", "encryption_key"):
+    from cryptography.exceptions import InvalidTag
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESSIV
+
+_KEY, _NAME_KEY, _NONCE, _GENERATION, _TAG = 32, 64, 12, 2, 16
+CHUNK_OVERHEAD = _GENERATION + _TAG
+
+
+def checked_keys(given: bytes | str | Sequence[bytes | str]) -> list[bytes]:
+    keys: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    with suppress(ValueError):
+        keys = [bytes.fromhex(key) if isinstance(key, str) else key for key in keys]
+    if not keys or not all(isinstance(key, bytes) and len(key) == _KEY for key in keys):
+        raise ConfigurationError(
+            "An encryption key is 32 random bytes, or those as 64 hexadecimal digits. Make one "
+            "with secrets.token_hex(32)."
+        )
+    return keys
+
+
+def new_keyring(key: bytes) -> str:
+    return _wrapped(key, os.urandom(_NAME_KEY + _KEY))
+
+
+def _wrapped(key: bytes, secrets: bytes) -> str:
+    return _encrypt(AESGCM(key), secrets).hex()
+
+
+def _encrypt(cipher: AESGCM, data: bytes) -> bytes:
+    nonce = os.urandom(_NONCE)
+    return nonce + cipher.encrypt(nonce, data, None)
+
+
+def _decrypt(cipher: AESGCM, data: bytes) -> bytes:
+    return cipher.decrypt(data[:_NONCE], data[_NONCE:], None)
+
+
+class Keyring:
+    def __init__(self, keys: Sequence[bytes], wrapped: str) -> None:
+        self.keys = list(keys)
+        self._names = AESSIV(self._unwrap(wrapped)[:_NAME_KEY])
+
+    def _unwrap(self, wrapped: str) -> bytes:
+        for key in self.keys:
+            with suppress(InvalidTag):
+                secrets = _decrypt(AESGCM(key), bytes.fromhex(wrapped))
+                data_keys = [secrets[at : at + _KEY] for at in range(_NAME_KEY, len(secrets), _KEY)]
+                self._generations = [(secret, AESGCM(_derived(secret, ""))) for secret in data_keys]
+                return secrets
+        raise ConfigurationError(
+            "The encryption_key is not this store's. If the key has been rotated, use the new one."
+        )
+
+    def reload(self, db: Connection) -> bytes:
+        return self._unwrap(one(db, "SELECT value FROM settings WHERE name = 'keyring'")[0])
+
+    def rotate(self, db: Connection, key: bytes) -> None:
+        """Wrap the keyring in `key`, with a new generation. `reload` it once this has committed."""
+        db.lock(b"keyring".hex())
+        wrapped = _wrapped(key, self.reload(db) + os.urandom(_KEY))
+        db.execute("UPDATE settings SET value = ? WHERE name = 'keyring'", (wrapped,))
+
+    def around(self, db: Connection) -> Connection:
+        return _Sealed(db, self)
+
+    def folder_of(self, owner_id: str) -> str:
+        return self.hide(owner_id).hex()
+
+    def owner_of(self, folder: str) -> str | None:
+        with suppress(InvalidTag, ValueError):
+            return self.reveal(bytes.fromhex(folder))
+        return None
+
+    def hide(self, name: str) -> bytes:
+        return self._names.encrypt(f" {name}".encode(), None)  # SIV takes no empty text
+
+    def reveal(self, hidden: bytes) -> str:
+        return self._names.decrypt(hidden, None)[1:].decode()
+
+    def seal(self, data: bytes) -> bytes:
+        number = len(self._generations) - 1
+        return number.to_bytes(_GENERATION) + _encrypt(self._generations[number][1], data)
+
+    def unseal(self, data: bytes, reload: Callable[[], object]) -> bytes:
+        return _decrypt(self._generation(data, reload)[1], data[_GENERATION:])
+
+    def seal_chunk(self, blob: str, index: int, chunk: bytes) -> bytes:
+        """Each blob has its own key, and a chunk's nonce is its place, so neither can be swapped."""
+        number = len(self._generations) - 1
+        cipher = AESGCM(_derived(self._generations[number][0], blob))
+        return number.to_bytes(_GENERATION) + cipher.encrypt(index.to_bytes(_NONCE), chunk, None)
+
+    def unseal_chunk(
+        self, blob: str, index: int, data: bytes, reload: Callable[[], object]
+    ) -> bytes:
+        """Empty if the chunk has been changed, which then fails its checksum."""
+        try:
+            cipher = AESGCM(_derived(self._generation(data, reload)[0], blob))
+            return cipher.decrypt(index.to_bytes(_NONCE), memoryview(data)[_GENERATION:], None)
+        except InvalidTag:
+            return b""
+
+    def _generation(self, data: bytes, reload: Callable[[], object]) -> tuple[bytes, AESGCM]:
+        number = int.from_bytes(data[:_GENERATION])
+        if number >= len(self._generations):
+            reload()  # another process may have rotated the key
+        if number >= len(self._generations):
+            raise InvalidTag
+        return self._generations[number]
+
+
+def _derived(secret: bytes, purpose: str) -> bytes:
+    return hmac.digest(secret, purpose.encode(), "sha256")
+
+
+class _Sealed:
+    """A connection that encrypts all text and bytes going in, and decrypts them coming out.
+
+    Doing that here, and not in each statement, means that none can forget to.
+    """
+
+    def __init__(self, db: Connection, keyring: Keyring) -> None:
+        self._db, self._keyring = db, keyring
+        self.now, self.lock, self.allow_pauses = db.now, db.lock, db.allow_pauses
+
+    def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
+        self._cursor = self._db.execute(sql, [self._stored(value) for value in parameters])
+        return self
+
+    @property
+    def rowcount(self) -> int:
+        return self._cursor.rowcount
+
+    def fetchall(self) -> list[Any]:
+        try:
+            return [tuple(map(self._plain, row)) for row in self._cursor.fetchall()]
+        except ConfigurationError:
+            raise
+        except (InvalidTag, ValueError):
+            raise StorageError(
+                "An encrypted row has been changed. Restore the database from a backup."
+            ) from None
+
+    def _stored(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return urlsafe_b64encode(self._keyring.hide(value)).decode()
+        return self._keyring.seal(value) if isinstance(value, bytes) else value
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._keyring.reveal(urlsafe_b64decode(value))
+        if isinstance(value, bytes):
+            return self._keyring.unseal(value, lambda: self._keyring.reload(self._db))
+        return value

@@ -1,0 +1,162 @@
+"""Real PostgreSQL and a real S3 server on loopback. `.ci/services` installs both."""
+
+import atexit
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+
+PASSWORD = "correct-horse-9"
+_TOOLS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "multimodal-kit-tests")
+
+
+class NotInstalled(Exception):
+    pass
+
+
+def program(name, *folders):
+    found = shutil.which(name) or shutil.which(name, path=os.pathsep.join(map(str, folders)))
+    if not found:
+        raise NotInstalled(f"needs {name}: run .ci/services")
+    return found
+
+
+def free_ports(count):
+    """Below the range that clients draw from. SeaweedFS also takes each one plus 10,000."""
+    while True:
+        ports = random.SystemRandom().sample(range(11_000, 21_000), count)
+        with suppress(OSError), ExitStack() as stack:
+            for port in [*ports, *(port + 10_000 for port in ports)]:
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return ports
+
+
+class Server:
+    process = None
+    user = None
+    stop_signal = signal.SIGTERM
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="test-server-"))
+        atexit.register(self.remove)
+
+    def start(self):
+        log = self.folder / "log"
+        with log.open("ab") as file:
+            self.process = subprocess.Popen(
+                self.command, stdout=file, stderr=file, cwd=self.folder, user=self.user
+            )
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                return self.probe()
+            except Exception as error:
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(log.read_text()[-2000:]) from error
+                time.sleep(0.1)
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(self.stop_signal)
+            self.process.wait()
+
+    def remove(self):
+        self.stop()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Postgres(Server):
+    stop_signal = signal.SIGQUIT  # as in a crash: the next start recovers from the log
+
+    def __init__(self, fsync=False):
+        initdb = program("initdb", *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))
+        super().__init__()
+        (self.port,) = free_ports(1)
+        (self.folder / "password").write_text(PASSWORD)
+        if os.geteuid() == 0:  # it refuses to run as root
+            self.user = "nobody"
+            shutil.chown(self.folder, self.user)
+        options = ["-U", "test", "-A", "password", "--pwfile=password", "-E", "UTF8", "--no-sync"]
+        subprocess.run(
+            [initdb, "-D", "data", "--no-locale", *options],
+            check=True,
+            capture_output=True,
+            cwd=self.folder,
+            user=self.user,
+        )
+        settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", f"fsync={fsync}"]
+        self.command = [Path(initdb).resolve().with_name("postgres"), "-D", "data"]
+        self.command += [f"--{setting}" for setting in [f"port={self.port}", *settings]]
+        self.start()
+
+    def url(self, name="postgres"):
+        return f"postgresql://test:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def execute(self, sql):
+        import psycopg
+
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(sql)
+
+    def probe(self):
+        self.execute("SELECT 1")
+
+    def new_database(self):
+        name = f"store_{os.urandom(6).hex()}"
+        self.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+class S3(Server):
+    def __init__(self):
+        weed = program("weed", _TOOLS / "seaweedfs" / "bin")
+        super().__init__()
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+        os.environ["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # more hold up writes for 15 s
+        master, volume, filer, port = free_ports(4)
+        identity = {
+            "name": "test",
+            "credentials": [{"accessKey": "test", "secretKey": PASSWORD}],
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        flags = (
+            f"-dir={self.folder} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false"
+            f" -master.port={master} -volume.port={volume} -filer.port={filer} -s3 -s3.port={port}"
+            " -s3.port.iceberg=0 -s3.config=s3.json -master.volumeSizeLimitMB=512 -volume.max=32"
+            " -volume.preStopSeconds=0"
+        )
+        self.command, self.stop_signal = [weed, "server", *flags.split()], signal.SIGKILL
+        self.port = port
+        self.options = {
+            "key": "test",
+            "secret": PASSWORD,
+            "endpoint_url": f"http://127.0.0.1:{port}",
+        }
+        self.start()
+
+    @property
+    def files(self):
+        import s3fs
+
+        return s3fs.S3FileSystem(**self.options, use_listings_cache=False)
+
+    def probe(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+        self.files.makedirs("media", exist_ok=True)
+        self.files.pipe("media/ready", b"yes" * 10_000)
+
+    def new_url(self):
+        return f"s3://media/{os.urandom(6).hex()}"
+
+
+postgres, s3 = cache(Postgres), cache(S3)
+"""One of each for the whole run, started on first use."""

@@ -1,0 +1,168 @@
+import asyncio
+import hashlib
+import random
+import stat
+from pathlib import Path
+
+import pytest
+
+from multimodal_kit import (
+    Agent,
+    AssetNotFoundError,
+    AssetRegistry,
+    ConfigurationError,
+    Media,
+    Message,
+    StorageError,
+    Store,
+)
+from multimodal_kit.assets import Derived
+from multimodal_kit.storage.spaces import owner_id
+from multimodal_kit.testing import ScriptedModel
+from tests.pictures import picture
+from tests.storage.backends import KEY, on
+
+ENCRYPTED = on("encrypted folder", "encrypted servers")
+NEW_KEY = bytes(range(1, 33))
+FILE = b"\0PLAIN-BYTES" * 100
+
+
+async def fill(store, user):
+    """Store some of everything, and return the strings that give it away."""
+
+    async def transcript():
+        return Derived(text=f"{user}-transcript")
+
+    session = store.session(f"{user}-chat", user=user)
+    media = Media(picture(), filename=f"{user}-scan.png", key=f"{user}-key", metadata={"a": user})
+    agent = Agent(ScriptedModel(f"{user}-answer", id=f"scripted:{user}"))
+    await agent.run(f"{user}-question", media, session=session, request_id=f"{user}-request")
+    asset = await store.library(user).add(FILE + user.encode())
+    await asset.derive(f"{user}-reading", transcript)
+    return [user.encode(), owner_id(user).encode(), asset.digest.encode()]
+
+
+@on("folder", "servers")
+async def test_a_raw_search_finds_nothing_of_a_deleted_user(backend, store):
+    secrets = await fill(store, "zelda")
+    await fill(store, "bob")
+    assert all(secret in backend.raw() for secret in secrets)
+    await backend.open().delete_user("zelda")
+    raw = backend.raw()
+    assert [secret for secret in secrets if secret in raw] == []
+    assert b"bob-question" in raw
+    assert await store.maintenance.check() == []
+
+
+@on("folder")
+async def test_nothing_stays_in_pages_that_were_split_and_merged(backend, store):
+    chance = random.Random(3)
+    for number in range(700):
+        user = chance.choice(["zelda", "bob", "carol"])
+        session = store.session(f"{user}{chance.randrange(150)}", user=user)
+        await session.append(Message.user(f"{user} " * chance.randrange(1, 120)))
+        if number % 9 == 0:
+            await session.delete()
+    await store.delete_user("zelda")
+    assert b"zelda" not in backend.raw()
+
+
+@on("folder", "encrypted servers")
+async def test_deleting_a_user_takes_what_a_killed_writer_left(backend, store, session):
+    await session.assets.add(FILE)
+    (path,) = backend.blobs()
+    backend.files.pipe_file(path[:-4] + "0000", FILE)
+    await store.delete_user("alice")
+    assert backend.blobs() == []
+
+
+async def test_another_process_stops_serving_what_was_deleted(backend, session):
+    model = ScriptedModel("Seen.", repeat=True)
+    await Agent(model).run("Look", picture(), session=session)
+    held = await session.assets.get("user_upload_001")
+    (rendition,) = model.requests[0].sightings[0].renditions
+    theirs = backend.open().session("chat", user="alice")
+    await theirs.assets.delete(held.key)
+    for reading in held.read(), held.derived(rendition), held.signed_url():
+        with pytest.raises(AssetNotFoundError):
+            await reading
+    await Agent(model).run("Again", session=session)
+    assert (model.requests[1].media, backend.blobs()) == ({}, [])
+    await theirs.delete()
+    assert await session.messages() == []
+
+
+@on("folder")
+async def test_files_are_their_owners_only(backend, store):
+    await fill(store, "alice")
+    root = Path(backend.arguments["url"])
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in [root, *root.rglob("*")]}
+    assert modes == {0o600, 0o700}
+
+
+@ENCRYPTED
+async def test_an_encrypted_store_shows_no_text_name_digest_or_media(backend, store):
+    secrets = [*await fill(store, "zelda"), b"PLAIN-BYTES", b"\x89PNG", b"image/png", KEY]
+    secrets.append(hashlib.sha256(picture()).digest()[:16])
+    raw = backend.raw()
+    assert [secret for secret in secrets if secret in raw] == []
+    session = backend.open().session("zelda-chat", user="zelda")
+    assert (await session.messages())[0].text == "zelda-question"
+    assert await (await session.assets.get("zelda-key")).read() == picture()
+
+
+@ENCRYPTED
+async def test_a_wrong_or_missing_key_is_refused_before_anything_is_written(backend, session):
+    await session.append(Message.user("hi"))
+    with pytest.raises(ConfigurationError, match="not this store's"):
+        await backend.open(encryption_key=NEW_KEY).library("alice").add(FILE)
+    with pytest.raises(ConfigurationError, match="is encrypted"):
+        await backend.open(encryption_key=None).library("alice").add(FILE)
+    assert backend.blobs() == []
+
+
+@on("folder")
+async def test_a_key_for_a_plain_store_is_refused(backend, store, session):
+    await session.append(Message.user("hi"))
+    with pytest.raises(ConfigurationError, match="copy_to"):
+        await backend.open(encryption_key=KEY).traces.list()
+    with pytest.raises(ConfigurationError, match="copy_to"):
+        await store.maintenance.rotate_key(KEY)
+
+
+@pytest.mark.parametrize("key", [b"", b"short", "a password of thirty-two letters", [], 7])
+def test_a_malformed_key_is_refused(key):
+    with pytest.raises(ConfigurationError, match="32 random bytes"):
+        Store(encryption_key=key)
+
+
+@ENCRYPTED
+async def test_a_changed_row_is_an_error(backend, store, session):
+    await session.append(Message.user("hi"))
+    backend.sql("UPDATE entries SET data = substr(data, 1, length(data) - 1)")
+    with pytest.raises(StorageError, match="changed"):
+        await backend.open().session("chat", user="alice").messages()
+    assert "history" in (await store.maintenance.check())[0].cause
+
+
+@ENCRYPTED
+async def test_a_key_is_rotated_while_a_worker_with_both_runs(backend, store, session):
+    await session.append(Message.user("old", await session.assets.add(FILE)))
+    worker = backend.open(encryption_key=[NEW_KEY, KEY]).session("chat", user="alice")
+    stale = backend.open().session("chat", user="alice")
+    await asyncio.gather(worker.messages(), stale.messages())
+    await store.maintenance.rotate_key(NEW_KEY)
+    await session.append(Message.user("new", await session.assets.add(FILE * 2)))
+    await worker.append(Message.user("newer"))
+    for outdated in stale, backend.open().session("chat", user="alice"):
+        with pytest.raises(ConfigurationError, match="rotated"):
+            await outdated.messages()
+    fresh = backend.open(encryption_key=NEW_KEY).session("chat", user="alice")
+    assert [message.text for message in await fresh.messages()] == ["old", "new", "newer"]
+    assert [await asset.read() for asset in await fresh.assets.list()] == [FILE, FILE * 2]
+
+
+async def test_a_registry_alone_can_be_encrypted(tmp_path):
+    async with AssetRegistry(tmp_path, encryption_key=KEY) as assets:
+        assert await (await assets.add(FILE)).read() == FILE
+    assert not any(b"PLAIN" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
