@@ -81,6 +81,8 @@ async def test_a_damaged_file_is_a_media_error(ocr, transcriber):
         await ocr.read(Attachment(sample("receipt.jpg").data[:3000], "image/jpeg"))
     with pytest.raises(MediaError):
         await transcriber.transcribe(Attachment(b"not audio" * 50, "audio/wav"))
+    with pytest.raises(MediaError, match="no sound"):
+        await transcriber.transcribe(sample("logo.png"))
 
 
 @pytest.mark.parametrize(("name", "word"), [("voice_note.ogg", "thursday"), ("video.mp4", "canoe")])

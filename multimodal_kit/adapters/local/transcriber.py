@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -71,25 +72,38 @@ def _language_code(language: str, known: list[str]) -> str:
 
 
 def _pieces(audio: Attachment) -> Iterator[bytes]:
-    import av
+    """PCM in pieces that fit Whisper's window, each ending at its last third's quietest moment."""
     import numpy as np
 
+    start, end, moment = _WINDOW * _RATE * 2 // 3, _WINDOW * _RATE, _RATE // 10  # in samples
     held = bytearray()
-    try:
-        with av.open(io.BytesIO(audio.data), mode="r") as container:
-            resampler = av.AudioResampler("s16", "mono", _RATE)
-            for frame in container.decode(audio=0):
-                for out in resampler.resample(frame):
-                    held += out.to_ndarray().tobytes()
-                if len(held) >= _WINDOW * _RATE * 2:
-                    tail = np.frombuffer(bytes(held), "<i2")[20 * _RATE : _WINDOW * _RATE]
-                    quiet = int(np.abs(tail.reshape(-1, 1600) / 2).sum(1).argmin())
-                    cut = 2 * (20 * _RATE + quiet * 1600 + 800)
-                    yield bytes(held[:cut])
-                    del held[:cut]
-    except av.FFmpegError as error:
-        raise MediaError(f"The recording cannot be decoded: {error.strerror}.") from error
+    for pcm in _decode(audio):
+        held += pcm
+        while len(held) > 2 * end:
+            tail = np.frombuffer(held[2 * start : 2 * end], "<i2").astype(np.float32)
+            quietest = int(np.abs(tail).reshape(-1, moment).sum(axis=1).argmin())
+            cut = 2 * (start + quietest * moment + moment // 2)
+            yield bytes(held[:cut])
+            del held[:cut]
     yield bytes(held)
+
+
+def _decode(audio: Attachment) -> Iterator[bytes]:
+    import av
+
+    name = audio.filename or "The recording"
+    resampler = av.AudioResampler("s16", "mono", _RATE)
+    try:
+        # No protocols, so that a playlist cannot make FFmpeg open other files or addresses.
+        options = {"protocol_whitelist": "none"}
+        with av.open(io.BytesIO(audio.data), "r", options=options) as container:
+            if not container.streams.audio:
+                raise MediaError(f"{name} has no sound to transcribe.")
+            for frame in chain(container.decode(audio=0), [None]):
+                for block in resampler.resample(frame):
+                    yield block.to_ndarray().tobytes()
+    except av.FFmpegError as error:
+        raise MediaError(f"{name} is damaged, or is not audio: {error.strerror}.") from error
 
 
 def _hear(
