@@ -10,6 +10,7 @@ import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import httpx
 import pytest
 
@@ -128,6 +129,14 @@ async def test_cancelling_closes_the_connection(server, connect, streamed):
         await task
     assert await hangs_up(server)
     assert len(server.seen) == 1
+
+
+async def test_an_anyio_cancel_scope_closes_the_connection(server, connect):
+    server.steps += [then_silence(WORD)]
+    with anyio.CancelScope() as scope:  # as a web framework cancels, again at every await
+        async for _ in connect().stream(ASK):
+            scope.cancel()
+    assert await hangs_up(server)
 
 
 async def test_a_cancel_at_any_step_leaves_the_adapter_usable(server, connect):

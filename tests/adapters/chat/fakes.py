@@ -76,7 +76,11 @@ class Fake:
         if re.search(r'"tool_choice":("required"|{"type":"any")|"mode":"ANY"', text):
             calls = [("weather", {"city": "Oslo"})]
         calls = [(f"call_{next(_numbers)}", *call) for call in calls]
-        words = '{"city": "Lima"}' if re.search("json_schema|JsonSchema", text) else "Hello there."
+        words = (
+            '{"city": "Lima"}'
+            if re.search("json_schema|responseJsonSchema", text)
+            else "Hello there."
+        )
         if "JSON Schema:" in text:
             words = '```json\n{"city": "Lima"}\n```'
         cut = bool(re.search(r'okens":16\b', text))
@@ -203,6 +207,9 @@ class Messages(Fake):
         assert bound == ("binding" in self.requests[-1].headers.get("anthropic-beta", ""))
         streamed = "Streaming" if body.get("stream") else "NonStreaming"
         typed = {name: value for name, value in body.items() if name != "temperature"}
+        if "tools" in body:  # any dict is allowed, but pydantic picks a narrower type and cuts it
+            assert all(tool["input_schema"]["type"] == "object" for tool in body["tools"])
+            typed["tools"] = [{**t, "input_schema": {"type": "object"}} for t in body["tools"]]
         check_type(getattr(beta if bound else plain, f"MessageCreateParams{streamed}"), typed)
         assert json.dumps(body).count('"cache_control"') <= 4
         roles = [message["role"] for message in body["messages"]]
