@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -18,9 +19,9 @@ async def chat():
     async def complete(request):
         text = await request.text()
         counts = f"{text.count('data:image/')} images, {len((await request.json())['messages'])} messages"
-        event = (
-            '{"choices": [{"delta": {"content": "\\u001b%s"}, "finish_reason": "stop"}]}' % counts
-        )  # noqa: UP031
+        event = json.dumps(
+            {"choices": [{"delta": {"content": f"\x1b{counts}"}, "finish_reason": "stop"}]}
+        )
         return web.Response(
             text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream"
         )

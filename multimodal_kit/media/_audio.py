@@ -1,0 +1,128 @@
+"""Decode, convert and split sound, a video's too, in bounded memory."""
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from io import BytesIO
+from math import inf
+from typing import Any, BinaryIO
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.errors import MediaError
+from multimodal_kit.media._checks import decoding
+from multimodal_kit.media._recordings import Span, opened, start_of
+from multimodal_kit.messages import Attachment
+
+with needs_extra("av", "Reading audio or video"):
+    import av
+    import numpy as np
+
+AUDIO_ENCODINGS = {
+    "audio/mpeg": ("mp3", "libmp3lame", 48_000),
+    "audio/ogg": ("ogg", "libopus", 32_000),
+    "audio/flac": ("flac", "flac", 0),
+    "audio/wav": ("wav", "pcm_s16le", 0),
+}
+"""What `encode_audio` writes, by type: the container, codec and bits a second."""
+_SEARCH_RATE, _QUIET_SECONDS, _SEARCH_SECONDS = 8000, 0.25, 30
+
+
+class Resampler:
+    """Changes the rate of a stream of mono, 16-bit PCM. A chunk may end inside a sample."""
+
+    def __init__(self, from_rate: int, to_rate: int) -> None:
+        self._rate, self._spare = from_rate, b""
+        self._filter = av.AudioResampler("s16", "mono", to_rate) if from_rate != to_rate else None
+
+    def feed(self, pcm: bytes) -> bytes:
+        pcm = self._spare + pcm
+        whole = len(pcm) // 2 * 2
+        pcm, self._spare = pcm[:whole], pcm[whole:]
+        if self._filter is None or not pcm:
+            return pcm
+        return _pcm(self._filter.resample(_frame(pcm, self._rate)))
+
+    def flush(self) -> bytes:
+        """The last samples, which end the stream."""
+        return _pcm(self._filter.resample(None)) if self._filter else b""
+
+
+def decode_audio(
+    file: BinaryIO, *, sample_rate: int, seconds: Span | None = None
+) -> Iterator[bytes]:
+    """Chunks of mono, 16-bit little-endian PCM."""
+    start, end = seconds or (0, inf)
+    position = None  # in samples
+    for time, pcm in _decoded(file, sample_rate, start):
+        position = round(time * sample_rate) * bool(start) if position is None else position
+        first = max(round(start * sample_rate) - position, 0)
+        last = min(end * sample_rate - position, len(pcm) // 2)
+        if last <= 0 < len(pcm):
+            return
+        if first < last:
+            yield pcm[2 * first : 2 * round(last)]
+        position += len(pcm) // 2
+
+
+def encode_audio(
+    file: BinaryIO, mime_type: str, *, sample_rate: int = 16_000, seconds: Span | None = None
+) -> Attachment:
+    """The sound in mono, with no tags, as one of `AUDIO_ENCODINGS`."""
+    format, codec, bit_rate = AUDIO_ENCODINGS[mime_type]
+    out, samples = BytesIO(), 0
+    with decoding("recording"), av.open(out, "w", format) as container:
+        stream: Any = container.add_stream(codec, rate=sample_rate, layout="mono")
+        stream.bit_rate = bit_rate
+        for pcm in decode_audio(file, sample_rate=sample_rate, seconds=seconds):
+            frame = _frame(pcm, sample_rate)
+            frame.pts, frame.time_base = samples, Fraction(1, sample_rate)
+            samples += frame.samples
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return Attachment(out.getvalue(), mime_type, f"audio.{format}", duration=samples / sample_rate)
+
+
+def split_audio(file: BinaryIO, *, duration: float, max_seconds: float) -> list[Span]:
+    """Stretches of at most `max_seconds` that cover the sound, each cut at a quiet moment."""
+    cuts = [0.0]
+    while duration - cuts[-1] > max_seconds:
+        latest = cuts[-1] + max_seconds
+        cuts.append(_quietest(file, (latest - min(max_seconds / 3, _SEARCH_SECONDS), latest)))
+    return list(zip(cuts, [*cuts[1:], duration], strict=True))
+
+
+def _quietest(file: BinaryIO, seconds: Span) -> float:
+    pcm = b"".join(decode_audio(file, sample_rate=_SEARCH_RATE, seconds=seconds))
+    loudness = np.abs(np.frombuffer(pcm, "<i2").astype(np.int64)).cumsum()
+    width = int(_SEARCH_RATE * _QUIET_SECONDS)
+    if len(loudness) <= width:
+        return seconds[1]
+    return (
+        seconds[0]
+        + (int((loudness[width:] - loudness[:-width]).argmin()) + width / 2) / _SEARCH_RATE
+    )
+
+
+def _decoded(file: BinaryIO, sample_rate: int, start: float) -> Iterator[tuple[float, bytes]]:
+    """Each frame's time and samples, from shortly before `start`."""
+    with opened(file) as container:
+        if not container.streams.audio:
+            raise MediaError("The file has no sound.")
+        origin, time = start_of(container), 0.0
+        if start > 1:
+            container.seek(int((origin + start - 1) * av.time_base))
+        resampler = av.AudioResampler("s16", "mono", sample_rate)
+        for frame in container.decode(container.streams.audio[0]):
+            time = (frame.time or origin) - origin
+            yield time, _pcm(resampler.resample(frame))
+        yield time, _pcm(resampler.resample(None))
+
+
+def _frame(pcm: bytes, sample_rate: int) -> Any:
+    frame = av.AudioFrame("s16", "mono", len(pcm) // 2)
+    frame.planes[0].update(pcm)
+    frame.sample_rate = sample_rate
+    return frame
+
+
+def _pcm(frames: Iterable[Any]) -> bytes:
+    return b"".join([bytes(frame.planes[0])[: 2 * frame.samples] for frame in frames])

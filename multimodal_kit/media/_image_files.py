@@ -1,0 +1,129 @@
+"""Open and measure image files, without decoding more than is needed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from io import BytesIO
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.errors import MediaError, MediaLimitError
+from multimodal_kit.limits import Limits
+from multimodal_kit.media._checks import check_limit, check_page, decoding
+from multimodal_kit.media._types import HEAD_BYTES, SVG, signature_type
+from multimodal_kit.messages import Measures
+
+_PLUGINS = {
+    f"image/{name.lower()}": name for name in ("Jpeg", "Png", "WebP", "Gif", "Bmp", "Tiff", "Avif")
+}
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_JPEG_END = b"\xff\xd9"
+
+
+@contextmanager
+def opened(data: bytes, page: int = 1) -> Iterator[Image.Image]:
+    """An image whose pixels are not yet decoded. Failures inside the block are `MediaError`s."""
+    with decoding("image"):
+        try:
+            image = _open(data)
+            if page != 1:
+                check_page(page, frame_count(image))
+                image.seek(page - 1)
+            yield image
+        except Image.DecompressionBombError as error:
+            raise MediaLimitError(
+                "The image has more pixels than Pillow decodes in this format. "
+                "Use a smaller file, or raise PIL.Image.MAX_IMAGE_PIXELS."
+            ) from error
+
+
+def _open(data: bytes) -> Image.Image:
+    # `Image.open` would apply Pillow's process-wide pixel limit in place of ours, and would need
+    # the HEIC plugin registered for the whole application.
+    mime_type = signature_type(data[:HEAD_BYTES])
+    reader: Any
+    if mime_type == SVG:
+        from multimodal_kit.media._svg import rasterise
+
+        return _open(rasterise(data))
+    if mime_type == "image/heic":
+        with needs_extra("heic", "Reading a HEIC image"):
+            from pillow_heif import HeifImageFile as reader
+    elif name := _PLUGINS.get(mime_type or ""):
+        reader = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
+    else:
+        raise MediaError(
+            "The file is not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC or SVG image. "
+            "Convert it to one of these."
+        )
+    image: Image.Image = reader(BytesIO(data))
+    return image
+
+
+def frame_count(image: Image.Image) -> int:
+    """Pages or animation frames. The other pictures in a HEIC are bursts and depth maps."""
+    return 1 if image.format == "HEIF" else getattr(image, "n_frames", 1)
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF turn, from 1 to 8, that is still to be made. Ask before the pixels are loaded."""
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # PNG's own method decodes the image to look for late EXIF, which browsers ignore.
+        turn = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # viewers show a picture whose EXIF is broken
+        return 1
+    return int(turn) if turn and turn in range(1, 9) else 1
+
+
+def upright_size(size: tuple[int, int], turn: int) -> tuple[int, int]:
+    return (size[1], size[0]) if turn > 4 else size
+
+
+def measure_image(data: bytes, mime_type: str, limits: Limits) -> Measures:
+    with opened(data) as image:
+        check_limit(image.width * image.height, "pixels", limits, "max_pixels")
+        pixels_start = image.fp.tell() if image.format == "JPEG" else 0  # type: ignore[attr-defined]
+        width, height = upright_size(image.size, orientation(image))
+        count = frame_count(image)
+        if image.format == "JPEG":
+            _check_jpeg(data, pixels_start)
+        elif image.format == "PNG":
+            image.verify()  # every chunk has a checksum
+        elif image.format == "TIFF":
+            _check_tiff(image, len(data), limits)
+        else:
+            if (image.format == "GIF" and not data.endswith(b"\0;")) or image.format == "AVIF":
+                image.seek(count - 1)
+            image.load()
+    several = {"pages" if mime_type == "image/tiff" else "frames": count} if count > 1 else {}
+    return Measures.model_validate(
+        {"kind": "image", "mime_type": mime_type, "width": width, "height": height, **several}
+    )
+
+
+def _check_jpeg(data: bytes, pixels_start: int) -> None:
+    marker = _JPEG_MARKER.search(data, pixels_start)
+    if marker and marker[0] == _JPEG_END:
+        # One unbroken scan cannot fail to decode, so only the tables before it need a trial.
+        data = data[:pixels_start] + _JPEG_END
+    trial = _open(data)
+    trial.draft("L", (1, 1))
+    trial.load()
+
+
+def _check_tiff(image: Any, size: int, limits: Limits) -> None:
+    check_limit(image.n_frames, "pages", limits, "max_pages")
+    image.load()
+    tags = ExifTags.Base
+    for index in range(1, image.n_frames):
+        image.seek(index)
+        check_limit(image.width * image.height, "pixels", limits, "max_pixels")
+        starts = image.tag_v2.get(tags.StripOffsets) or image.tag_v2[tags.TileOffsets]
+        counts = image.tag_v2.get(tags.StripByteCounts) or image.tag_v2[tags.TileByteCounts]
+        if starts[-1] + counts[-1] > size:
+            raise EOFError(f"page {index + 1} is incomplete")

@@ -1,0 +1,196 @@
+"""Images for tools, and renditions for models."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from math import ceil, sqrt
+from typing import Any
+
+from PIL import Image, ImageChops, ImageOps
+
+from multimodal_kit.errors import MediaError, MediaLimitError, UnsupportedMediaError
+from multimodal_kit.media._checks import decoding
+from multimodal_kit.media._colour import eight_bit, flatten, to_srgb
+from multimodal_kit.media._cut import Cut
+from multimodal_kit.media._image_files import opened, orientation, upright_size
+from multimodal_kit.messages import Attachment
+from multimodal_kit.messages.capabilities import Size, scaled
+
+_Box = tuple[float, float, float, float]
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    format: str
+    options: dict[str, Any]
+    max_side: int = 65_000
+
+    @property
+    def mime_type(self) -> str:
+        return f"image/{self.format.lower()}"
+
+
+_LOSSLESS = [
+    _Encoding("PNG", {"compress_level": 4}, max_side=2**31),
+    _Encoding("WEBP", {"lossless": True, "method": 1}, max_side=16_383),
+]
+_LOSSY = [
+    _Encoding("JPEG", {"quality": 85}),
+    _Encoding("JPEG", {"quality": 65}),
+    _Encoding("WEBP", {"quality": 80, "method": 2}, max_side=16_383),
+]
+
+
+def open_image(data: bytes, *, page: int = 1) -> Image.Image:
+    """Decode at full size: upright, in sRGB, as RGB or (with transparency) RGBA, no metadata."""
+    with opened(data, page) as source:
+        turn = orientation(source)
+        source.load()
+        image = _turned(to_srgb(eight_bit(source), source.info.get("icc_profile")), turn)
+        image = image.convert("RGBA" if image.mode == "RGBA" else "RGB")
+    image.info = {}
+    return image
+
+
+def encode_image(image: Image.Image) -> bytes:
+    """A lossless, upright file: PNG, or TIFF for the modes that PNG lacks (CMYK, LAB, I, F)."""
+    if not (image.width and image.height):
+        raise MediaError(f"The image is empty ({image.width}x{image.height} pixels).")
+    with decoding("image"):
+        image = ImageOps.exif_transpose(image)  # a copy, so the caller's image is left alone
+    image.info = {
+        key: value for key, value in image.info.items() if key in ("icc_profile", "transparency")
+    }
+    if image.mode in ("CMYK", "LAB", "I", "F"):
+        return _save(image, _Encoding("TIFF", {}))
+    if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):
+        image = eight_bit(image)
+    return _save(image, _Encoding("PNG", {"compress_level": 1}))
+
+
+def render_image(
+    data: bytes, cuts: Sequence[Cut], *, types: Collection[str], max_bytes: int, page: int = 1
+) -> list[Attachment]:
+    """One rendition for each cut: upright, opaque, in sRGB, without metadata and one of `types`.
+
+    Each has its cut's size unless `max_bytes`, measured as base64, forces a smaller one. `page`
+    picks a TIFF's page or an animation's frame.
+    """
+    if not cuts:
+        return []
+    with opened(data, page) as source:
+        turn, full = orientation(source), source.size
+        boxes = [_stored_box(cut, full, turn) for cut in cuts]
+        sizes = [upright_size(cut.size, turn) for cut in cuts]
+        shrink = _draft(source, boxes, sizes)
+        source.load()
+        profile, was_jpeg = source.info.get("icc_profile"), source.format == "JPEG"
+        image = flatten(eight_bit(source))
+    del source
+    renditions = []
+    for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):
+        box = (left * shrink[0], top * shrink[1], right * shrink[0], bottom * shrink[1])
+        lossless = not was_jpeg and is_graphic(image, box)
+        piece = _turned(to_srgb(_resized(image, size, box), profile), turn)
+        renditions.append(fit(piece, lossless=lossless, types=types, max_bytes=max_bytes))
+    return renditions
+
+
+def _turned(image: Image.Image, turn: int) -> Image.Image:
+    return image.transpose(_TURNS[turn]) if turn in _TURNS else image
+
+
+def _stored_box(cut: Cut, stored: Size, turn: int) -> _Box:
+    """A cut's region in the pixels as the file stores them, so that only the result is turned."""
+    width, height = upright_size(stored, turn)
+    left, top, right, bottom = cut.region or (0, 0, width, height)
+    left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+    if left >= right or top >= bottom or min(cut.size) < 1:
+        raise MediaError(f"{cut} holds nothing of the image, which is {width}x{height} pixels.")
+    if turn in (2, 3, 6, 7):
+        left, right = width - right, width - left
+    if turn in (3, 4, 7, 8):
+        top, bottom = height - bottom, height - top
+    return (top, left, bottom, right) if turn > 4 else (left, top, right, bottom)
+
+
+def _draft(source: Image.Image, boxes: list[_Box], sizes: list[Size]) -> tuple[float, float]:
+    """Have the decoder skip detail that no cut needs. Returns the scale across and down."""
+    width, height = source.size
+    needed = max(
+        max(size[0] / (box[2] - box[0]), size[1] / (box[3] - box[1]))
+        for box, size in zip(boxes, sizes, strict=True)
+    )
+    if needed >= 1:
+        return 1, 1
+    drafted = source.draft(None, (ceil(width * needed), ceil(height * needed)))
+    return (drafted[1][2] / width, drafted[1][3] / height) if drafted else (1, 1)
+
+
+def _resized(image: Image.Image, size: Size, box: _Box) -> Image.Image:
+    box = (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
+    if size == image.size and box == (0, 0, *size):
+        return image
+    # When shrinking, Hamming is as sharp as bicubic in two thirds of the time.
+    shrinking = size[0] < box[2] - box[0]
+    method = Image.Resampling.HAMMING if shrinking else Image.Resampling.BICUBIC
+    return image.resize(size, method, box, reducing_gap=3)
+
+
+def is_graphic(image: Image.Image, box: _Box | None = None) -> bool:
+    """Whether most pixels equal their neighbour, as in screenshots and never in photographs."""
+    left, top, right, bottom = box or (0, 0, *image.size)
+    box = (left, top, min(right, image.width), min(bottom, image.height))
+    rows = image.resize((ceil(right - left), 61), Image.Resampling.NEAREST, box)
+    steps = ImageChops.difference(rows, ImageChops.offset(rows, 1, 0))
+    unchanged = steps.point(lambda step: 255 * (step > 0)).convert("L").histogram()[0]
+    return unchanged > 0.6 * rows.width * rows.height or rows.getcolors(16) is not None
+
+
+def fit(
+    image: Image.Image, *, lossless: bool, types: Collection[str], max_bytes: int
+) -> Attachment:
+    """Encode an L or RGB image, giving up quality and then pixels until it is small enough."""
+    image.info = {}
+    size = image.size
+    while True:
+        smaller = _resized(image, size, (0, 0, *image.size))
+        lengths = []
+        for encoding in _encodings(lossless, types, size):
+            data = _save(smaller, encoding)
+            lengths.append(4 * ceil(len(data) / 3))
+            if lengths[-1] <= max_bytes:
+                return Attachment(data, encoding.mime_type, width=size[0], height=size[1])
+        if size == (1, 1):
+            raise MediaLimitError(f"No image fits in {max_bytes} bytes. Raise max_image_bytes.")
+        size = scaled(size, 0.9 * sqrt(max(max_bytes, 0) / min(lengths)))
+
+
+def _encodings(lossless: bool, types: Collection[str], size: Size) -> Iterator[_Encoding]:
+    """What to try, best first: one format that suits the picture, then one that is smaller."""
+    exact, lossy = (
+        [each for each in group if each.mime_type in types and max(size) <= each.max_side]
+        for group in (_LOSSLESS, _LOSSY)
+    )
+    if not exact and not lossy:
+        raise UnsupportedMediaError(
+            f"An image can be sent as JPEG, PNG or WebP, but only {sorted(types)} are taken."
+        )
+    if lossless or not lossy:
+        yield from exact[:1]
+    yield from lossy[:2]
+
+
+def _save(image: Image.Image, encoding: _Encoding) -> bytes:
+    out = BytesIO()
+    image.save(out, encoding.format, **encoding.options)
+    return out.getvalue()

@@ -1,0 +1,84 @@
+"""The check that every file passes on its way in."""
+
+import os
+from typing import BinaryIO
+
+from multimodal_kit.errors import MediaError
+from multimodal_kit.limits import Limits
+from multimodal_kit.media import _types
+from multimodal_kit.media._checks import check_limit
+from multimodal_kit.messages import Measures
+
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of a new Office file that has a password
+
+
+def inspect(
+    file: BinaryIO,
+    *,
+    filename: str | None = None,
+    mime_type: str | None = None,
+    limits: Limits = Limits(),  # noqa: B008 (frozen)
+) -> Measures:
+    """Find what a seekable file is and measure it. Content beats `filename` and `mime_type`.
+
+    Raises `MediaError` if it is empty, cut off, damaged or locked, and `MediaLimitError` if it is
+    past one of `limits`. A type that the library cannot read has the kind `"file"`. The file is
+    left open, at its start.
+    """
+    size = file.seek(0, os.SEEK_END)
+    if not size:
+        raise MediaError("The file is empty (0 bytes). Save or download it again.")
+    check_limit(size, "bytes", limits, "max_bytes")
+    try:
+        found = _measure(
+            file, size, _identify(file, _types.claimed_type(filename, mime_type)), limits
+        )
+    finally:
+        file.seek(0)
+    check_limit(found.duration or 0, "seconds", limits, "max_duration")
+    return found
+
+
+def _identify(file: BinaryIO, claimed: str) -> str:
+    if (found := _types.content_type(file)) in _types.READABLE:
+        return found
+    head = file.read(_types.HEAD_BYTES)
+    file.seek(0)
+    if claimed in _types.OFFICE and head.startswith(_OLD_OFFICE):
+        raise MediaError(
+            "The Office file is locked with a password, or is an old format under a new name. "
+            "Save a copy with no password, as DOCX, XLSX or PPTX."
+        )
+    if found or claimed in _types.RECORDINGS:  # some recordings start with no signature
+        return found or claimed
+    if claimed in _types.READABLE:
+        raise MediaError(
+            f"The file is called {claimed}, but its content is not. It may be damaged, or an "
+            "error page. Save or download it again."
+        )
+    if _types.is_text(head):
+        return claimed if claimed in _types.TEXTS.values() else "text/plain"
+    return _types.UNKNOWN if _types.is_text_type(claimed) else claimed
+
+
+def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measures:
+    if mime_type in _types.RECORDINGS:
+        from multimodal_kit.media._wav import measure_wav
+
+        if mime_type == "audio/wav" and (found := measure_wav(file, size)):
+            return found
+        from multimodal_kit.media._recordings import measure_recording
+
+        return measure_recording(file, mime_type, limits)
+    if mime_type not in _types.READABLE and not _types.is_text_type(mime_type):
+        return Measures(kind="file", mime_type=mime_type)
+    check_limit(size, "bytes", limits, "max_decoded_bytes")
+    if mime_type.startswith("image/"):
+        from multimodal_kit.media._image_files import measure_image
+
+        return measure_image(file.read(), mime_type, limits)
+    from multimodal_kit.media._documents import count_pages
+
+    return Measures(
+        kind="document", mime_type=mime_type, pages=count_pages(file, mime_type, limits)
+    )

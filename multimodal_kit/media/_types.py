@@ -1,0 +1,142 @@
+"""Which type a file is: by its content first, then by what it is called."""
+
+import re
+import zipfile
+from pathlib import PurePath
+from typing import BinaryIO
+
+import filetype
+
+from multimodal_kit.media._checks import decoding
+
+PDF = "application/pdf"
+SVG = "image/svg+xml"
+UNKNOWN = "application/octet-stream"
+DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
+XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+PPTX = "application/vnd.openxmlformats-officedocument.presentationml.presentation"
+OFFICE = {DOCX: "word/document", XLSX: "xl/workbook", PPTX: "ppt/presentation"}
+IMAGES = {f"image/{name}" for name in ("jpeg", "png", "webp", "gif", "bmp", "tiff", "avif", "heic")}
+RECORDINGS = {
+    *(f"audio/{name}" for name in ("wav", "mpeg", "mp4", "ogg", "flac", "aac", "aiff", "amr")),
+    *(f"video/{name}" for name in ("mp4", "quicktime", "webm", "mpeg", "3gpp", "ogg")),
+    *("audio/webm", "audio/x-matroska", "video/x-matroska", "video/x-msvideo"),
+}
+TEXTS = {
+    ".txt": "text/plain",
+    ".md": "text/markdown",
+    ".markdown": "text/markdown",
+    ".csv": "text/csv",
+    ".tsv": "text/tab-separated-values",
+    ".json": "application/json",
+    ".html": "text/html",
+    ".htm": "text/html",
+    ".xml": "text/xml",
+}
+READABLE = {*IMAGES, *RECORDINGS, *OFFICE, SVG, PDF}
+_SPELLINGS = {
+    "image/jpeg": "image/jpg image/pjpeg .jpeg",
+    "image/png": "image/apng image/x-png",
+    "image/bmp": "image/x-bmp image/x-ms-bmp",
+    "image/tiff": ".tiff",
+    "image/heic": "image/heif .heif",
+    "audio/wav": "audio/x-wav audio/wave audio/vnd.wave",
+    "audio/mpeg": "audio/mp3 audio/x-mp3",
+    "audio/mp4": "audio/m4a audio/x-m4a",
+    "audio/ogg": "audio/opus application/ogg .opus .oga",
+    "audio/flac": "audio/x-flac",
+    "audio/aiff": "audio/x-aiff",
+    "video/mp4": "video/x-m4v",
+    "text/markdown": "text/x-markdown",
+    "text/csv": "application/csv",
+    "text/xml": "application/xml",
+    PDF: "application/x-pdf",
+    SVG: ".svg",
+}
+_ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_SVG_START = re.compile(
+    rb"(?:\xef\xbb\xbf|\s|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*(?:\[.*?\]\s*)?>)*+<(?:\w+:)?svg[\s>]",
+    re.DOTALL,
+)
+_HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
+_WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff")  # UTF-16, which also looks like an MP3 frame
+HEAD_BYTES = 8192
+
+
+def canonical_type(mime_type: str) -> str:
+    """The one name of a media type, without parameters: `audio/x-wav` is `audio/wav`."""
+    name = mime_type.partition(";")[0].strip().lower()
+    return _ALIASES.get(name, name)
+
+
+def claimed_type(filename: str | None, mime_type: str | None) -> str:
+    """What the name or else the sender says. The system's own table differs between machines."""
+    suffix = PurePath(filename or "").suffix.lower()
+    if named := TEXTS.get(suffix) or _ALIASES.get(suffix):
+        return named
+    if known := filetype.get_type(ext=suffix[1:]):
+        return canonical_type(known.mime)
+    declared = canonical_type(mime_type or "")
+    return declared if re.fullmatch(r"[\w.+-]{1,60}/[\w.+-]{1,100}", declared, re.A) else UNKNOWN
+
+
+def is_binary(head: bytes) -> bool:
+    return _BINARY.search(head) is not None
+
+
+def is_text(head: bytes) -> bool:
+    return head.startswith(_WIDE_MARKS) or not is_binary(head)
+
+
+def is_text_type(mime_type: str) -> bool:
+    return mime_type.startswith("text/") or mime_type == "application/json"
+
+
+def signature_type(head: bytes) -> str | None:
+    """The type that a file's first bytes announce, if any."""
+    if re.match(rb"(?:\xef\xbb\xbf)?\s*%PDF-", head):
+        return PDF
+    if _SVG_START.match(head):
+        return SVG
+    if is_text(head):  # a table that starts with "BMI" is no bitmap
+        return None
+    if head[4:8] == b"ftyp":
+        return _box_type(head)
+    if head[:4] in (b"II*\0", b"MM\0*", b"II+\0") and head[8:10] != b"CR":
+        return "image/tiff"
+    if head[:4] == b"\x1aE\xdf\xa3":
+        return "video/webm" if b"webm" in head[:64] else "video/x-matroska"
+    if head[:4] == b"RF64":
+        return "audio/wav"
+    if head[:4] == b"PK\3\4":
+        return "application/zip"
+    found = filetype.guess_mime(head)
+    return canonical_type(found) if found else None
+
+
+def content_type(file: BinaryIO) -> str | None:
+    """`signature_type`, looking inside archives too. Leaves the file at its start."""
+    file.seek(0)
+    found = signature_type(file.read(HEAD_BYTES))
+    if found == "application/zip":
+        with decoding("archive or Office file"), zipfile.ZipFile(file) as archive:
+            names = [name for name in archive.namelist() if name.endswith(".xml")]
+        for office, main_part in OFFICE.items():
+            if any(name.startswith(main_part) for name in names):
+                found = office
+    file.seek(0)
+    return found
+
+
+def _box_type(head: bytes) -> str | None:
+    """AVIF, HEIC, MP4 and MOV share a container, and differ in the brands that it lists."""
+    end = min(int.from_bytes(head[:4]), 256)
+    brands = {head[at : at + 4] for at in range(8, end, 4)}
+    if brands & {b"avif", b"avis"}:
+        return "image/avif"
+    if brands & _HEIF_BRANDS:
+        return "image/heic"
+    if b"crx " in brands:
+        return "image/x-canon-cr3"
+    return "video/quicktime" if head[8:12] == b"qt  " else "video/mp4"

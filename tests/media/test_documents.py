@@ -1,0 +1,125 @@
+import datetime
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
+
+import docx
+import openpyxl
+import pptx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from multimodal_kit import Limits, MediaError, MediaLimitError, media
+from tests.media import fixtures as make
+
+
+def pages(data, filename=None):
+    found = media.inspect(BytesIO(data), filename=filename)
+    read = media.document_pages(BytesIO(data), found.mime_type)
+    assert (found.kind, found.pages) == ("document", len(read))
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *(
+            ("name;price\nCafé crème;3,50 €\nMüller;2\n", e)
+            for e in ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+        ),
+        ("Total: £12.50\n", "cp1252"),
+        ("BMI,age\n22,40\n", "ascii"),
+        ("姓名,城市\n张三,北京\n", "gbk"),
+        ("Имя;Город\nИван;Москва\n", "cp1251"),
+        ("名前,都市\n山田,東京です\n", "cp932"),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(text, encoding):
+    assert pages(text.replace("\n", "\r\n").encode(encoding), "table.csv")[0].text == text
+
+
+@given(st.text("ab \né漢", min_size=1), st.integers(1, 900))
+def test_paging_loses_nothing(text, times):
+    read = pages((text * times).encode())
+    assert "".join(page.text for page in read) == text * times
+    assert max(len(page.text) for page in read) <= 3000
+
+
+def test_source_code_is_text_and_unknown_bytes_are_a_file():
+    assert pages(b"export const a = 1\n", "a.ts")[0].text == "export const a = 1\n"
+    assert media.inspect(BytesIO(bytes(range(256))), filename="a.txt").kind == "file"
+
+
+def test_a_pdfs_pages_are_text_or_scans():
+    data = make.pdf(["First page", make.screenshot(), ""])
+    assert [page[:3] for page in pages(data)] == [
+        ("First page", False, False),
+        ("", True, True),
+        ("", False, False),
+    ]
+    assert [page.text for page in pages(media.sub_pdf(BytesIO(data), [3, 1]))] == ["", "First page"]
+
+    def render(number):
+        return media.render_page(BytesIO(data), number, size=lambda size: (400, 600))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert {(page.width, page.height) for page in threads.map(render, [1, 2, 3] * 4)} == {
+            (400, 566)
+        }
+
+
+def test_office_files_keep_their_tables_slides_and_values():
+    word = docx.Document()
+    word.add_heading("Offer")
+    word.add_table(1, 2).rows[0].cells[1].text = "Größe"
+    assert "# Offer" in pages(make.office(word))[0].text
+    assert "Größe |" in pages(make.office(word))[0].text
+
+    deck = pptx.Presentation()
+    for title in "One", "Two":
+        deck.slides.add_slide(deck.slide_layouts[0]).shapes.title.text = title
+    assert ["Two" in page.text for page in pages(make.office(deck))] == [False, True]
+
+    book = openpyxl.Workbook()
+    book.active.append(["007", "NA", None, 0.1 + 0.2, datetime.date(2026, 1, 2), 0.25, 501])
+    book.active["F1"].number_format, book.active["G1"].number_format = "0%", "00000"
+    assert pages(make.office(book))[0].text == "## Sheet\n007,NA,,0.3,2026-01-02,25%,00501\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "filename", "cause"),
+    [
+        (make.pdf(["Secret"], password="key"), None, "password"),
+        (make.pdf(["Text"])[:500], None, "damaged"),
+        (b"<html>Not found</html>", "report.pdf", "error page"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600), "a.xlsx", "password"),
+        (make.office(docx.Document())[:9000], "a.docx", "damaged"),
+    ],
+    ids=["locked-pdf", "cut-pdf", "not-a-pdf", "locked-xlsx", "cut-docx"],
+)
+def test_a_locked_or_damaged_file_names_the_cause(data, filename, cause):
+    with pytest.raises(MediaError, match=cause):
+        media.inspect(BytesIO(data), filename=filename)
+
+
+def test_too_many_pages_or_unpacked_bytes_are_refused():
+    with pytest.raises(MediaLimitError, match="max_pages"):
+        media.inspect(BytesIO(make.pdf(["a"] * 3)), limits=Limits(max_pages=2))
+    packed = BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("word/document.xml", " " * 2_000_000)
+    with pytest.raises(MediaLimitError, match="unpacked"):
+        media.inspect(packed, limits=Limits(max_decoded_bytes=1_000_000))
+
+
+def test_whatever_has_a_picture_has_a_thumbnail():
+    video = make.recording("mp4", video="libx264", pictures=make.slides(["a"], 3))
+    for data, has_one in (
+        (make.svg('<rect width="9" height="9"/>'), True),
+        (make.pdf(["a"]), True),
+        (video, True),
+        (b"a", False),
+    ):
+        small = media.thumbnail(BytesIO(data), media.inspect(BytesIO(data)), max_side=100)
+        assert 98 <= max(small.width, small.height) <= 100 if has_one else small is None

@@ -1,0 +1,152 @@
+from io import BytesIO
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from multimodal_kit import Limits, MediaError, MediaLimitError, media
+from tests.media import fixtures as make
+from tests.pictures import opened
+
+SOUNDS = [
+    ("wav", "pcm_s16le", "audio/wav", {}),
+    ("wav", "pcm_f32le", "audio/wav", {}),
+    ("mp3", "libmp3lame", "audio/mpeg", {}),
+    ("mp3", "libmp3lame", "audio/mpeg", {"id3v2_version": "0", "write_xing": "0"}),
+    ("ipod", "aac", "audio/mp4", {}),
+    ("mp4", "aac", "audio/mp4", {"movflags": "frag_keyframe+empty_moov"}),
+    ("ogg", "libopus", "audio/ogg", {}),
+    ("flac", "flac", "audio/flac", {}),
+    ("webm", "libopus", "audio/webm", {"live": "1"}),  # a browser's, with no duration
+]
+
+
+def inspect(data, **options):
+    return media.inspect(BytesIO(data), **options)
+
+
+def loudness(data, seconds):
+    pcm = b"".join(media.decode_audio(BytesIO(data), sample_rate=8000, seconds=seconds))
+    assert len(pcm) / 16_000 == pytest.approx(seconds[1] - seconds[0], abs=0.01)
+    return np.abs(np.frombuffer(pcm, "<i2")).mean()
+
+
+def sample(data, **options):
+    options = {
+        "seconds": (0, inspect(data).duration),
+        "count": 8,
+        "size": lambda size: size,
+        **options,
+    }
+    return media.sample_frames(BytesIO(data), **options).frames
+
+
+@pytest.mark.parametrize(("format", "codec", "mime_type", "options"), SOUNDS)
+def test_sound_is_measured_and_decoded_from_any_moment(format, codec, mime_type, options):
+    data = make.recording(format, audio=codec, pcm=make.tone(6, quiet=[(3, 4)]), **options)
+    found = inspect(data)
+    assert (found.kind, found.mime_type, found.duration) == (
+        "audio",
+        mime_type,
+        pytest.approx(6, abs=0.2),
+    )
+    assert loudness(data, (3.2, 3.8)) < 100 < 5000 < loudness(data, (4.2, 5))
+
+
+@pytest.mark.parametrize("mime_type", ["audio/mpeg", "audio/ogg", "audio/flac", "audio/wav"])
+def test_a_stretch_is_converted(mime_type):
+    made = media.encode_audio(BytesIO(media.wav(make.tone(5), 16_000)), mime_type, seconds=(1, 3))
+    found = inspect(made.data)
+    assert (found.mime_type, made.duration, found.duration) == (
+        mime_type,
+        2,
+        pytest.approx(2, abs=0.15),
+    )
+
+
+def test_a_long_recording_is_split_at_its_silences():
+    data = media.wav(make.tone(25, quiet=[(8, 8.5), (17, 17.5)]), 16_000)
+    spans = media.split_audio(BytesIO(data), duration=25, max_seconds=10)
+    assert [end for _, end in spans] == pytest.approx([8.25, 17.25, 25], abs=0.2)
+
+
+@given(st.lists(st.integers(1, 999), min_size=1, max_size=8))
+def test_resampling_does_not_depend_on_how_the_stream_is_cut(sizes):
+    pcm, whole, cut = (
+        make.tone(0.2, 44_100),
+        media.Resampler(44_100, 16_000),
+        media.Resampler(44_100, 16_000),
+    )
+    edges = [0, *np.cumsum(sizes), len(pcm)]
+    pieces = [cut.feed(pcm[edges[n] : edges[n + 1]]) for n in range(len(edges) - 1)]
+    assert b"".join(pieces) + cut.flush() == whole.feed(pcm) + whole.flush()
+
+
+@pytest.mark.parametrize(
+    ("format", "mime_type"), [("mp4", "video/mp4"), ("mov", "video/quicktime")]
+)
+def test_a_phones_video_is_upright_and_its_copy_does_not_say_where_it_was_made(format, mime_type):
+    stored = make.quadrants((320, 180)).rotate(90, expand=True)
+    data = make.recording(
+        format, video="libx264", audio="aac", pcm=make.tone(2), pictures=[stored] * 10, rotation=-90
+    )
+    copy = media.without_place(BytesIO(data), mime_type)
+    assert [b"loci" in file or b"48.85" in file for file in (data, copy)] == [True, False]
+    for file in data, copy:
+        found = inspect(file)
+        assert (found.mime_type, found.width, found.height, found.has_audio) == (
+            mime_type,
+            320,
+            180,
+            True,
+        )
+        (frame,) = sample(file)
+        assert opened(frame.image).getpixel((10, 10)) == pytest.approx(make.RED, abs=20)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options"), [("mp4", "libx264", {}), ("webm", "libvpx", {"live": "1"})]
+)
+@pytest.mark.parametrize("each", [10, 400])
+def test_each_slide_gives_one_frame(format, codec, options, each):
+    data = make.recording(
+        format,
+        video=codec,
+        pictures=make.slides(["Price: 10", "Price: 70", "Thanks"], each),
+        **options,
+    )
+    assert inspect(data).has_audio is False
+    times = [frame.seconds for frame in sample(data)]
+    assert times == pytest.approx([0, each / 5, 2 * each / 5], abs=max(each / 100, 0.3))
+
+
+def test_frames_keep_to_the_interval_the_stretch_and_the_count():
+    data = make.recording(
+        "mp4", video="libx264", pictures=make.slides(map(str, range(100, 300)), 1)
+    )
+    assert [frame.seconds for frame in sample(data, seconds=(10, 19), interval=3)] == [10, 13, 16]
+    times = [frame.seconds for frame in sample(data, count=5)]
+    assert len(times) == 5
+    assert max(np.diff([*times, 40])) < 20
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"movflags": "faststart"}, {"format": "webm"}, {"format": "wav"}]
+)
+def test_a_cut_off_recording_is_refused(options, tmp_path):
+    options = dict(options)
+    format = options.pop("format", "mp4")
+    codec = {"mp4": "aac", "webm": "libopus", "wav": "pcm_s16le"}[format]
+    make.recording(format, audio=codec, pcm=make.tone(20), out=str(tmp_path / "a"), **options)
+    data = (tmp_path / "a").read_bytes()
+    with pytest.raises(MediaError, match="cut off"):
+        inspect(data[: len(data) // 2])
+
+
+def test_a_playlist_is_not_followed_and_a_long_recording_is_refused(tmp_path):
+    (tmp_path / "private.wav").write_bytes(media.wav(make.tone(2), 16_000))
+    with pytest.raises(MediaError):
+        inspect(f"ffconcat version 1.0\nfile '{tmp_path}/private.wav'\n".encode(), filename="a.mp4")
+    with pytest.raises(MediaLimitError, match="max_duration"):
+        inspect((tmp_path / "private.wav").read_bytes(), limits=Limits(max_duration=1))
