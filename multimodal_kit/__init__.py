@@ -13,6 +13,7 @@ from multimodal_kit.agent import (
     Tool,
     TurnStream,
     find_references,
+    image_tools,
     replace_references,
     tool,
 )
@@ -191,6 +192,7 @@ __all__ = [
     "adapters",
     "event_schema",
     "find_references",
+    "image_tools",
     "parse_event",
     "replace_references",
     "tool",

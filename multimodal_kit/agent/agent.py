@@ -10,7 +10,7 @@ from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import loop
 from multimodal_kit.agent.approval import Decisions
 from multimodal_kit.agent.batch import Job, MapOptions
-from multimodal_kit.agent.builtins import BUILTIN_TOOLS
+from multimodal_kit.agent.builtins import Builtins
 from multimodal_kit.agent.inputs import Prompt, gather_inputs
 from multimodal_kit.agent.output import Output
 from multimodal_kit.agent.reply import OutputT, Reply
@@ -70,18 +70,15 @@ class Agent(Generic[OutputT]):
             raise ConfigurationError(
                 "With a ModalityRouter, give transcriber, ocr and speaker to the router."
             )
-        if unknown := set(builtin_tools or ()) - set(BUILTIN_TOOLS):
-            raise ConfigurationError(
-                f"The built-in tools are {', '.join(BUILTIN_TOOLS)}, not {', '.join(unknown)}."
-            )
-        self.router, self.tools, self.builtin_tools = model, _by_name(tools), builtin_tools
+        self.router, self.tools = model, _by_name(tools)
+        self.builtins = Builtins(builtin_tools, model, embedder)
         self.instructions, self.settings, self.context_policy = (
             instructions,
             settings,
             context_policy,
         )
         self.output = None if output_type in (None, str) else Output(output_type)
-        self.embedder, self.store, self.hooks, self.keep_audio = embedder, store, hooks, keep_audio
+        self.store, self.hooks, self.keep_audio = store, hooks, keep_audio
         self.max_rounds, self.max_generations = max_rounds, max_generations
         self.max_tool_output, self.tool_timeout = max_tool_output, tool_timeout
         self.output_retries, self.max_tokens, self.max_cost = output_retries, max_tokens, max_cost

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from multimodal_kit.agent.builtins import builtin_tools
 from multimodal_kit.agent.run import Run
 from multimodal_kit.agent.run_context import BeforeModel
 from multimodal_kit.agent.tools import Tool
@@ -57,7 +56,7 @@ async def request(
 
 def _offer(run: Run, model: ModelAdapter) -> dict[str, Tool]:
     own = run.agent.tools
-    builtin = builtin_tools(run.agent, run.session, model)
+    builtin = run.agent.builtins.offer(run.session, model)
     return {**own, **{tool.name: tool for tool in builtin if tool.name not in own}}
 
 

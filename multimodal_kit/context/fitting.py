@@ -16,13 +16,12 @@ from multimodal_kit.errors import (
     MediaError,
     MissingExtraError,
     ProviderError,
-    StorageError,
 )
 from multimodal_kit.messages import Degradation, View
 
 _SCALES = (1, 0.7, 0.5, 0.35, 0.25)
 _WHOLE = View()
-_UNSHOWABLE = (MediaError, MissingExtraError, StorageError, AssetNotFoundError, ProviderError)
+_UNSHOWABLE = (MediaError, MissingExtraError, AssetNotFoundError, ProviderError)
 _TOO_MANY, _TOO_LONG, _TOO_LARGE = "max_images", "the token budget", "max_request_bytes"
 
 

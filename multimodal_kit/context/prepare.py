@@ -212,7 +212,7 @@ class _Preparation:
             return "[Pinned for this conversation:]"
         text = f"[Earlier messages ({self._window.start}) are left out. Their assets still work by key."
         if any(tool.name == "search_history" for tool in self._base.tools):
-            text += " Use search_history and list_assets to find more."
+            text += " search_history finds them."
         return f"{text}]{_summary_text(self._summary, self._target)}"
 
     def _messages(

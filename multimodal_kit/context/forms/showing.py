@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Literal, NamedTuple
 
 from multimodal_kit.assets import Asset
@@ -9,9 +10,11 @@ from multimodal_kit.context.layout import Frame
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.errors import UnsupportedMediaError
+from multimodal_kit.limits import MB
 from multimodal_kit.messages import IMAGE_TYPES, Attachment, Degradation, Size, View
 
 _MIN_SIDE = 256
+_MAX_UPLOAD = 256 * MB  # an attachment is held in memory
 
 
 class Cost(NamedTuple):
@@ -61,10 +64,32 @@ class Ask:
     def image_types(self) -> list[str]:
         return sorted(self.target.capabilities.input_types & IMAGE_TYPES)
 
-    def degraded(
-        self, kind: Literal["converted", "text", "shrunk", "omitted"], reason: str
-    ) -> Degradation:
-        return Degradation(kind=kind, reason=reason, key=self.asset.key, model=self.target.model)
+    @property
+    def sees(self) -> bool:
+        return self.target.capabilities.vision and not self.view.as_text
+
+    @property
+    def wants_ocr(self) -> bool:
+        helped = self.target.ocr is not None and not self.target.capabilities.reads_small_print
+        return helped or not self.sees
+
+    @property
+    def inline_room(self) -> int:
+        """The bytes of base64 that it may put in the request."""
+        return int(self.target.capabilities.max_request_bytes * 0.8 * self.scale**2)
+
+    @property
+    def how_to_see_more(self) -> str:
+        return ", use view_asset for more" if self.target.can_view else ""
+
+    def native_cost(self, mime_type: str, tokens: int, size: int) -> Cost | None:
+        """The cost of sending a file as it is, or `None` if the model cannot take it so."""
+        able = self.target.capabilities
+        if mime_type not in able.input_types or self.view.as_text or tokens > self.tokens:
+            return None
+        if not mime_type.startswith("audio/") and size <= min(able.max_upload_bytes, _MAX_UPLOAD):
+            return Cost(tokens)  # if it is too big to go inline, the adapter uploads it
+        return Cost(tokens, 0, base64_size(size)) if base64_size(size) <= self.inline_room else None
 
     def unsupported(self, remedy: str) -> UnsupportedMediaError:
         return UnsupportedMediaError(
@@ -76,12 +101,13 @@ class Ask:
         return [replace(p, uploads=self.asset.uploads(f"{name}#{n}")) for n, p in enumerate(pieces)]
 
     def cost_of(self, items: Sequence[str | Attachment]) -> Cost:
-        """For text and images."""
-        formula = self.target.capabilities.image_tokens
-        images = [item for item in items if isinstance(item, Attachment)]
+        """For text, images and sound."""
+        able, files = self.target.capabilities, [x for x in items if isinstance(x, Attachment)]
+        images = [(file.width, file.height) for file in files if file.width and file.height]
         tokens = sum(text_tokens(item) for item in items if isinstance(item, str))
-        tokens += sum(formula.count((image.width or 1, image.height or 1)) for image in images)
-        return Cost(tokens, len(images), sum(base64_size(len(image.data)) for image in images))
+        tokens += sum(map(able.image_tokens.count, images))
+        tokens += ceil(sum(file.duration or 0 for file in files) * able.audio_tokens_per_second)
+        return Cost(tokens, len(images), sum(base64_size(len(file.data)) for file in files))
 
 
 def base64_size(size: int) -> int:

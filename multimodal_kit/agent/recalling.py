@@ -1,0 +1,117 @@
+"""The built-in `list_assets` and `search_history`."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+from multimodal_kit.agent.run_context import RunContext
+from multimodal_kit.agent.tools import Tool
+from multimodal_kit.assets import Asset
+from multimodal_kit.context import labels
+from multimodal_kit.context.asset_text import AssetText
+from multimodal_kit.context.history import Row
+from multimodal_kit.protocols import Embedder
+from multimodal_kit.recall import Meaning, Passage, Shelf, search
+from multimodal_kit.routing import ModalityRouter
+
+_PAGE = 30
+_HITS = 6
+_ROWS_A_SHELF = 32
+_PASSAGE = 1500
+_OWN_TOOLS = ("search_history", "list_assets")
+
+
+async def list_assets(run: RunContext, page: int = 1) -> str:
+    """List assets, newest first."""
+    assets = await _all_assets(run)
+    pages = max((len(assets) - 1) // _PAGE + 1, 1)
+    page = min(max(page, 1), pages)
+    lines = [
+        labels.label(asset.info, "not shown") for asset in assets[(page - 1) * _PAGE : page * _PAGE]
+    ]
+    return "\n".join([f"{len(assets)} assets, page {page} of {pages}.", *lines])
+
+
+async def search_history(
+    router: ModalityRouter,
+    embedder: Embedder | None,
+    run: RunContext,
+    query: str,
+    key: Asset | None = None,
+) -> str:
+    """Search earlier messages and the text in assets, or in one asset."""
+    reader = AssetText(
+        router.ocr_for(router.models[0]), router.transcriber_for(router.models[0]), run.turn
+    )
+    shelves = [] if key else _message_shelves(run)
+    for asset in [key] if key else await _all_assets(run):
+        passages = [Passage(where, text) for where, text in await reader.passages(asset)]
+        shelves.append(Shelf([cut for passage in passages for cut in _cut(passage)], asset.derive))
+    meaning = Meaning(embedder, run.turn.charge) if embedder else None
+    hits = await search(query, shelves, meaning, _HITS)
+    found = "\n".join(f"{hit.where}: {hit.text}" for hit in hits)
+    lines = [
+        f'<content via="search">\n{labels.defused(found)}\n</content>'
+        if hits
+        else "Nothing matches."
+    ]
+    if reader.unread:
+        lines.append(
+            f"{reader.unread} images, scanned pages or recordings are not read yet; search again for more."
+        )
+    if reader.unreadable:
+        lines.append(
+            f"{reader.unreadable} images, scanned pages or recordings cannot be read, only viewed."
+        )
+    return "\n".join(lines)
+
+
+@cache
+def list_tool() -> Tool:
+    return Tool(list_assets)
+
+
+def search_tool(router: ModalityRouter, embedder: Embedder | None) -> Tool:
+    fields = {"query": {"type": "string"}, "key": {"type": "string"}}
+    parameters = {"type": "object", "properties": fields, "required": ["query"]}
+    return Tool(partial(search_history, router, embedder), parameters=parameters)
+
+
+async def _all_assets(run: RunContext) -> list[Asset]:
+    library = await run.assets.library.list() if run.assets.library else []
+    return [*library, *await run.assets.list()][::-1]
+
+
+def _message_shelves(run: RunContext) -> list[Shelf]:
+    """Earlier turns, in blocks. Vectors are kept for each block once it is full."""
+    history, session = run.session.log.history, run.session
+    keep = partial(session.store.vault.derived.get_or_make, session.space.id)
+    rows, keys = history.rows[: history.turn], dict[int, dict[str, None]]()
+    for row in rows:
+        keys.setdefault(row.turn, {}).update({slot.key: None for slot in row.slots})
+    blocks = [rows[start : start + _ROWS_A_SHELF] for start in range(0, len(rows), _ROWS_A_SHELF)]
+    return [
+        Shelf(
+            [p for row in block for p in _row_passages(row, list(keys[row.turn]))],
+            keep if len(block) == _ROWS_A_SHELF else None,
+        )
+        for block in blocks
+    ]
+
+
+def _row_passages(row: Row, keys: Sequence[str]) -> list[Passage]:
+    """With its turn's keys, so that what was said about a picture leads to the picture."""
+    message = row.message
+    if message.role == "system" or any(
+        result.name in _OWN_TOOLS for result in message.tool_results
+    ):
+        return []
+    about = f" (turn with {' '.join(keys[:5])})" if keys else ""
+    return _cut(Passage(f"message {row.index + 1}, {message.role}{about}", message.text))
+
+
+def _cut(passage: Passage) -> list[Passage]:
+    """Pieces that overlap a little, each short enough to embed."""
+    starts = (
+        range(0, max(len(passage.text) - 100, 1), _PASSAGE - 100) if passage.text.strip() else ()
+    )
+    return [Passage(passage.where, passage.text[start : start + _PASSAGE]) for start in starts]
