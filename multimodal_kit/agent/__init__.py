@@ -1,6 +1,7 @@
 """The agent loop, and tools from typed functions."""
 
 from multimodal_kit.agent.agent import Agent
+from multimodal_kit.agent.image_tools import image_tools
 from multimodal_kit.agent.references import find_references, replace_references
 from multimodal_kit.agent.reply import Reply
 from multimodal_kit.agent.run_context import (
@@ -28,6 +29,7 @@ __all__ = [
     "Tool",
     "TurnStream",
     "find_references",
+    "image_tools",
     "replace_references",
     "tool",
 ]
