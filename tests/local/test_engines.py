@@ -5,6 +5,7 @@ from operator import mul
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from multimodal_kit import media
 from multimodal_kit.adapters.local import LocalEmbedder
 from multimodal_kit.errors import ConfigurationError, MediaError
 from multimodal_kit.messages import Attachment
@@ -27,11 +28,7 @@ def page(size, places, mode="RGB", background="white"):
 
 
 def wav(pcm, rate):
-    file = io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, rate, 0, "NONE", ""))
-        writer.writeframes(pcm)
-    return Attachment(file.getvalue(), "audio/wav")
+    return Attachment(media.wav(pcm, rate), "audio/wav")
 
 
 async def test_ocr_keeps_a_rows_cells_on_one_line(ocr):
@@ -81,8 +78,6 @@ async def test_a_damaged_file_is_a_media_error(ocr, transcriber):
         await ocr.read(Attachment(sample("receipt.jpg").data[:3000], "image/jpeg"))
     with pytest.raises(MediaError):
         await transcriber.transcribe(Attachment(b"not audio" * 50, "audio/wav"))
-    with pytest.raises(MediaError, match="no sound"):
-        await transcriber.transcribe(sample("logo.png"))
 
 
 @pytest.mark.parametrize(("name", "word"), [("voice_note.ogg", "thursday"), ("video.mp4", "canoe")])

@@ -1,7 +1,6 @@
 """Text from pictures, with RapidOCR."""
 
 import asyncio
-import io
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,9 +8,9 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
+from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.loading import Lazy
-from multimodal_kit.errors import MediaError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
 
@@ -94,13 +93,7 @@ class LocalOcr:
 def _decode(image: Attachment) -> "Image":
     from PIL import Image
 
-    try:
-        picture = Image.open(io.BytesIO(image.data)).convert("RGBA")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise MediaError(
-            f"OCR cannot open {image.filename or 'the image'}: it is damaged, too large, or not "
-            "a JPEG or PNG."
-        ) from error
+    picture = media.open_image(image.data).convert("RGBA")
     page = Image.new("RGB", picture.size, "white")
     page.paste(picture, mask=picture)
     return page

@@ -1,16 +1,15 @@
 """Speech from text, with Piper."""
 
 import asyncio
-import io
 import json
 import re
 import textwrap
-import wave
 from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.loading import Lazy
 from multimodal_kit.errors import ConfigurationError
@@ -40,13 +39,9 @@ class LocalSpeaker:
     async def synthesize(self, text: str, *, voice: str | None = None) -> Generated:
         """One WAV file, which is empty when the text has nothing to say."""
         rate = (await self._voice(voice)).config.sample_rate
-        file = io.BytesIO()
-        with wave.open(file, "wb") as writer:
-            writer.setparams((1, 2, rate, 0, "NONE", ""))
-            async for sentence in self.stream(text, voice=voice):
-                writer.writeframes(sentence.data)
-            seconds = writer.getnframes() / rate
-        audio = Attachment(file.getvalue(), "audio/wav", duration=seconds)
+        pcm = b"".join([sentence.data async for sentence in self.stream(text, voice=voice)])
+        seconds = len(pcm) / 2 / rate
+        audio = Attachment(media.wav(pcm, rate), "audio/wav", duration=seconds)
         return Generated([audio], Usage.zero().model_copy(update={"output_audio_seconds": seconds}))
 
     async def stream(

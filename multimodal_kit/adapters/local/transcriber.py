@@ -5,13 +5,13 @@ import io
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.loading import Lazy
-from multimodal_kit.errors import ConfigurationError, MediaError
+from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
 
@@ -77,7 +77,7 @@ def _pieces(audio: Attachment) -> Iterator[bytes]:
 
     start, end, moment = _WINDOW * _RATE * 2 // 3, _WINDOW * _RATE, _RATE // 10  # in samples
     held = bytearray()
-    for pcm in _decode(audio):
+    for pcm in media.decode_audio(io.BytesIO(audio.data), sample_rate=_RATE):
         held += pcm
         while len(held) > 2 * end:
             tail = np.frombuffer(held[2 * start : 2 * end], "<i2").astype(np.float32)
@@ -86,24 +86,6 @@ def _pieces(audio: Attachment) -> Iterator[bytes]:
             yield bytes(held[:cut])
             del held[:cut]
     yield bytes(held)
-
-
-def _decode(audio: Attachment) -> Iterator[bytes]:
-    import av
-
-    name = audio.filename or "The recording"
-    resampler = av.AudioResampler("s16", "mono", _RATE)
-    try:
-        # No protocols, so that a playlist cannot make FFmpeg open other files or addresses.
-        options = {"protocol_whitelist": "none"}
-        with av.open(io.BytesIO(audio.data), "r", options=options) as container:
-            if not container.streams.audio:
-                raise MediaError(f"{name} has no sound to transcribe.")
-            for frame in chain(container.decode(audio=0), [None]):
-                for block in resampler.resample(frame):
-                    yield block.to_ndarray().tobytes()
-    except av.FFmpegError as error:
-        raise MediaError(f"{name} is damaged, or is not audio: {error.strerror}.") from error
 
 
 def _hear(
