@@ -41,7 +41,6 @@ async def remote_agent(
     *,
     headers: Mapping[str, str] | None = None,
     endpoint: str | None = None,
-    url_for: exchange.UrlFor | None = None,
     allow_private: bool = False,
     **options: Unpack[ToolOptions],
 ) -> Tool:
@@ -55,7 +54,7 @@ async def remote_agent(
     skills = [skill.description for skill in card.skills]
     options.setdefault("name", exchange.tool_name(f"ask_{card.name.lower()}"))
     options.setdefault("description", " ".join(dict.fromkeys([card.description, *skills]))[:2000])
-    return Tool(_RemoteAgent(card, dict(headers or {}), url_for, allow_private).ask, **options)
+    return Tool(_RemoteAgent(card, dict(headers or {}), allow_private).ask, **options)
 
 
 async def _read_card(url: str, headers: Mapping[str, str]) -> types.AgentCard:
@@ -94,13 +93,12 @@ def _origin(url: str) -> tuple[str, str]:
 class _RemoteAgent:
     card: types.AgentCard
     headers: dict[str, str]
-    url_for: exchange.UrlFor | None
     allow_private: bool
     waiting: dict[str, str] = field(default_factory=dict)
     """For each context, the task that has asked a question."""
 
     async def ask(self, run: RunContext, message: str, files: list[Asset] | None = None) -> Any:
-        outbox, context = exchange.Outbox(self.url_for), await self._context_id(run.session)
+        outbox, context = exchange.Outbox(), await self._context_id(run.session)
         sent = types.Message(
             message_id=str(uuid4()),
             context_id=context,

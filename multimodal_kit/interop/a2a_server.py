@@ -51,7 +51,6 @@ def a2a_app(
     description: str,
     card: dict[str, Any] | None = None,
     deps: Any = None,
-    url_for: exchange.UrlFor | None = None,
     origins: Collection[str] = (),
     max_request_bytes: int = exchange.MAX_MESSAGE_BYTES,
     keep_tasks: float = 600,
@@ -70,7 +69,7 @@ def a2a_app(
 
     published = _card(url, name, description, card or {})
     handler = DefaultRequestHandler(
-        _Executor(agent, sessions, deps, url_for),
+        _Executor(agent, sessions, deps),
         RecentTasks(sessions, keep_tasks),
         published,
         interrupted_task_timeout=keep_tasks,
@@ -105,10 +104,8 @@ class _Callers(DefaultServerCallContextBuilder):
 
 
 class _Executor(AgentExecutor):
-    def __init__(
-        self, agent: Agent[Any], sessions: Sessions, deps: Any, url_for: exchange.UrlFor | None
-    ) -> None:
-        self._agent, self._sessions, self._deps, self._url_for = agent, sessions, deps, url_for
+    def __init__(self, agent: Agent[Any], sessions: Sessions, deps: Any) -> None:
+        self._agent, self._sessions, self._deps = agent, sessions, deps
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         task = _updater(context, event_queue)
@@ -139,7 +136,7 @@ class _Executor(AgentExecutor):
         )
         shown = [found.asset.key for found in await find_references(reply.text, session.assets)]
         assets = dict.fromkeys([*reply.assets, *[await session.assets.get(key) for key in shown]])
-        files = await a2a_parts.file_parts(assets, exchange.Outbox(self._url_for))
+        files = await a2a_parts.file_parts(assets, exchange.Outbox())
         if parts := [*self._words(reply), *files]:
             await task.add_artifact(parts, name="answer", last_chunk=True)
         note = _note(reply)

@@ -3,11 +3,9 @@
 import asyncio
 import mimetypes
 import re
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from multimodal_kit import net
-from multimodal_kit._tasks import resolved
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import MAX_EVENT_BYTES, Limits
@@ -18,7 +16,6 @@ MAX_INLINE_BYTES = MAX_MESSAGE_BYTES // 2
 MAX_LINKS = 20
 """That are followed in one result."""
 
-UrlFor = Callable[[Asset], str | Awaitable[str]]
 _ASSET_URI = re.compile(r"asset:(?://)?")
 
 
@@ -26,13 +23,11 @@ _ASSET_URI = re.compile(r"asset:(?://)?")
 class Outbox:
     """Gives assets to another party for one call, and remembers what must not come back."""
 
-    url_for: UrlFor | None = None
     private: dict[str, str] = field(default_factory=dict, repr=False)
     """The URLs, paths and base64 that were given out, and the keys that they stand for."""
 
     async def url(self, asset: Asset) -> str:
-        address: str = await resolved(self.url_for(asset) if self.url_for else asset.signed_url())
-        return self.given(address, asset.key)
+        return self.given(await asset.signed_url(), asset.key)
 
     def given(self, value: str, key: str) -> str:
         self.private[value] = key

@@ -28,8 +28,8 @@ class McpClient:
 
     `server` is a URL, a command as a list, or anything that the SDK's `Client` takes. `files` says
     in which form a parameter takes a file, by `"parameter"` or `"tool.parameter"`, where its schema
-    does not. `url_for` gives an asset's URL in place of `asset.signed_url()`. `options` are those
-    of `tool`, by the server's name for each. `timeout` is for connecting, in seconds.
+    does not. `options` are those of `tool`, by the server's name for each. `timeout` is for
+    connecting, in seconds.
     """
 
     def __init__(
@@ -40,7 +40,6 @@ class McpClient:
         env: Mapping[str, str] | None = None,
         prefix: str = "",
         files: Mapping[str, Form] | None = None,
-        url_for: exchange.UrlFor | None = None,
         options: Mapping[str, ToolOptions] | None = None,
         allow_private: bool = False,
         timeout: float = STALL_TIMEOUT,
@@ -57,7 +56,7 @@ class McpClient:
         self._server: Any = server
         self._headers, self._timeout = dict(headers or {}), timeout
         self._prefix, self._files, self._options = prefix, files or {}, options or {}
-        self.url_for, self.allow_private = url_for, allow_private
+        self.allow_private = allow_private
         self.is_local = not isinstance(server, str)
         self._tools: list[Tool] = []
         self._client: Client | None = None

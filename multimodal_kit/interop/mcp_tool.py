@@ -77,7 +77,7 @@ class McpTool(Tool):
         return await self._call(arguments, run)
 
     async def _call(self, arguments: Mapping[str, Any], run: RunContext) -> list[str | Media] | str:
-        async with _Delivery(self.forms, self._client.url_for) as delivery:
+        async with _Delivery(self.forms) as delivery:
             sent = await replace_fields(arguments, self.forms, delivery.form_of)
             try:
                 result = await self._client.connection.call_tool(self._remote_name, sent)
@@ -141,9 +141,9 @@ def _resource(found: types.TextResourceContents | types.BlobResourceContents, na
 class _Delivery(AsyncExitStack):
     """The files of one call. Those on disk are copies, and last as long as the block."""
 
-    def __init__(self, forms: Mapping[str, Form], url_for: exchange.UrlFor | None) -> None:
+    def __init__(self, forms: Mapping[str, Form]) -> None:
         super().__init__()
-        self._forms, self.outbox = forms, exchange.Outbox(url_for)
+        self._forms, self.outbox = forms, exchange.Outbox()
         self._folders: list[Path] = []
 
     async def form_of(self, name: str, value: Any) -> Any:

@@ -1,9 +1,11 @@
 import asyncio
+import io
 import runpy
 from decimal import Decimal
 from pathlib import Path
 
 import httpx
+import pillow_heif
 import pytest
 from PIL import Image, ImageChops
 
@@ -178,3 +180,15 @@ async def test_the_example_uses_three_generators_over_ten_turns(tmp_path, capsys
     assert capsys.readouterr().out.count("> ") == 10
     assert FIRST in model.requests[-1].media
     assert len(model.requests[-1].media) < 11
+
+
+@pytest.mark.parametrize("format", ["HEIF", "GIF", "TIFF", "WEBP", "SVG"])
+async def test_any_image_that_can_be_stored_can_be_edited(format):
+    pillow_heif.from_pillow(Image.new("RGB", (64, 48))).save(heic := io.BytesIO())
+    svg = b'<svg xmlns="http://www.w3.org/2000/svg" width="64" height="48"/>'
+    service, edit = OpenAI(), call("edit_image", image=FIRST, prompt="x")
+    file = {"SVG": svg, "HEIF": heic.getvalue()}.get(format) or picture(format=format)
+    await run(service.generator, edit, media=[file])
+    (sent,) = service.images
+    assert sent.format == ("JPEG" if format == "HEIF" else "PNG")
+    assert sent.width * 3 == sent.height * 4

@@ -7,7 +7,7 @@ import wave
 import pytest
 from PIL import Image
 
-from multimodal_kit import ConfigurationError, Media, ProviderConnectionError
+from multimodal_kit import ConfigurationError, Media, ProviderConnectionError, Store
 from multimodal_kit.interop import McpClient
 from multimodal_kit.interop.mcp_forms import with_keys
 from multimodal_kit.testing import call
@@ -77,8 +77,9 @@ async def test_the_application_can_name_the_form():
 async def test_a_signed_url_reaches_the_tool_but_not_history():
     server, signed = sdk_server.make_server(), "https://files.example/a?signature=0123456789abcdef"
     calls = [call("fetch", url="https://example.com/page"), call("fetch", url=UPLOAD)]
-    async with McpClient(server, url_for=lambda asset: signed) as client:
-        _, results = await use(client.tools, *calls, media=[RED])
+    async with McpClient(server) as client:
+        session = Store(url_signer=lambda asset, seconds: signed).session("chat", user="alice")
+        _, results = await use(client.tools, *calls, media=[RED], session=session)
     assert server.kept["url"] == signed
     assert [result.text for result in results] == [
         "Fetched https://example.com/page",
@@ -89,7 +90,7 @@ async def test_a_signed_url_reaches_the_tool_but_not_history():
 async def test_a_store_that_cannot_sign_gives_a_tool_error():
     _, (result,) = await using(call("fetch", url=UPLOAD))
     assert result.is_error
-    assert "URL" in result.text
+    assert "url_signer" in result.text
 
 
 async def test_a_models_text_is_never_a_path_and_a_file_link_opens_nothing(tmp_path):

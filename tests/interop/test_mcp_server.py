@@ -11,6 +11,7 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from PIL import Image
 from starlette.applications import Starlette
+from starlette.responses import Response
 from starlette.routing import Mount
 
 from multimodal_kit import ConfigurationError, ProviderConnectionError, RunContext, Store, tool
@@ -140,3 +141,18 @@ def test_what_cannot_be_served_safely_is_refused_at_the_start():
         McpServer(Store(), [tool(whoami, needs_approval=True)])
     with pytest.raises(ConfigurationError, match="authenticate"):
         McpServer(Store()).http_app(authenticate=None)
+
+
+async def test_a_server_that_goes_away_gives_a_tool_error_and_the_turn_goes_on():
+    app, gone = McpServer(Store(), [whoami]).http_app(authenticate=authenticate), []
+
+    async def flaky(scope, receive, send):
+        await (Response("Bad gateway", 502) if gone else app)(scope, receive, send)
+
+    proxy = Starlette(routes=[Mount("/", flaky)])
+    async with hosted(lambda _: proxy) as url, McpClient(url, headers=ALICE) as client:
+        gone.append(True)
+        _, (failed,) = await use(client.tools, call("whoami"))
+        gone.clear()
+        _, (answered,) = await use(client.tools, call("whoami"))
+    assert (failed.is_error, answered.text) == (True, "alice")
