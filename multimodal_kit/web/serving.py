@@ -1,0 +1,199 @@
+"""Media over HTTP, in a form that cannot act as a page, and tokens that grant it for a while."""
+
+import asyncio
+import hmac
+import json
+import math
+import re
+import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from contextlib import aclosing
+from functools import partial
+from urllib.parse import quote
+
+from multimodal_kit import media
+from multimodal_kit._imports import needs_extra
+from multimodal_kit._tasks import cancel_and_wait, uninterrupted
+from multimodal_kit.assets import Asset
+from multimodal_kit.assets.addresses import file_name
+from multimodal_kit.assets.derived import Derived
+from multimodal_kit.errors import ConfigurationError
+
+with needs_extra("web", "Serving over HTTP"):
+    from starlette.requests import Request
+    from starlette.responses import PlainTextResponse, Response
+    from starlette.types import Receive, Scope, Send
+
+_CHUNK = 512 * 1024
+_SHORTEST_SECRET = 16
+# No "+": a browser runs any type that ends in +xml as a document.
+_INERT = re.compile(r"(image|audio|video)/[a-z0-9-]+|application/pdf")
+_RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII | re.IGNORECASE)
+
+
+class Signer:
+    """Tokens that expire. Their claims cannot be changed, but whoever holds one can read them."""
+
+    def __init__(self, secret: str | bytes) -> None:
+        self._secret = secret.encode() if isinstance(secret, str) else secret
+        if not isinstance(self._secret, bytes) or len(self._secret) < _SHORTEST_SECRET:
+            raise ConfigurationError(
+                f"The secret needs at least {_SHORTEST_SECRET} random bytes, and must be the same "
+                "in every worker. Make one with secrets.token_urlsafe(32)."
+            )
+
+    def sign(self, claims: Sequence[str], seconds: float) -> str:
+        """A token that is safe in a URL's path or query."""
+        payload = json.dumps([math.ceil(time.time() + seconds), *claims], separators=(",", ":"))
+        return self._sealed(_unpadded(payload.encode()))
+
+    def verify(self, token: str) -> list[str] | None:
+        """The claims, or `None` for a token that is altered, expired or not ours."""
+        payload = token.partition(".")[0]
+        if not (token.isascii() and hmac.compare_digest(token, self._sealed(payload))):
+            return None
+        expiry, *claims = json.loads(urlsafe_b64decode(payload + "=="))
+        return claims if time.time() < expiry else None
+
+    def _sealed(self, payload: str) -> str:
+        return f"{payload}.{_unpadded(hmac.digest(self._secret, payload.encode(), 'sha256'))}"
+
+
+async def media_response(
+    request: Request, asset: Asset, *, thumbnail: int | None = None, page: int = 1
+) -> Response:
+    """The original, or a JPEG or PNG of up to `thumbnail` pixels a side (404 if it has none).
+
+    An asset that is gone or damaged raises here, before anything is sent.
+    """
+    if thumbnail is not None:
+        return await _thumbnail(request, asset, thumbnail, page)
+    headers = _headers(asset.mime_type, asset.filename or file_name(asset))
+    status, start, end = _select(request, asset.size, f'"{asset.digest}"', headers)
+    if start == end or request.method == "HEAD":
+        return Response(None, status, headers)
+    chunks = _chunks(asset, start, end)
+    return _Streamed(await anext(chunks), chunks, status, headers)
+
+
+def bytes_response(request: Request, data: bytes, mime_type: str) -> Response:
+    """Bytes that are at hand, such as a rendition, with the same ranges and care as an asset."""
+    return _from_memory(request, data, mime_type, None)
+
+
+async def until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
+    """Run `work`, and cancel it if the client leaves. The request's body must have been read."""
+
+    async def left() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.ensure_future(work)
+    tasks = [working, asyncio.create_task(left())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait(tasks)
+    if not working.cancelled():
+        working.result()
+
+
+class _Streamed(Response):
+    def __init__(
+        self, first: bytes, rest: AsyncGenerator[bytes, None], status: int, headers: dict[str, str]
+    ) -> None:
+        super().__init__(first, status, headers)
+        self._rest = rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest):
+            await until_disconnect(receive, self._send(send))
+
+    async def _send(self, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        chunk = self.body
+        async for following in self._rest:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            chunk = following
+        await send({"type": "http.response.body", "body": chunk})
+
+
+async def _chunks(asset: Asset, start: int, end: int) -> AsyncGenerator[bytes, None]:
+    async with asset.open() as file:
+        file.seek(start)
+        for at in range(start, end, _CHUNK):
+            # The file must not be closed under a thread that still reads it.
+            yield await uninterrupted(asyncio.to_thread(file.read, min(_CHUNK, end - at)))
+
+
+async def _thumbnail(request: Request, asset: Asset, side: int, page: int) -> Response:
+    async def make() -> Derived:
+        made = await asset.process(
+            partial(media.thumbnail, measures=asset.info, max_side=side, page=page)
+        )
+        return Derived([made] if made else [])
+
+    name = f"thumbnail/{side}/{page}"
+    if side > 0 and 1 <= page <= (asset.info.pages or 1):
+        for picture in (await asset.derive(name, make)).pieces:
+            tag = f'"{asset.digest}/{name}"'
+            return _from_memory(request, picture.data, picture.mime_type, tag)
+    return PlainTextResponse("There is no picture of this file, or of this page.", 404)
+
+
+def _from_memory(request: Request, data: bytes, mime_type: str, tag: str | None) -> Response:
+    headers = _headers(mime_type, None)
+    status, start, end = _select(request, len(data), tag, headers)
+    return Response(None if request.method == "HEAD" else data[start:end], status, headers)
+
+
+def _headers(mime_type: str, filename: str | None) -> dict[str, str]:
+    headers = {
+        "content-type": mime_type,
+        "content-disposition": "inline",
+        "x-content-type-options": "nosniff",
+        "accept-ranges": "bytes",
+        "cache-control": "private, no-cache",  # so that a deleted asset is gone at once
+        "referrer-policy": "no-referrer",
+    }
+    if not _INERT.fullmatch(mime_type):
+        headers |= {
+            "content-type": "application/octet-stream",
+            "content-disposition": "attachment",
+            "content-security-policy": "sandbox; default-src 'none'",
+        }
+    if filename:
+        visible = "".join(letter if letter.isprintable() else "_" for letter in filename)
+        headers["content-disposition"] += f"; filename*=UTF-8''{quote(visible, safe='')}"
+    return headers
+
+
+def _select(
+    request: Request, size: int, tag: str | None, headers: dict[str, str]
+) -> tuple[int, int, int]:
+    """The status and the span of bytes to send; `headers` gains what describes them.
+
+    A range that is malformed, or one of several, gets the whole file, as HTTP allows.
+    """
+    if tag:
+        headers["etag"] = tag
+        if tag in request.headers.get("if-none-match", ""):
+            return 304, 0, 0
+    status, start, end = 200, 0, size
+    asked = _RANGE.fullmatch(request.headers.get("range", ""))
+    if asked and any(asked.groups()) and request.headers.get("if-range", tag) == tag:
+        first, last = asked.groups()
+        start = int(first) if first else max(size - int(last), 0)
+        end = min(int(last) + 1, size) if first and last else size
+        if start >= end:
+            headers["content-range"] = f"bytes */{size}"
+            return 416, 0, 0
+        status, headers["content-range"] = 206, f"bytes {start}-{end - 1}/{size}"
+    headers["content-length"] = str(end - start)
+    return status, start, end
+
+
+def _unpadded(data: bytes) -> str:
+    return urlsafe_b64encode(data).rstrip(b"=").decode()
