@@ -7,12 +7,21 @@ from multimodal_kit._imports import lazy_exports
 if TYPE_CHECKING:
     from multimodal_kit.adapters.anthropic import Anthropic as Anthropic
     from multimodal_kit.adapters.catalog import MODELS as MODELS
+    from multimodal_kit.adapters.embeddings import OpenAIEmbedder as OpenAIEmbedder
     from multimodal_kit.adapters.gemini import Gemini as Gemini
+    from multimodal_kit.adapters.images import GeminiImages as GeminiImages
+    from multimodal_kit.adapters.images import Jimeng as Jimeng
+    from multimodal_kit.adapters.images import OpenAIImages as OpenAIImages
+    from multimodal_kit.adapters.images import Seedream as Seedream
     from multimodal_kit.adapters.local import LocalEmbedder as LocalEmbedder
     from multimodal_kit.adapters.local import LocalModel as LocalModel
     from multimodal_kit.adapters.local import LocalOcr as LocalOcr
     from multimodal_kit.adapters.local import LocalSpeaker as LocalSpeaker
     from multimodal_kit.adapters.local import LocalTranscriber as LocalTranscriber
+    from multimodal_kit.adapters.ocr import AzureRead as AzureRead
+    from multimodal_kit.adapters.ocr import CloudVision as CloudVision
+    from multimodal_kit.adapters.ocr import DocumentAI as DocumentAI
+    from multimodal_kit.adapters.ocr import VideoIntelligence as VideoIntelligence
     from multimodal_kit.adapters.openai_chat import OpenAIChat as OpenAIChat
     from multimodal_kit.adapters.openai_responses import OpenAIResponses as OpenAIResponses
     from multimodal_kit.adapters.presets import PRESETS as PRESETS
@@ -23,8 +32,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "anthropic": "Anthropic",
     "catalog": "MODELS",
+    "embeddings": "OpenAIEmbedder",
     "gemini": "Gemini",
+    "images": "GeminiImages Jimeng OpenAIImages Seedream",
     "local": "LocalEmbedder LocalModel LocalOcr LocalSpeaker LocalTranscriber",
+    "ocr": "AzureRead CloudVision DocumentAI VideoIntelligence",
     "openai_chat": "OpenAIChat",
     "openai_responses": "OpenAIResponses",
     "presets": "PRESETS Preset",

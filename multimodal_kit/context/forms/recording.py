@@ -145,7 +145,7 @@ async def _add_frames(draft: Draft) -> None:
             + _CAPTION_TOKENS
         )
         count = min(
-            count, able.max_images * ask.scale, draft.tokens_left / (each * (1.5 if ocr else 1))
+            count, able.max_images * ask.scale / 2, draft.tokens_left / (each * (1.5 if ocr else 1))
         )
     sample = partial(
         media.sample_frames,
