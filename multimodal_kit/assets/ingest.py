@@ -55,12 +55,14 @@ class Ingestion:
 
     async def _refer(self, item: Media, reference: Reference) -> Ingested:
         from multimodal_kit.assets import references
+        from multimodal_kit.storage.places import failing_as
 
         self._keep = references.tally
         async with references.fetched(reference, self._vault) as (file, filename, mime_type):
-            found = await self._in_thread(
-                file, item.filename or filename, item.mime_type or mime_type
-            )
+            with failing_as(MediaError, f"Cannot read {reference.location}"):
+                found = await self._in_thread(
+                    file, item.filename or filename, item.mime_type or mime_type
+                )
         return found._replace(location=to_json(reference))
 
     async def _in_thread(

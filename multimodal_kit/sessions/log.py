@@ -4,12 +4,12 @@ import asyncio
 import threading
 from collections.abc import Sequence
 
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, ValidationError
 
 from multimodal_kit.assets import AssetRegistry, Vault
 from multimodal_kit.context import History
 from multimodal_kit.context.entries import Entry, load_entry
-from multimodal_kit.errors import HistoryError
+from multimodal_kit.errors import HistoryError, StorageError
 from multimodal_kit.storage import Space, log_rows
 from multimodal_kit.storage.log_rows import NewEntry, Position, Tail
 
@@ -65,7 +65,14 @@ class Log:
 
 
 def _applied(history: History, tail: Tail, own: Sequence[Entry]) -> History:
-    for entry in [*map(load_entry, tail.entries), *own]:
+    try:
+        entries = [*map(load_entry, tail.entries), *own]
+    except ValidationError:  # it would quote the entry
+        raise StorageError(
+            "An entry of this session's history cannot be read. If a later release wrote it, "
+            "upgrade multimodal-kit; if not, restore the database from a backup."
+        ) from None
+    for entry in entries:
         history.apply(entry)
     return history
 

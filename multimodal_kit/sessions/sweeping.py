@@ -32,8 +32,8 @@ async def sweep(vault: Vault, grace: float) -> Swept:
 async def expire(vault: Vault, swept: Swept, most: int) -> bool:
     """Erase up to about `most` lapsed assets, sessions and traces. True if there may be more."""
     db, limits = vault.db, vault.limits
-    lapsed, idle, traces = await db.read(lapsed_rows.keys, most), list[str](), 0
-    done = [await vault.erase_rows(erasure.erase_keys, *item) for item in lapsed.items()]
+    lapsed, idle, traces = await db.read(lapsed_rows.spaces_with_keys, most), list[str](), 0
+    done = [await vault.erase_rows(erasure.erase_lapsed_keys, space) for space in set(lapsed)]
     if limits.session_retention is not None:
         idle, since = await db.read(lapsed_rows.sessions, limits.session_retention, most)
         done += [await vault.erase_rows(erasure.erase_space, space, since) for space in idle]
@@ -46,6 +46,6 @@ async def expire(vault: Vault, swept: Swept, most: int) -> bool:
     if done:
         await vault.provider_files.remove_pending()
     swept.assets += sum(erased.keys for erased in done)
-    swept.sessions += sum(erased.sessions for erased in done)
+    swept.sessions += sum(len(erased.spaces) for erased in done)
     swept.traces += traces
-    return max(sum(map(len, lapsed.values())), len(idle), traces) >= most
+    return max(len(lapsed), len(idle), traces) >= most

@@ -83,8 +83,9 @@ def adopt_content(
 def replace_blob(db: Connection, content: Content, name: str) -> bool:
     """Give a content a new copy of its bytes. False if it has been erased or mended meanwhile."""
     db.lock(content.id[:OWNER_DIGITS])
-    sql = "UPDATE contents SET blob = ? WHERE id = ? AND blob = ?"
-    if not db.execute(sql, (name, content.id, content.blob.name)).rowcount:
+    # Writing the sums again seals them under the key that the new blob has.
+    sql = "UPDATE contents SET blob = ?, sums = ? WHERE id = ? AND blob = ?"
+    if not db.execute(sql, (name, content.blob.sums, content.id, content.blob.name)).rowcount:
         return False
     blob_rows.adopt(db, name)
     blob_rows.erase(db, content.blob.name)

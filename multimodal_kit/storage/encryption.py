@@ -8,7 +8,7 @@ for each rotation.
 import hmac
 import os
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -99,8 +99,11 @@ class Keyring:
         number = len(self._generations) - 1
         return number.to_bytes(_GENERATION) + _encrypt(self._generations[number][1], data)
 
-    def unseal(self, data: bytes, reload: Callable[[], object]) -> bytes:
-        return _decrypt(self._generation(data, reload)[1], data[_GENERATION:])
+    def unseal(self, data: bytes, db: Connection) -> bytes:
+        number = int.from_bytes(data[:_GENERATION])
+        if number >= len(self._generations):
+            self.reload(db)  # another process may have rotated the key
+        return _decrypt(self._generations[number][1], data[_GENERATION:])
 
     def seal_chunk(self, blob: str, index: int, chunk: bytes) -> bytes:
         """Each blob has its own key, and a chunk's nonce is its place, so neither can be swapped."""
@@ -108,23 +111,15 @@ class Keyring:
         cipher = AESGCM(_derived(self._generations[number][0], blob))
         return number.to_bytes(_GENERATION) + cipher.encrypt(index.to_bytes(_NONCE), chunk, None)
 
-    def unseal_chunk(
-        self, blob: str, index: int, data: bytes, reload: Callable[[], object]
-    ) -> bytes:
-        """Empty if the chunk has been changed, which then fails its checksum."""
+    def unseal_chunk(self, blob: str, index: int, data: bytes) -> bytes:
+        """Empty if the chunk has been changed, which then fails its checksum. Its generation is
+        known, because the row that named the blob was sealed after it."""
         try:
-            cipher = AESGCM(_derived(self._generation(data, reload)[0], blob))
+            secret, _ = self._generations[int.from_bytes(data[:_GENERATION])]
+            cipher = AESGCM(_derived(secret, blob))
             return cipher.decrypt(index.to_bytes(_NONCE), memoryview(data)[_GENERATION:], None)
-        except InvalidTag:
+        except (InvalidTag, IndexError):
             return b""
-
-    def _generation(self, data: bytes, reload: Callable[[], object]) -> tuple[bytes, AESGCM]:
-        number = int.from_bytes(data[:_GENERATION])
-        if number >= len(self._generations):
-            reload()  # another process may have rotated the key
-        if number >= len(self._generations):
-            raise InvalidTag
-        return self._generations[number]
 
 
 def _derived(secret: bytes, purpose: str) -> bytes:
@@ -154,7 +149,7 @@ class _Sealed:
             return [tuple(map(self._plain, row)) for row in self._cursor.fetchall()]
         except ConfigurationError:
             raise
-        except (InvalidTag, ValueError):
+        except (InvalidTag, IndexError, ValueError):
             raise StorageError(
                 "An encrypted row has been changed. Restore the database from a backup."
             ) from None
@@ -168,5 +163,5 @@ class _Sealed:
         if isinstance(value, str):
             return self._keyring.reveal(urlsafe_b64decode(value))
         if isinstance(value, bytes):
-            return self._keyring.unseal(value, lambda: self._keyring.reload(self._db))
+            return self._keyring.unseal(value, self._db)
         return value

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic_core import from_json
 
-from multimodal_kit.storage import blob_rows, log_rows
+from multimodal_kit.storage import blob_rows, lapsed_rows, log_rows
 from multimodal_kit.storage.blobs import OWNER_DIGITS
 from multimodal_kit.storage.database import Connection, one
 
@@ -15,15 +15,20 @@ class Erased:
     def __init__(self, db: Connection, owner_id: str) -> None:
         db.lock(owner_id)
         self.owner_id = owner_id
-        self.keys = self.sessions = 0
+        self.keys = 0
         self.spaces: list[str] = []
-        """Those whose logs lost entries."""
         self.sources: list[str] = []
 
 
 def erase_keys(db: Connection, space_id: str, keys: Sequence[str]) -> Erased:
     erased = Erased(db, space_id[:OWNER_DIGITS])
     _erase_keys(db, space_id, keys, erased)
+    return erased
+
+
+def erase_lapsed_keys(db: Connection, space_id: str) -> Erased:
+    erased = Erased(db, space_id[:OWNER_DIGITS])
+    _erase_keys(db, space_id, lapsed_rows.keys(db, space_id), erased)
     return erased
 
 
@@ -50,7 +55,7 @@ def erase_owner(db: Connection, owner_id: str) -> Erased:
 
 def _erase_space(db: Connection, space: str, erased: Erased) -> None:
     # First, because a turn's writes wait for this row, and are refused once it is gone.
-    erased.sessions += db.execute("DELETE FROM spaces WHERE id = ?", (space,)).rowcount
+    db.execute("DELETE FROM spaces WHERE id = ?", (space,))
     for table in ("entries", "citations", "waiters", "traces"):
         db.execute(f"DELETE FROM {table} WHERE space = ?", (space,))
     keys = db.execute("SELECT key FROM assets WHERE space = ?", (space,)).fetchall()
@@ -69,7 +74,7 @@ def _erase_keys(db: Connection, space: str, keys: Sequence[str], erased: Erased)
     for key in keys:
         if row := one(db, f"SELECT content, info, created_at FROM assets {asset}", space, key):
             db.execute(f"UPDATE assets SET {tombstone} {asset}", (space, key))
-            _erase_summaries(db, space, key, erased)
+            _erase_summaries(db, space, key)
             _erase_unused(db, row[0], erased)
             gone.add(key)
             names.add(from_json(row[1]).get("filename") or key)
@@ -79,11 +84,10 @@ def _erase_keys(db: Connection, space: str, keys: Sequence[str], erased: Erased)
         scrub_traces(db, space, gone, names, since)
 
 
-def _erase_summaries(db: Connection, asset_space: str, key: str, erased: Erased) -> None:
+def _erase_summaries(db: Connection, asset_space: str, key: str) -> None:
     sql = "SELECT space, min(seq) FROM citations WHERE asset_space = ? AND key = ? GROUP BY space"
     for space, seq in db.execute(sql, (asset_space, key)).fetchall():
         log_rows.drop_summaries(db, space, seq)
-        erased.spaces.append(space)
 
 
 def _erase_unused(db: Connection, content: str, erased: Erased) -> None:

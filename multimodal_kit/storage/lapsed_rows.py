@@ -3,15 +3,19 @@
 from multimodal_kit.storage.asset_rows import IN_ITS_TURN
 from multimodal_kit.storage.database import Connection
 
+# A key has expired, or its turn died before it could erase it.
+_LAPSED = ("expires_at <= ?", f"turn IS NOT NULL AND NOT {IN_ITS_TURN}")
 
-def keys(db: Connection, most: int) -> dict[str, list[str]]:
-    """By space: the keys that have expired, or whose turn died before it could erase them."""
-    found: dict[str, list[str]] = {}
-    for condition in ("expires_at <= ?", f"turn IS NOT NULL AND NOT {IN_ITS_TURN}"):
-        sql = f"SELECT space, key FROM assets WHERE {condition} LIMIT ?"
-        for space, key in db.execute(sql, (db.now(), most)).fetchall():
-            found.setdefault(space, []).append(key)
-    return found
+
+def spaces_with_keys(db: Connection, most: int) -> list[str]:
+    """The space of each of the first lapsed keys."""
+    queries = [f"SELECT space FROM assets WHERE {test} LIMIT ?" for test in _LAPSED]
+    return [id for sql in queries for (id,) in db.execute(sql, (db.now(), most)).fetchall()]
+
+
+def keys(db: Connection, space_id: str) -> list[str]:
+    sql = f"SELECT key FROM assets WHERE space = ? AND ({' OR '.join(_LAPSED)})"
+    return [key for (key,) in db.execute(sql, (space_id, db.now(), db.now())).fetchall()]
 
 
 def sessions(db: Connection, age: float, most: int) -> tuple[list[str], float]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import BinaryIO
 
 from multimodal_kit.errors import StorageError
@@ -80,10 +81,7 @@ class LastingBlobs:
 
         from multimodal_kit.storage.encryption import CHUNK_OVERHEAD
 
-        def reload() -> None:
-            self._db.transact_unsealed(keyring.reload, False)
-
-        return CHUNK + CHUNK_OVERHEAD, lambda n, data: keyring.unseal_chunk(name, n, data, reload)
+        return CHUNK + CHUNK_OVERHEAD, partial(keyring.unseal_chunk, name)
 
     def _folder(self, owner_id: str) -> str:
         keyring = self._db.identity().keyring

@@ -80,14 +80,15 @@ class Postgres(Database):
     def __init__(self, address: str, keys: Sequence[bytes], limits: Limits) -> None:
         super().__init__(keys)
         self._idle: list[_Link] = []
+        self._failing_since: float | None = None
         self.threads, self._wait = limits.database_connections, limits.storage_wait
         self._options = {**_DEFAULTS, **_parsed(address)}
         # Set for each transaction, so that a pooling proxy may sit in between. The last setting
         # frees the locks of a worker that stalls inside one.
         self._settings = (
             f"SET LOCAL search_path = {_SCHEMA};"
-            f" SET LOCAL lock_timeout = {max(1, int(self._wait * 1000))};"
-            f" SET LOCAL idle_in_transaction_session_timeout = {int(limits.turn_lease * 1000)}"
+            f" SET LOCAL lock_timeout = {_milliseconds(self._wait)};"
+            f" SET LOCAL idle_in_transaction_session_timeout = {_milliseconds(limits.turn_lease)}"
         )
 
     def transact_unsealed(self, work: Callable[[Connection], T], writes: bool) -> T:
@@ -133,15 +134,20 @@ class Postgres(Database):
             raise self._failure(error) from None
 
     def _retried(self, attempt: Callable[[], T]) -> T:
-        deadline, pause = time.monotonic() + self._wait, 0.01
+        """The wait counts from the start of an outage, or work that has queued would each wait anew."""
+        failures = 0
         while True:
             try:
-                return attempt()
+                result, self._failing_since = attempt(), None
+                return result
             except psycopg.Error as error:
-                if not _may_pass(error) or time.monotonic() > deadline:
+                if not _may_pass(error):
                     raise self._failure(error) from None  # the cause holds the password
-            time.sleep(random.uniform(0, pause))
-            pause = min(pause * 2, 1)
+                since = self._failing_since = self._failing_since or time.monotonic()
+                if failures and time.monotonic() > since + self._wait:
+                    raise self._failure(error) from None
+            failures += 1
+            time.sleep(random.uniform(0, min(0.01 * failures**2, 1)))
 
     @contextmanager
     def _link(self) -> Iterator[_Link]:
@@ -172,6 +178,10 @@ class Postgres(Database):
             link.raw.close()
 
     __del__ = close
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(min(max(seconds * 1000, 1), 2**31 - 1))  # to PostgreSQL, 0 is for ever
 
 
 def _may_pass(error: psycopg.Error) -> bool:

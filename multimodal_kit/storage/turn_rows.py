@@ -24,7 +24,7 @@ class Waiting(NamedTuple):
 _TAKE = (
     f"{CREATE}, holder, held_until, library) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
     " ON CONFLICT (id) DO UPDATE SET holder = excluded.holder, held_until = excluded.held_until,"
-    " library = excluded.library, tainted = 0"
+    " library = excluded.library, tainted = 0, updated_at = excluded.updated_at"
     " WHERE spaces.queued = 0 AND spaces.held_until < excluded.updated_at"
     " RETURNING revision, entries"
 )
@@ -60,11 +60,11 @@ def move_up(db: Connection, turn: Claimant, since: Waiting | None) -> Position |
     if row[1] < now and next(iter(queue), turn.holder) == turn.holder:
         _leave_queue(db, turn)
         take = (
-            "UPDATE spaces SET holder = ?, held_until = ?, library = ?, tainted = 0, queued = ?"
-            " WHERE id = ? RETURNING revision, entries"
+            "UPDATE spaces SET holder = ?, held_until = ?, library = ?, tainted = 0, queued = ?,"
+            " updated_at = ? WHERE id = ? RETURNING revision, entries"
         )
-        others = int(len(queue) > 1)
-        return Position(*one(db, take, turn.holder, now + turn.lease, turn.library, others, space))
+        values = turn.holder, now + turn.lease, turn.library, int(len(queue) > 1), now, space
+        return Position(*one(db, take, *values))
     ticket = queue.get(turn.holder) or max(queue.values(), default=0) + 1
     db.execute(
         "INSERT INTO waiters VALUES (?, ?, ?, ?)"

@@ -121,6 +121,21 @@ async def test_a_summary_of_an_asset_that_was_deleted_meanwhile_is_not_kept(sess
     assert len(await session.messages()) == 1
 
 
+async def test_a_turn_goes_on_when_its_tool_deletes_an_asset_that_was_summarised(session):
+    async def forget(file: Asset):
+        """Delete a file."""
+        await session.assets.delete(file.key)
+
+    asset = await session.assets.add(picture())
+    await session.append(Message.user("Look", asset))
+    await session.record(SummaryEntry(text="It showed a secret.", end=1, keys=(asset.key,)))
+    model = ScriptedModel(call("forget", file=asset.key), "Forgotten.")
+    assert (
+        await Agent(model, tools=[forget]).run("Forget it", session=session)
+    ).text == "Forgotten."
+    assert (await session.log.refresh()).summary is None
+
+
 async def test_a_quota_counts_each_users_distinct_files(backend):
     store = backend.open(limits=Limits(max_user_bytes=2500))
     files = [bytes([0, n]) * 500 for n in range(6)]

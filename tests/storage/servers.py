@@ -120,7 +120,6 @@ class S3(Server):
         weed = program("weed", _TOOLS / "seaweedfs" / "bin")
         super().__init__()
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-        os.environ["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # more hold up writes for 15 s
         master, volume, filer, port = free_ports(4)
         identity = {
             "name": "test",
@@ -136,6 +135,7 @@ class S3(Server):
         )
         self.command, self.stop_signal = [weed, "server", *flags.split()], signal.SIGKILL
         self.port = port
+        self._ports = [n + more for n in (master, volume, filer, port) for more in (0, 10_000)]
         self.options = {
             "key": "test",
             "secret": PASSWORD,
@@ -152,7 +152,14 @@ class S3(Server):
     def probe(self):
         socket.create_connection(("127.0.0.1", self.port)).close()
         self.files.makedirs("media", exist_ok=True)
-        self.files.pipe("media/ready", b"yes" * 10_000)
+        for _ in range(2):  # a new server holds up its second write until it is 15 s old
+            self.files.pipe("media/ready", b"yes" * 10_000)
+
+    def remove(self):
+        super().remove()
+        for port in self._ports:
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink()
 
     def new_url(self):
         return f"s3://media/{os.urandom(6).hex()}"
