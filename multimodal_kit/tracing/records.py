@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from multimodal_kit.tracing.spans import Span, Trace
 
@@ -25,3 +25,9 @@ def load_trace(data: bytes) -> Trace:
     trace = Trace(**fields)
     trace.spans = [Span(trace=trace, **span) for span in spans]
     return trace
+
+
+def plain_attributes(span: Span) -> dict[str, Any]:
+    """A span's attributes in their JSON form, whether it is live or was loaded."""
+    plain: dict[str, Any] = to_jsonable_python(span.attributes, fallback=repr)
+    return plain

@@ -1,16 +1,31 @@
 """Spans: what happened in a turn, when, and inside what."""
 
+import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from multimodal_kit.errors import ProviderError, redact
 
+if TYPE_CHECKING:
+    from multimodal_kit.messages import AssetInfo, GenerateRequest, GenerateResponse, ToolCallPart
+
 Status = Literal["ok", "error", "cancelled"]
+log = logging.getLogger("multimodal_kit.trace")
+
+
+class Located(Protocol):
+    """An asset, as far as a sink cares."""
+
+    @property
+    def info(self) -> "AssetInfo": ...
+
+    @property
+    def location(self) -> str | None: ...
 
 
 class SpanSink(Protocol):
@@ -29,8 +44,11 @@ class Trace:
     request_id: str
     session_id: str
     user: str
-    spans: list["Span"] = field(default_factory=list)
+    spans: list["Span"] = field(default_factory=list, repr=False)
     sinks: Sequence[SpanSink] = field(default=(), repr=False)
+    logged: bool = field(default=True, repr=False)
+    withheld: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Addresses that were lent to tools, each with the key that an error names in its place."""
 
     def start(
         self, name: str, kind: str, parent_id: str | None = None, **attributes: Any
@@ -38,7 +56,7 @@ class Trace:
         span = Span(trace=self, name=name, kind=kind, parent_id=parent_id, attributes=attributes)
         self.spans.append(span)
         for sink in self.sinks:
-            sink.started(span)
+            _tell(sink.started, span)
         return span
 
 
@@ -58,6 +76,17 @@ class Span:
     error: str | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
 
+    # For a sink's `finished` alone. These are never stored, and are let go when the span ends.
+    request: "GenerateRequest | None" = field(default=None, repr=False)
+    response: "GenerateResponse | None" = field(default=None, repr=False)
+    call: "ToolCallPart | None" = field(default=None, repr=False)
+    assets: Iterable[Located] = field(default=(), repr=False)
+
+    @property
+    def seconds(self) -> float:
+        """How long it took; 0 until it ends."""
+        return (self.ended_at or self.started_at) - self.started_at
+
     def child(self, name: str, kind: str, **attributes: Any) -> "Span":
         return self.trace.start(name, kind, self.id, **attributes)
 
@@ -67,20 +96,36 @@ class Span:
             return
         self.ended_at = time.time()
         if isinstance(error, Exception):
-            self.status, self.error = "error", redact(f"{type(error).__name__}: {error}")
+            text = f"{type(error).__name__}: {error}"
+            for address, key in list(self.trace.withheld.items()):
+                text = text.replace(address, f"asset:{key}")
+            self.status, self.error = "error", redact(text)
             self.attributes["error_type"] = type(error).__name__
         elif error is not None:
             self.status = "cancelled"
         if isinstance(error, ProviderError) and error.status:
             self.attributes["status_code"] = error.status
         for sink in self.trace.sinks:
-            sink.finished(self)
+            _tell(sink.finished, self)
+        if log.isEnabledFor(logging.INFO) and self.trace.logged:
+            from multimodal_kit.tracing.logs import log_span
+
+            log_span(self)
+        self.request = self.response = self.call = None
+        self.assets = ()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end(error)
+
+
+def _tell(hear: Callable[[Span], None], span: Span) -> None:
+    try:
+        hear(span)
+    except Exception:  # a turn must not fail, or keep its session, for its observer's sake
+        log.exception("A span sink failed.")
 
 
 current_span: ContextVar[Span | None] = ContextVar("current_span", default=None)
