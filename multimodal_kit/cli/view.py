@@ -1,0 +1,68 @@
+"""`multimodal-kit view`: a store's sessions and traces, in a browser on this machine."""
+
+import argparse
+import secrets
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.cli.upkeep import add_store_arguments, existing_store
+from multimodal_kit.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from multimodal_kit import Store
+
+
+def add_parsers(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    summary = "see a store's sessions and traces, and what each model call was sent"
+    parser = add_parser("view", help=summary, description=summary)
+    add_store_arguments(parser)
+    parser.add_argument("--port", type=int, default=0, help="on loopback (default: a free one)")
+    parser.set_defaults(run=view)
+
+
+async def view(arguments: argparse.Namespace) -> None:
+    with needs_extra("web", "The viewer"):
+        import uvicorn
+
+    token = secrets.token_urlsafe(24)
+    async with existing_store(arguments) as store:
+        await store.maintenance.sessions(limit=1)  # a wrong key is told here, not in the browser
+        config = uvicorn.Config(
+            _behind(token, store),
+            log_level="warning",  # an access log would repeat the token
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=1,
+        )
+        with _listener(arguments.port) as listener:
+            print(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/", flush=True)
+            await uvicorn.Server(config).serve([listener])
+
+
+def _behind(token: str, store: "Store") -> "ASGIApp":
+    """The token is in the path, since a cookie would also go to every other port of this machine."""
+    from starlette.requests import Request
+    from starlette.responses import PlainTextResponse
+    from starlette.routing import Mount, Route, Router
+
+    from multimodal_kit.web.viewer import EVERYONE, Access, Viewer
+
+    def rule(request: Request) -> Access | None:
+        given = request.path_params["token"].encode()
+        return Access(EVERYONE) if secrets.compare_digest(given, token.encode()) else None
+
+    hint = PlainTextResponse("Open the whole address that `multimodal-kit view` printed.", 403)
+    return Router([Route("/", hint), Mount("/{token}", Viewer(store, access=rule))])
+
+
+def _listener(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError) as error:
+        raise ConfigurationError(
+            f"Port {port} cannot be used ({error}). Leave out --port to get a free one."
+        ) from error

@@ -1,0 +1,189 @@
+"""Rich display in Jupyter. Only small previews are embedded, so a notebook stays light."""
+
+import asyncio
+import sys
+from base64 import b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from io import SEEK_END, BytesIO
+from typing import Any, BinaryIO
+
+from multimodal_kit import media
+from multimodal_kit._tasks import run_sync
+from multimodal_kit.agent import Reply
+from multimodal_kit.assets import Asset, Derived
+from multimodal_kit.assets.keys import LIBRARY_PREFIX
+from multimodal_kit.errors import AssetNotFoundError, MultimodalKitError
+from multimodal_kit.messages import Attachment, Measures, Message
+from multimodal_kit.sessions import Session, Store
+from multimodal_kit.tracing import Trace
+from multimodal_kit.tracing.records import plain_attributes
+from multimodal_kit.web.viewer import figures
+from multimodal_kit.web.viewer.markup import Child, Html, bundled, tag
+from multimodal_kit.web.viewer.transcript import Transcript
+from multimodal_kit.web.viewer.tree import call_tree, outcome
+
+Shown = Asset | Message | Reply[Any] | Session | Trace
+
+_SIDE = 320
+_SECONDS = 20
+_SMALL_VIDEO = 150_000
+_BUDGET = 300_000  # bytes of media in one output
+_MESSAGES = 30
+_CHARACTERS = 4000
+
+
+def register(shell: Any = None) -> None:
+    """Teach an IPython shell, by default the running one, to display the library's values.
+
+    Importing `multimodal_kit` under IPython does this.
+    """
+    shell = shell or sys.modules["IPython"].get_ipython()
+    formatter = shell and shell.display_formatter.formatters["text/html"]
+    if formatter and formatter.enabled:  # a terminal shows no HTML
+        for kind in Asset, Message, Reply, Session, Trace:
+            formatter.for_type(kind, lambda value: run_sync(_html(value, dict(shell.user_ns))))
+
+
+async def _html(value: Shown, variables: Mapping[str, object]) -> str:
+    return str(tag("div.mk", tag("style", bundled("parts.css")), await _body(value, variables)))
+
+
+async def _body(value: Shown, variables: Mapping[str, object]) -> Child:
+    if isinstance(value, Asset):
+        return await _Previews(None).asset(value)
+    if isinstance(value, Reply):
+        return await _reply(value)
+    if isinstance(value, Session):
+        return await _session(value)
+    if isinstance(value, Trace):
+        return await _trace(value, variables)
+    # A message holds only keys. They are looked up in the session that holds this very object.
+    holders = (
+        s for s in _sessions(variables) if any(r.message is value for r in s.log.history.rows)
+    )
+    return await _Previews(next(holders, None)).transcript.message(value)
+
+
+def _sessions(variables: Mapping[str, object]) -> Iterator[Session]:
+    for value in variables.values():
+        if isinstance(value, Session | Reply):
+            yield value.session if isinstance(value, Reply) else value
+
+
+async def _reply(reply: Reply[Any]) -> Child:
+    previews = _Previews(reply.session)
+    text = await previews.transcript.text(reply.text)
+    made = [await previews.asset(a) for a in reply.assets if a.key not in previews.shown]
+    return [
+        tag("div.parts", text, made),
+        figures.facts([reply.model, reply.finish_reason, *figures.used(vars(reply.usage))]),
+        [figures.facts([figures.badge(d.kind, "cancelled"), d.reason]) for d in reply.degradations],
+    ]
+
+
+async def _session(session: Session) -> Child:
+    messages = await session.messages()
+    # The newest have first call on the budget.
+    shown = await _Previews(session).transcript.messages(messages[: -_MESSAGES - 1 : -1])
+    count = figures.counted(len(messages), "message")
+    part = f"the last {len(shown)} are shown" if len(shown) < len(messages) else None
+    return [figures.facts([tag("b", session.id), f"of {session.user}", count, part]), shown[::-1]]
+
+
+async def _trace(trace: Trace, variables: Mapping[str, object]) -> Child:
+    calls = [span for span in trace.spans if span.kind == "model"]
+    sightings = plain_attributes(calls[-1]).get("media", []) if calls else []
+    previews = _Previews(await _session_of(trace, variables) if sightings else None)
+    sent = [await previews.sent(seen) for seen in sightings[: -_MESSAGES - 1 : -1]]
+    title = tag("p.quiet", "What the last model call was sent") if sent else None
+    return [outcome(trace.spans[0]), call_tree(trace), title, tag("div.parts", sent[::-1])]
+
+
+async def _session_of(trace: Trace, variables: Mapping[str, object]) -> Session | None:
+    """Opened with no library, since a trace does not say which its keys belong to."""
+    stores = {value for value in variables.values() if isinstance(value, Store)}
+    for store in stores | {session.store for session in _sessions(variables)}:
+        with suppress(MultimodalKitError):  # one that is closed
+            if await store.traces.get(trace.id):
+                return store.session(trace.session_id, user=trace.user)
+    return None
+
+
+class _Previews:
+    """The media of one output. Past the budget, an asset has only its caption."""
+
+    def __init__(self, session: Session | None) -> None:
+        self._assets, self._left = session.assets if session else None, _BUDGET
+        self.transcript = Transcript(self.key, self._assets, _CHARACTERS)
+        self.shown: set[str] = set()
+
+    async def key(self, key: str) -> Html:
+        found = await self._find(key)
+        return await self.asset(found) if isinstance(found, Asset) else found
+
+    async def asset(self, asset: Asset) -> Html:
+        async def make() -> Derived:
+            return Derived(await asset.process(partial(_preview, info=asset.info)))
+
+        wanted = self._left > 0 and asset.key not in self.shown
+        self.shown.add(asset.key)
+        try:
+            files = (await asset.derive("notebook", make)).pieces if wanted else ()
+        except AssetNotFoundError:
+            return figures.gone(asset.key)
+        except MultimodalKitError as error:
+            return figures.absent("unreadable", tag("code", asset.key), f": {error}")
+        cut = (asset.info.duration or 0) > _SECONDS and any("audio" in f.mime_type for f in files)
+        note = tag("small", f"The player has the first {_SECONDS} seconds.") if cut else None
+        return tag("figure", self._embedded(files, asset.key), figures.caption(asset.info), note)
+
+    async def sent(self, seen: Mapping[str, Any]) -> Html:
+        """A preview of the first file that was sent of an asset."""
+        key, found = tag("code", seen["key"]), await self._find(seen["key"])
+        if seen["form"] == "label":
+            return figures.absent("not-sent", key, f": {seen['reason']}")
+        if not isinstance(found, Asset):
+            return found
+        if seen["form"] == "original":
+            return await self.asset(found)
+        kept = await found.derived(seen["renditions"][0]) if seen["renditions"] else None
+        if not (kept and kept.pieces):
+            return tag(
+                "figure", key, " ", figures.badge("sent as text" if kept else "not captured")
+            )
+        first, more = kept.pieces[0], len(kept.pieces) - 1
+        files = await asyncio.to_thread(_preview_of, first) if self._left > 0 else []
+        facts = tag("small", figures.measures(first), f", and {more} more" if more else None)
+        return tag("figure", self._embedded(files, seen["key"]), tag("figcaption", key, facts))
+
+    async def _find(self, key: str) -> Asset | Html:
+        assets = self._assets
+        if assets is None or (key.startswith(LIBRARY_PREFIX) and assets.library is None):
+            return tag("figure", figures.badge(key))
+        return (await assets.find([key])).get(key) or figures.gone(key)
+
+    def _embedded(self, files: Sequence[Attachment], name: str) -> Iterator[Html]:
+        for file in files:
+            self._left -= len(file.data)
+            kind = file.mime_type.partition("/")[0]
+            source = f"data:{file.mime_type};base64,{b64encode(file.data).decode()}"
+            if kind == "image":
+                yield tag("img", src=source, alt=name)
+            else:
+                yield tag(kind, src=source, controls=True, width=_SIDE, aria_label=name)
+
+
+def _preview_of(file: Attachment) -> list[Attachment]:
+    return _preview(BytesIO(file.data), media.inspect(BytesIO(file.data)))
+
+
+def _preview(file: BinaryIO, info: Measures) -> list[Attachment]:
+    """A short video as it is, or else a thumbnail, the start of the sound, or both."""
+    if info.mime_type in ("video/mp4", "video/webm") and file.seek(0, SEEK_END) <= _SMALL_VIDEO:
+        return [Attachment(media.without_place(file, mime_type=info.mime_type), info.mime_type)]
+    files = [*filter(None, [media.thumbnail(file, info, max_side=_SIDE)])]
+    if info.kind == "audio" or info.has_audio:
+        files.append(media.encode_audio(file, "audio/mpeg", seconds=(0, _SECONDS)))
+    return files

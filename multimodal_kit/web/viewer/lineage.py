@@ -1,0 +1,130 @@
+"""Which of a session's assets was made from which."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from multimodal_kit import media
+from multimodal_kit.assets import Asset
+from multimodal_kit.sessions import Session
+from multimodal_kit.web.viewer.figures import badge
+from multimodal_kit.web.viewer.gallery import Gallery
+from multimodal_kit.web.viewer.markup import Child, Html, tag
+from multimodal_kit.web.viewer.replay import session_heading
+from multimodal_kit.web.viewer.sent import side_by_side
+from multimodal_kit.web.viewer.visit import Page, Visit, link
+
+_WIDTH, _HEIGHT, _ACROSS, _DOWN = 168, 136, 224, 152  # a node, and the grid, in pixels
+
+
+class _Node(NamedTuple):
+    found: Asset | Html
+    gallery: Gallery
+    parents: tuple[str, ...] = ()
+
+
+async def lineage_page(visit: Visit) -> Page:
+    session = visit.session()
+    nodes = await _nodes(visit, session)
+    heading = session_heading(session, "lineage")
+    if not nodes:
+        return Page(session.id, [heading, tag("p.panel.empty", "It has no assets.")], "sessions")
+    made = [key for key, node in nodes.items() if node.parents] or list(nodes)
+    chosen = asked if (asked := visit.asked("key")) in nodes and asked else made[-1]
+    graph = tag("div.panel.graph", _graph(session, nodes, chosen, focus=chosen == asked))
+    comparison = tag("section.panel.detail", _before_and_after(nodes, chosen))
+    return Page(session.id, [heading, graph, comparison], "sessions")
+
+
+async def _nodes(visit: Visit, session: Session) -> dict[str, _Node]:
+    """Parents come before their children. Those that are gone, or the library's, are among them."""
+    rows = (await session.log.refresh()).rows
+    born = {slot.key: row.trace_id for row in reversed(rows) for slot in row.slots}
+    own, nodes = Gallery(visit, session, None), dict[str, _Node]()
+    for asset in await session.assets.list():
+        for key in asset.parents:
+            if key not in nodes:
+                gallery = await Gallery.of(visit, session, born.get(asset.key))
+                nodes[key] = _Node(await gallery.find(key), gallery)
+        nodes[asset.key] = _Node(own.permitted(asset), own, asset.parents)
+    return nodes
+
+
+def _places(nodes: Mapping[str, _Node]) -> dict[str, tuple[int, int]]:
+    """Each node goes right of all its parents, on its last one's row if nothing else has."""
+    cells, ends = dict[str, tuple[int, int]](), list[int]()
+    for key, node in nodes.items():
+        column, row = max((cells[parent] for parent in node.parents), default=(-1, None))
+        if row is None or ends[row] != column:
+            row = len(ends)
+            ends.append(0)
+        ends[row] = column + 1
+        cells[key] = column + 1, row
+    return {key: (column * _ACROSS, row * _DOWN) for key, (column, row) in cells.items()}
+
+
+def _graph(session: Session, nodes: Mapping[str, _Node], chosen: str, focus: bool) -> Html:
+    places = _places(nodes)
+    edges = [
+        tag("path", d=_curve(places[parent], places[key]), data_chosen=key == chosen)
+        for key, node in nodes.items()
+        for parent in node.parents
+    ]
+    boxes = [
+        tag(
+            "a.node",
+            _face(key, node),
+            href=link("lineage", session, key=key),
+            style="left:{}px;top:{}px;width:{}px;height:{}px".format(*places[key], _WIDTH, _HEIGHT),
+            aria_current=key == chosen and "true",
+            title=f"{key}, from {', '.join(node.parents)}" if node.parents else key,
+            autofocus=focus and key == chosen,
+            data_step=True,
+        )
+        for key, node in nodes.items()
+    ]
+    right, bottom = map(max, zip(*places.values(), strict=True))
+    lines = tag("svg", edges, width=right + _WIDTH, height=bottom + _HEIGHT, aria_hidden="true")
+    return tag("div", lines, boxes)
+
+
+def _curve(start: tuple[int, int], end: tuple[int, int]) -> str:
+    """It ends in an arrow's head."""
+    x1, y1, x2, y2 = start[0] + _WIDTH, start[1] + _HEIGHT // 2, end[0] - 2, end[1] + _HEIGHT // 2
+    return f"M{x1} {y1}C{x1 + 40} {y1} {x2 - 40} {y2} {x2} {y2}m-6 -5l6 5l-6 5"
+
+
+def _face(key: str, node: _Node) -> Child:
+    asset = node.found
+    if not isinstance(asset, Asset):
+        return asset
+    face = badge(asset.kind, asset.kind)
+    if asset.kind in ("image", "video") or asset.mime_type == media.PDF:
+        face = tag("img", src=f"{node.gallery.address(asset)}&side=small", alt="", loading="lazy")
+    return [tag("span.face", face), tag("code", key), tag("small", asset.info.tool or "upload")]
+
+
+def _before_and_after(nodes: Mapping[str, _Node], key: str) -> Child:
+    def shown(node: _Node) -> Html:
+        return node.gallery.original(node.found) if isinstance(node.found, Asset) else node.found
+
+    node = nodes[key]
+    parents = [nodes[parent] for parent in node.parents]
+    if not parents:
+        return [tag("h2", key), tag("div.parts", shown(node))]
+    pair = side_by_side(("Before", [*map(shown, parents)]), ("After", shown(node)))
+    return [tag("h2", key), pair, _wipe([parents[0], node])]
+
+
+def _wipe(nodes: Sequence[_Node]) -> Child:
+    """Two pictures of one shape, one over the other, with a slider between them."""
+    layers, shapes = [], set()
+    for asset, gallery, _ in nodes:
+        if not isinstance(asset, Asset) or asset.kind != "image":
+            return None
+        shapes.add(round((asset.info.width or 1) / (asset.info.height or 1), 2))
+        layers.append(tag("img", src=f"{gallery.address(asset)}&side=medium", alt=asset.key))
+    if len(shapes) > 1:
+        return None
+    slider = tag("input", type="range", aria_label="Wipe between before and after")
+    wipe = tag("div.wipe", layers, slider, style=f"--ratio:{shapes.pop()}")
+    return [tag("h3", "One over the other"), wipe]

@@ -1,0 +1,74 @@
+"""What one model call was shown of each asset, beside the original."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from multimodal_kit.assets import Asset, Derived
+from multimodal_kit.context.forms.keeping import Manifest
+from multimodal_kit.messages import Sighting
+from multimodal_kit.web.viewer.figures import absent, badge, counted
+from multimodal_kit.web.viewer.gallery import Gallery
+from multimodal_kit.web.viewer.markup import Child, Html, tag
+
+_FORMS = {
+    "original": "sent as it is",
+    "rendition": "sent as a rendition",
+    "text": "sent as text",
+    "label": "label only",
+}
+
+
+async def what_was_sent(gallery: Gallery, attributes: Mapping[str, Any]) -> Child:
+    sightings = [Sighting.model_validate(seen) for seen in attributes.get("media", ())]
+    sightings.reverse()  # the newest is the likeliest to matter
+    sightings.sort(key=lambda seen: seen.form == "label")
+    altered = bool(attributes.get("media_altered"))
+    cards = [await _card(gallery, seen, altered) for seen in sightings]
+    if altered:
+        cause = "The application changed this request's media after it was prepared."
+        cards.insert(0, absent("not-captured", cause, " What it sent instead is not kept."))
+    return [tag("h3", "What the model saw"), cards or tag("p.quiet", "No media was in this call.")]
+
+
+async def _card(gallery: Gallery, seen: Sighting, altered: bool) -> Html:
+    found = await gallery.find(seen.key)
+    if seen.form == "label":
+        sent: Child = absent("not-sent", f"The model got only a label: {seen.reason}.")
+    else:
+        sent = await _sent(gallery, found, seen) if isinstance(found, Asset) else found
+    original = gallery.original(found) if isinstance(found, Asset) else found
+    cost = tag("small", f"about {counted(seen.tokens, 'token')}") if seen.tokens else None
+    form = badge(_FORMS[seen.form], "plain" if seen.form == "label" else seen.kind)
+    return tag(
+        "section.card",
+        tag("header", tag("code", seen.key), form, cost),
+        side_by_side(("Original", original), ("Prepared" if altered else "Sent", sent)),
+        data_key=seen.key,
+    )
+
+
+def side_by_side(*sides: tuple[str, Child]) -> Html:
+    return tag(
+        "div.pair",
+        (tag("div", tag("h4", title), tag("div.parts", x), data_side=title) for title, x in sides),
+    )
+
+
+async def _sent(gallery: Gallery, asset: Asset, seen: Sighting) -> Child:
+    if seen.form == "original":
+        return gallery.original(asset)
+    shown: list[Child] = []
+    for name in seen.renditions:
+        if kept := await asset.derived(name):
+            shown.append(await _rendition(gallery, asset, name, kept))
+        else:
+            shown.append(absent("not-captured", "It was sent, but the store has lost its copy."))
+    return shown or absent("not-captured", "It was sent, but no copy was kept.")
+
+
+async def _rendition(gallery: Gallery, asset: Asset, name: str, kept: Derived) -> Child:
+    files = [await gallery.piece(asset, name, *numbered) for numbered in enumerate(kept.pieces)]
+    if not name.startswith("showing/"):
+        return [*files, tag("pre", kept.text) if kept.text else None]
+    remaining, items = iter(files), Manifest.model_validate_json(kept.text).items
+    return [next(remaining) if item is None else tag("pre", item) for item in items]
