@@ -129,7 +129,8 @@ class History:
         estimated, billed = self.bills.get(model, (0, 0))
         if billed < estimated / 2:
             return 1
-        return 1 + (billed - estimated) / max(estimated, budget / 4)
+        error = (billed - estimated) / max(estimated, budget / 4)
+        return 1 + (error if error > 0 else error / 2)  # the next text may not be so cheap
 
     def _add(self, entry: MessageEntry) -> None:
         message, index = entry.message, len(self.rows)

@@ -18,6 +18,7 @@ from multimodal_kit import (
     Usage,
 )
 from multimodal_kit.testing import ScriptedModel, call, check_request
+from tests.context import long_session
 from tests.pictures import numbered, picture, text_of
 
 WORDS = "so many words " * 20  # 70 tokens
@@ -172,3 +173,8 @@ async def play(steps, budget, summarized, able):
         assert request.estimated_tokens <= budget
         assert request.messages[0].text == "Rules."
         assert await session.messages() == record
+
+
+async def test_a_long_session_stays_in_budget_and_its_first_upload_can_be_found(session):
+    await long_session.play(session, 300)
+    assert len(await session.assets.list()) == 60
