@@ -1,0 +1,67 @@
+"""Recognisers made of transcribers, which hear whole recordings only."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from multimodal_kit._tasks import cancel_and_wait
+from multimodal_kit.adapters.local.transcriber import LocalTranscriber
+from multimodal_kit.adapters.speech.pcm import recording, seconds_of
+from multimodal_kit.messages import Reading
+from multimodal_kit.protocols import Transcriber
+from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer
+
+_GROWTH = 1.5  # each partial covers this much more than the last, so the work stays linear
+
+
+class BatchRecognizer:
+    """Transcribes each utterance once it has ended."""
+
+    partial_after: float | None = None
+
+    def __init__(self, transcriber: Transcriber) -> None:
+        self.transcriber, self.id = transcriber, transcriber.id
+
+    async def recognize(
+        self, audio: AsyncIterator[bytes], *, language: str | None = None
+    ) -> AsyncGenerator[str | Reading, None]:
+        pcm, due = bytearray(), self.partial_after
+        partial: asyncio.Task[Reading] | None = None
+        try:
+            async for chunk in audio:
+                pcm += chunk
+                if partial and partial.done():
+                    yield partial.result().text
+                    partial = None
+                seconds = seconds_of(pcm, SAMPLE_RATE)
+                if due is not None and seconds >= due and not partial:
+                    partial = asyncio.create_task(self._transcribe(bytes(pcm), language))
+                    due = max(seconds + 1, seconds * _GROWTH)
+        finally:
+            await cancel_and_wait(filter(None, [partial]))
+        yield await self._transcribe(bytes(pcm), language)
+
+    async def _transcribe(self, pcm: bytes, language: str | None) -> Reading:
+        return await self.transcriber.transcribe(recording(pcm, SAMPLE_RATE), language=language)
+
+
+class LocalRecognizer(BatchRecognizer):
+    """Whisper on this machine. Partial text comes from hearing the utterance again as it grows.
+
+    The first such pass starts `partial_after` seconds in. One that is still running holds up the
+    final text, so `None` answers sooner on a slow machine.
+    """
+
+    def __init__(
+        self, transcriber: LocalTranscriber | None = None, *, partial_after: float | None = 1.5
+    ) -> None:
+        super().__init__(transcriber or LocalTranscriber())
+        self.partial_after = partial_after
+
+
+def as_recognizer(engine: Recognizer | Transcriber) -> Recognizer:
+    if isinstance(engine, Recognizer):
+        return engine
+    # A hosted service would bill each partial pass.
+    return (
+        LocalRecognizer(engine) if isinstance(engine, LocalTranscriber) else BatchRecognizer(engine)
+    )

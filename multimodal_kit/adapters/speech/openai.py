@@ -1,0 +1,157 @@
+"""The `/audio` endpoints of OpenAI and of the servers that follow it."""
+
+import asyncio
+import io
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, Literal, Unpack
+
+from multimodal_kit import media
+from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
+from multimodal_kit.adapters.speech import openai_facts
+from multimodal_kit.adapters.speech.pcm import from_file, from_raw, recording
+from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions, Speech
+from multimodal_kit.adapters.speech.transcripts import whole_reading
+from multimodal_kit.errors import ConfigurationError, ProviderError
+from multimodal_kit.messages import Attachment, Finding, Reading
+from multimodal_kit.net import Call
+from multimodal_kit.protocols.voice import SAMPLE_RATE
+from multimodal_kit.usage import Usage
+
+_EXTENSIONS = {
+    "audio/flac": "flac",
+    "audio/mpeg": "mp3",
+    "audio/mp4": "m4a",
+    "audio/ogg": "ogg",
+    "audio/wav": "wav",
+    "audio/webm": "webm",
+}
+_WAV_HEADER = 44
+_SHORTEST = 0.1  # seconds; OpenAI refuses less
+
+
+class OpenAITranscriber(HostedAdapter):
+    """Transcribes files. One of another type, or past `max_bytes` or `max_seconds`, goes as WAV
+    pieces that are cut at silences. `prompt` tells the model the topic or spellings.
+
+    `response_format` follows from the model's name unless it is given. With `"json"` there are no
+    timestamps, and each piece is one segment.
+    """
+
+    default_provider = "openai"
+
+    def __init__(
+        self,
+        model: str = "gpt-transcribe",
+        *,
+        prompt: str | None = None,
+        response_format: Literal["json", "verbose_json"] | None = None,
+        max_bytes: int = 25_000_000,
+        max_seconds: float = 480,
+        **options: Unpack[HostedOptions],
+    ) -> None:
+        super().__init__(model, **options)
+        openai_facts.warn_if_retired(self)
+        self._prompt, self._max_bytes, self._max_seconds = prompt, max_bytes, max_seconds
+        self._format = response_format or ("verbose_json" if "whisper" in model.lower() else "json")
+        self._piece_seconds = min(max_seconds, (max_bytes - _WAV_HEADER) / 2 / SAMPLE_RATE)
+        if self._piece_seconds < 1:
+            raise ConfigurationError("max_bytes and max_seconds must allow a second of audio.")
+
+    async def transcribe(self, audio: Attachment, *, language: str | None = None) -> Reading:
+        """`language` is a code such as `en` or `pt-BR`."""
+        pieces, readings, start = self._pieces(audio), list[Reading](), 0.0
+        try:
+            while piece := await asyncio.to_thread(next, pieces, None):
+                if piece.duration is None or piece.duration >= _SHORTEST:
+                    readings.append(await self._read(piece, start, language))
+                start += piece.duration or 0
+        except ProviderError as error:
+            error.usage = Usage.sum(r.usage for r in readings) if readings else None
+            raise
+        return whole_reading(
+            [segment for reading in readings for segment in reading.segments],
+            next((reading.language for reading in readings if reading.language), language),
+            Usage.sum(reading.usage for reading in readings),
+        )
+
+    def _pieces(self, audio: Attachment) -> Iterator[Attachment]:
+        file = io.BytesIO(audio.data)
+        kind, seconds = media.canonical_type(audio.mime_type), audio.duration
+        if seconds is None:
+            measures = media.inspect(file, mime_type=kind)
+            kind, seconds = measures.mime_type, measures.duration
+        fits = len(audio.data) <= self._max_bytes and (seconds or math.inf) <= self._max_seconds
+        if fits and kind in _EXTENSIONS:
+            yield replace(audio, mime_type=kind, duration=seconds)
+        else:
+            for _, pcm in media.split_audio(file, self._piece_seconds):
+                yield recording(pcm, SAMPLE_RATE)
+
+    async def _read(self, piece: Attachment, start: float, language: str | None) -> Reading:
+        form = {"model": self.model, "response_format": self._format}
+        for name, value in openai_facts.hints(self.model, language, self._prompt).items():
+            form[f"{name}[]" if isinstance(value, list) else name] = value
+        # The service tells the type by the extension. The file's own name is nobody's business.
+        file = replace(piece, filename=f"audio.{_EXTENSIONS[piece.mime_type]}")
+        call = Call("audio/transcriptions", form=form, files=[("file", file)])
+        seconds = piece.duration or 0
+        with (await self.service.send(call)).reading() as answer:
+            if answer.get("error"):
+                raise self.service.failure(answer)
+            stretches = answer.get("segments") or [
+                {"text": answer["text"], "start": 0, "end": seconds}
+            ]
+            segments = [_segment(stretch, start) for stretch in stretches]
+            usage = openai_facts.transcription_usage(answer, seconds)
+            reading = Reading(
+                text="",
+                segments=tuple(segment for segment in segments if segment.text),
+                language=openai_facts.detected_language(answer),
+            )
+        return reading.model_copy(update={"usage": await self.priced(usage)})
+
+
+class OpenAISpeaker(HostedSpeaker):
+    """`/audio/speech`. `body` adds fields, such as `speed` or `instructions`.
+
+    It asks for WAV, which states its own rate. `pcm_rate` asks for bare samples of that rate instead.
+    """
+
+    default_provider = "openai"
+    default_voice = "alloy"
+    default_max_characters = 4096
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        body: Mapping[str, Any] | None = None,
+        pcm_rate: int | None = None,
+        **options: Unpack[SpeakerOptions],
+    ) -> None:
+        super().__init__(model, **options)
+        openai_facts.warn_if_retired(self)
+        self._body = {"response_format": "pcm" if pcm_rate else "wav", **(body or {})}
+        self._pcm_rate = pcm_rate
+        if self._body["response_format"] == "pcm" and not pcm_rate:
+            raise ConfigurationError("Bare samples do not state their rate. Pass pcm_rate.")
+
+    async def speak(self, text: str, voice: str) -> Speech:
+        body = {**self._body, "model": self.model, "input": text, "voice": voice}
+        async with aclosing(self.service.stream(Call("audio/speech", json=body))) as chunks:
+            async for delta in (
+                from_raw(chunks, self._pcm_rate) if self._pcm_rate else from_file(chunks)
+            ):
+                yield delta
+
+
+def _segment(stretch: Mapping[str, Any], offset: float) -> Finding:
+    likelihood = stretch.get("avg_logprob")
+    return Finding(
+        text=stretch["text"].strip(),
+        confidence=None if likelihood is None else math.exp(min(likelihood, 0)),
+        seconds=(offset + stretch["start"], offset + stretch["end"]),
+    )

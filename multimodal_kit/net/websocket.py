@@ -1,0 +1,135 @@
+"""One conversation with a service over a WebSocket. Its failures are the library's own errors."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterable
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from multimodal_kit import limits
+from multimodal_kit._imports import needs_extra
+from multimodal_kit._tasks import cancel_and_wait
+from multimodal_kit.errors import ProviderConnectionError, ProviderError, ProviderTimeoutError
+from multimodal_kit.net.pools import _route
+from multimodal_kit.net.service import Service
+
+with needs_extra("voice", "Streaming speech"):
+    from websockets.asyncio.client import ClientConnection, connect
+    from websockets.exceptions import (
+        ConnectionClosed,
+        ConnectionClosedOK,
+        InvalidStatus,
+        WebSocketException,
+    )
+
+Outgoing = AsyncIterable[bytes | dict[str, Any]]
+
+_CLOSE_TIMEOUT = 1.0
+_REFUSALS = (1003, 1007, 1008, 1009)  # close codes that blame what was sent
+_log = logging.getLogger(__name__)
+_log.setLevel(logging.INFO)  # at DEBUG, websockets logs the credential and the audio
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc  # the credential would go along to the new address
+
+
+async def converse(service: Service, path: str, outgoing: Outgoing) -> AsyncGenerator[Any, None]:
+    """Send `outgoing` (bytes as they are, the rest as JSON), and yield the JSON that comes back.
+
+    It ends when the service closes in good order. Once all is sent, silence for the service's
+    `stall_timeout` is an error.
+    """
+    socket = await _open(service, path)
+    sending = asyncio.create_task(_send_all(socket, outgoing))
+    try:
+        while True:
+            yield _parsed(service, await _receive(socket, sending, service.stall_timeout))
+    except ConnectionClosedOK:
+        return
+    except ConnectionClosed as closed:
+        raise _dropped(service, closed) from None
+    except TimeoutError:
+        raise ProviderTimeoutError(
+            f"{service.name} stalled. The adapter's stall_timeout is {service.stall_timeout:g} s.",
+            retryable=True,
+        ) from None
+    finally:
+        await cancel_and_wait([sending])
+        await socket.close()
+
+
+async def _open(service: Service, path: str) -> ClientConnection:
+    url = service._url(path).copy_with(userinfo=b"")
+    context, proxy = await asyncio.to_thread(_route, url)
+    try:
+        return await _Connect(
+            str(url).replace("http", "ws", 1),
+            additional_headers=service._headers,
+            user_agent_header="multimodal-kit",
+            ssl=context if url.scheme == "https" else None,
+            proxy=True if proxy else None,
+            compression=None,
+            open_timeout=limits.CONNECT_TIMEOUT,
+            close_timeout=_CLOSE_TIMEOUT,
+            max_size=service.max_event_bytes,
+            logger=_log,
+        )
+    except InvalidStatus as refusal:
+        answer = refusal.response
+        headers = {name.lower(): value for name, value in answer.headers.raw_items()}
+        raise service.failure(bytes(answer.body), answer.status_code, headers) from None
+    except (OSError, EOFError, WebSocketException) as error:
+        raise ProviderConnectionError(
+            f"{service.name} could not be reached ({type(error).__name__}: {error}). Check the "
+            "base_url and the network.",
+            retryable=True,
+        ) from error
+
+
+async def _send_all(socket: ClientConnection, outgoing: Outgoing) -> None:
+    try:
+        async for message in outgoing:
+            binary = isinstance(message, bytes)
+            await socket.send(
+                message if isinstance(message, bytes) else to_json(message), text=not binary
+            )
+    except ConnectionClosed:
+        pass  # the receiver hears of it too
+
+
+async def _receive(
+    socket: ClientConnection, sending: asyncio.Task[None], patience: float
+) -> str | bytes:
+    receiving = asyncio.ensure_future(socket.recv())
+    try:
+        await asyncio.wait([receiving, sending], return_when=asyncio.FIRST_COMPLETED)
+        if sending.done():
+            sending.result()
+        async with asyncio.timeout(patience):
+            return await receiving
+    finally:
+        if receiving.done() and not receiving.cancelled():
+            receiving.exception()  # seen, so that asyncio does not log it
+        await cancel_and_wait([receiving])
+
+
+def _parsed(service: Service, message: str | bytes) -> Any:
+    try:
+        return from_json(message)
+    except ValueError:
+        raise ProviderError(
+            f"{service.name} sent a message that is not JSON. Check the base_url and any proxy."
+        ) from None
+
+
+def _dropped(service: Service, closed: ConnectionClosed) -> ProviderError:
+    said = closed.rcvd
+    if said and (said.code in _REFUSALS or said.code >= 3000):
+        return service.failure(said.reason, 400)
+    cause = f"close code {said.code}" if said else "no closing message"
+    return ProviderConnectionError(
+        f"{service.name} dropped the connection ({cause}).", retryable=True
+    )

@@ -1,0 +1,45 @@
+"""The trace and the speech usage of one exchange: what the user says, and the reply to it."""
+
+from typing import Any
+
+from multimodal_kit.context.entries import UsageEntry
+from multimodal_kit.sessions import Session
+from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.tracing import Span, Trace
+from multimodal_kit.usage import Usage
+
+
+class Journal:
+    """An exchange starts before its turn and plays on after it, so it has a trace of its own.
+
+    That trace holds nothing of what was said.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.id, self._session = new_id(), session
+        self._trace = Trace(
+            id=self.id,
+            request_id=self.id,
+            session_id=session.id,
+            user=session.user,
+            sinks=session.store.sinks,
+        )
+        self.root = self._trace.start("exchange", "voice")
+        self._used: list[Usage] = []
+
+    def span(self, name: str, **attributes: Any) -> Span:
+        return self.root.child(name, "voice", **attributes)
+
+    def charge(self, usage: Usage, span: Span) -> None:
+        self._used.append(usage)
+        span.attributes["usage"] = usage
+
+    async def save(self) -> None:
+        session = self._session
+        self.root.attributes["usage"] = usage = Usage.sum(self._used)
+        for span in reversed(self._trace.spans):
+            span.end()
+        if self._used:
+            await session.record(UsageEntry(usage=usage))
+        if write := session.store.traces.writer(session.space, self._trace):
+            await session.store.vault.db.write(write)

@@ -1,0 +1,85 @@
+"""Speaking clauses with the first speaker that works."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from decimal import Decimal
+
+from multimodal_kit.adapters.speech.pcm import decoded, seconds_of
+from multimodal_kit.events import AudioDelta
+from multimodal_kit.protocols import Speaker
+from multimodal_kit.usage import Usage
+from multimodal_kit.voice.journal import Journal
+from multimodal_kit.voice.outbox import Outbox, described
+
+
+class Synthesis:
+    """For one reply. A speaker that fails is left out of the rest of it, so the voice changes once."""
+
+    def __init__(
+        self, speakers: Sequence[Speaker], voice: str | None, journal: Journal, outbox: Outbox
+    ) -> None:
+        self._speakers, self._voice = list(speakers), voice
+        self._journal, self._outbox = journal, outbox
+
+    @property
+    def mute(self) -> bool:
+        return not self._speakers
+
+    async def speak(self, text: str) -> AsyncGenerator[AudioDelta, None]:
+        while self._speakers:
+            try:
+                async with aclosing(self._attempt(self._speakers[0], text)) as audio:
+                    async for delta in audio:
+                        yield delta
+                return
+            except Exception as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError from error  # it failed while being stopped
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        failed, self._voice = self._speakers.pop(0), None  # a voice's name suits one speaker only
+        cause = f"{failed.id} could not speak: {described(error).message.rstrip('.')}."
+        if self._speakers:
+            following = self._speakers[0].id
+            self._outbox.fell_back(f"{cause} Trying {following}.", following)
+        else:
+            self._outbox.fell_back(f"{cause} The rest of the reply is text only.")
+
+    async def _attempt(self, speaker: Speaker, text: str) -> AsyncGenerator[AudioDelta, None]:
+        usage, seconds = None, 0.0
+        with self._journal.span("synthesis", engine=speaker.id, characters=len(text)) as span:
+            try:
+                async with aclosing(_speech(speaker, text, self._voice)) as items:
+                    async for item in items:
+                        if isinstance(item, Usage):
+                            usage = item
+                        else:
+                            seconds += seconds_of(item.data, item.sample_rate)
+                            yield item
+            finally:
+                if usage or seconds:
+                    self._journal.charge(usage or _unreported(speaker, seconds), span)
+
+
+def _speech(
+    speaker: Speaker, text: str, voice: str | None
+) -> AsyncGenerator[AudioDelta | Usage, None]:
+    stream = getattr(speaker, "stream", None)
+    return stream(text, voice=voice) if stream else _whole(speaker, text, voice)
+
+
+async def _whole(
+    speaker: Speaker, text: str, voice: str | None
+) -> AsyncGenerator[AudioDelta | Usage, None]:
+    made = await speaker.synthesize(text, voice=voice)
+    yield made.usage
+    yield await decoded(made.media[0].data)
+
+
+def _unreported(speaker: Speaker, seconds: float) -> Usage:
+    """A speaker without a price is free. One that has a price was cut off before it could tell."""
+    usage = Usage(input_tokens=0, output_tokens=0, cost=Decimal(0), output_audio_seconds=seconds)
+    price = getattr(speaker, "cost", None)
+    return usage.model_copy(update={"cost": price(usage), "estimated_calls": 1}) if price else usage
