@@ -24,7 +24,7 @@ _MARK = re.compile(
 )
 _CLOSERS = "\"'”’)]*_"
 _NO_STOP = re.compile(
-    r"(?:(?<![\w'’])(?:Mrs?|Ms|Dr|Prof|St|Mt|No|vs|approx|[^\W\d])|(?:\A|\n)[ \t]*\d{1,3})\.\Z"
+    r"(?:(?<![\w'’])(?:Mrs?|Ms|Dr|Prof|St|Mt|vs|approx|[^\W\d])|(?:\A|\n)[ \t]*\d{1,3})\.\Z"
 )
 
 

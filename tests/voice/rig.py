@@ -18,6 +18,8 @@ PACE = 0.1  # seconds for each character
 
 
 class Rig:
+    patience = 60  # seconds after which a test is taken to hang
+
     def __init__(self, voice, plays):
         self.voice, self.session, self.plays = voice, voice.session, plays
         self.events = []
@@ -39,7 +41,7 @@ class Rig:
         return [event.state for event in self.of("state_changed")]
 
     async def until(self, kind, count=1):
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(self.patience):
             while len(self.of(kind)) < count:
                 self._grown.clear()
                 await self._grown.wait()
@@ -49,7 +51,7 @@ class Rig:
         await self.voice.feed(sound(seconds) + silence(1))
 
     async def idle(self):
-        await asyncio.wait_for(self.voice.wait_idle(), 60)
+        await asyncio.wait_for(self.voice.wait_idle(), self.patience)
         await settle()
 
     async def history(self):

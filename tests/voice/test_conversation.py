@@ -4,7 +4,7 @@ import wave
 
 import pytest
 
-from multimodal_kit import Agent, Media, Store, tool
+from multimodal_kit import Agent, Media, Message, Store, tool
 from multimodal_kit.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -185,8 +185,6 @@ async def test_a_finished_tool_result_stays_and_the_tool_does_not_run_again():
 
 
 async def test_words_before_a_slow_tool_are_spoken_and_then_it_is_processing():
-    from multimodal_kit import Message
-
     finish = asyncio.Event()
 
     async def look() -> str:

@@ -101,12 +101,10 @@ class DeepgramSpeaker(_Deepgram, HostedSpeaker):
         super().__init__(model, **options)
         self._query = query or {}
 
-    async def speak(self, text: str, voice: str) -> Speech:
+    def speak(self, text: str, voice: str) -> Speech:
         wanted = {"model": voice or self.model, "encoding": "linear16", "container": "wav"}
         call = Call(f"speak?{_encoded({**wanted, **self._query})}", json={"text": text})
-        async with aclosing(self.service.stream(call)) as chunks:
-            async for delta in from_file(chunks):
-                yield delta
+        return self.audio_from(call)
 
 
 def _finding(results: Mapping[str, Any]) -> Finding:

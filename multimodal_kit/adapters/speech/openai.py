@@ -139,13 +139,9 @@ class OpenAISpeaker(HostedSpeaker):
         if self._body["response_format"] == "pcm" and not pcm_rate:
             raise ConfigurationError("Bare samples do not state their rate. Pass pcm_rate.")
 
-    async def speak(self, text: str, voice: str) -> Speech:
+    def speak(self, text: str, voice: str) -> Speech:
         body = {**self._body, "model": self.model, "input": text, "voice": voice}
-        async with aclosing(self.service.stream(Call("audio/speech", json=body))) as chunks:
-            async for delta in (
-                from_raw(chunks, self._pcm_rate) if self._pcm_rate else from_file(chunks)
-            ):
-                yield delta
+        return self.audio_from(Call("audio/speech", json=body), self._pcm_rate)
 
 
 def _segment(stretch: Mapping[str, Any], offset: float) -> Finding:

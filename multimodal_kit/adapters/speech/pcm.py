@@ -46,10 +46,10 @@ async def from_raw(
         held = held[whole : whole + 1] + chunk
 
 
-async def from_file(chunks: AsyncIterator[bytes]) -> AsyncGenerator[AudioDelta, None]:
+async def from_file(chunks: AsyncIterator[bytes], start: bytes) -> AsyncGenerator[AudioDelta, None]:
     """A mono 16-bit WAV plays as it arrives; any other file, once it is whole."""
-    file = bytearray()
-    async for chunk in chunks:
+    file, chunk = bytearray(), start
+    while chunk:
         searching = len(file) < _LONGEST_HEADER
         file += chunk
         if searching and (header := _wav_header(file)):
@@ -57,6 +57,7 @@ async def from_file(chunks: AsyncIterator[bytes]) -> AsyncGenerator[AudioDelta, 
             async for delta in from_raw(chunks, sample_rate, bytes(file[offset:]), size or None):
                 yield delta
             return
+        chunk = await anext(chunks, b"")
     if file:
         yield await decoded(bytes(file))
 

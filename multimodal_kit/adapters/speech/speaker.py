@@ -9,13 +9,15 @@ from typing import ClassVar, Unpack
 
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.adapters.pricing import Dollars
-from multimodal_kit.adapters.speech.pcm import recording, seconds_of
+from multimodal_kit.adapters.speech.pcm import from_file, from_raw, recording, seconds_of
 from multimodal_kit.errors import MediaError, ProviderError
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Generated
+from multimodal_kit.net import Call
 from multimodal_kit.usage import Usage
 
 STALL_TIMEOUT = 30.0  # someone is listening, so a silent service is given up on early
+_NOT_AUDIO = (b'{"', b"{\n ", b'["', b"<!DOCTYPE", b"<html")  # an error under a 200
 _BREAKS = (r"[.!?]\s|[。！？\n]", r"[,;:]\s|[，；：、]", r"\s")
 
 Speech = AsyncGenerator[AudioDelta | Usage, None]
@@ -75,6 +77,16 @@ class HostedSpeaker(HostedAdapter, ABC):
         sample_rate = audio[0].sample_rate if audio else 24_000
         file = recording(b"".join(delta.data for delta in audio), sample_rate)
         return Generated([file], Usage.sum(item for item in items if isinstance(item, Usage)))
+
+    async def audio_from(self, call: Call, pcm_rate: int | None = None) -> Speech:
+        """The audio of a response that is a file or, given `pcm_rate`, bare samples."""
+        async with aclosing(self.service.stream(call)) as chunks:
+            start = await anext(chunks, b"")
+            if start.startswith(_NOT_AUDIO):
+                raise self.service.failure(start)
+            audio = from_raw(chunks, pcm_rate, start) if pcm_rate else from_file(chunks, start)
+            async for delta in audio:
+                yield delta
 
     async def _piece(
         self, text: str, voice: str, used: list[Usage]
