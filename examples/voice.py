@@ -13,8 +13,9 @@ import wave
 from contextlib import suppress
 from pathlib import Path
 
-from multimodal_kit import Agent, ModelSettings, media
+from multimodal_kit import Agent, ModelSettings
 from multimodal_kit.adapters import LocalSpeaker, LocalTranscriber
+from multimodal_kit.adapters.speech.conversion import decode_audio
 from multimodal_kit.voice import VoiceSession
 
 RATE = 16_000
@@ -89,7 +90,7 @@ async def through_files(voice, questions, output):
         for path in questions:
             voice.press()  # each file is one turn, whatever pauses it holds
             with path.open("rb") as file:
-                for pcm in media.decode_audio(file, sample_rate=RATE):
+                for pcm in decode_audio(file, sample_rate=RATE):
                     await voice.feed(pcm)
             voice.release()
             await voice.wait_idle()
@@ -126,7 +127,11 @@ async def main(arguments):
         settings=ModelSettings(max_output_tokens=120),
     )
     voice = VoiceSession(
-        agent, recognizer=LocalTranscriber(), speaker=LocalSpeaker(), sample_rate=RATE, output_rate=RATE
+        agent,
+        recognizer=LocalTranscriber(),
+        speaker=LocalSpeaker(),
+        sample_rate=RATE,
+        output_rate=RATE,
     )
     async with agent, voice:
         if not arguments.questions and (devices := sound_devices()):

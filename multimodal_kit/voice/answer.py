@@ -10,6 +10,7 @@ from multimodal_kit.assets import Media
 from multimodal_kit.events import AudioDelta, Event, TextDelta, ToolStarted, TurnStart
 from multimodal_kit.messages import Message
 from multimodal_kit.sessions import Session
+from multimodal_kit.sessions.turn import Turn, current_turn
 from multimodal_kit.voice.journal import Journal
 from multimodal_kit.voice.narration import Narration
 from multimodal_kit.voice.outbox import Outbox
@@ -42,7 +43,7 @@ class Answer:
         self._session, self._inputs, self._stream = session, inputs, stream
         self._journal, self._outbox = journal, outbox
         self._speaking: asyncio.Task[None] | None = None
-        self._trace_id: str | None = None
+        self._turn: Turn | None = None
         self._stopped = False
 
     async def run(self, after: asyncio.Task[None] | None, done: Callable[[], None]) -> None:
@@ -57,6 +58,7 @@ class Answer:
             await self._keep_heard()
         else:
             done()
+            await self._erased()
 
     def stop(self) -> None:
         self._stopped = True
@@ -88,16 +90,15 @@ class Answer:
         elif isinstance(event, ToolStarted):
             self.narration.break_for_tool()
         elif isinstance(event, TurnStart):
-            self._trace_id = self._journal.root.attributes["turn_trace_id"] = event.trace_id
+            self._turn = current_turn(self._session)
+            self._journal.root.attributes["turn_trace_id"] = event.trace_id
         if not isinstance(event, AudioDelta):
             self._outbox.put(event)
 
     async def _keep_heard(self) -> None:
-        session, trace_id = self._session, self._trace_id
-        rows = (await session.log.refresh()).rows
-        if not (trace_id and any(row.trace_id == trace_id for row in reversed(rows))):
+        if not (self._turn and self._turn.opened):
             # It was stopped before it had written the user's words, which must not be lost.
-            await keep_unanswered(session, self._inputs)
+            await keep_unanswered(self._session, self._inputs)
             return
         if self.playback.made:
             with suppress(TimeoutError):
@@ -105,5 +106,10 @@ class Answer:
                     await self.hurry.wait()
         heard = self.narration.heard()
         self._journal.root.attributes |= {"played": self.playback.position, "heard": heard}
-        if heard < self.narration.characters:
-            await session.mark_heard(trace_id, heard)
+        if not await self._erased() and heard < self.narration.characters:
+            await self._session.mark_heard(self._turn.trace.id, heard)
+
+    async def _erased(self) -> bool:
+        if self._turn and self._turn.opened:
+            self._journal.erased = not (await self._session.log.refresh()).rows
+        return self._journal.erased

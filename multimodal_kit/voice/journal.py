@@ -25,6 +25,8 @@ class Journal:
             sinks=session.store.sinks,
         )
         self.root = self._trace.start("exchange", "voice")
+        self.erased = False
+        """Whether the session was deleted meanwhile. Writing to it would bring it back."""
         self._used: list[Usage] = []
 
     def span(self, name: str, **attributes: Any) -> Span:
@@ -39,7 +41,6 @@ class Journal:
         self.root.attributes["usage"] = usage = Usage.sum(self._used)
         for span in reversed(self._trace.spans):
             span.end()
-        if self._used:
+        if not self.erased:  # even with nothing used: a new session must exist to have a trace
             await session.record(UsageEntry(usage=usage))
-        if write := session.store.traces.writer(session.space, self._trace):
-            await session.store.vault.db.write(write)
+        await session.store.traces.save(session, self._trace)

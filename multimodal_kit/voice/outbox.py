@@ -22,10 +22,10 @@ class Outbox:
 
     def put(self, event: VoiceEvent) -> None:
         events = self._events
-        if len(events) >= _BEHIND and isinstance(event, TextDelta | ReasoningDelta):
-            if isinstance(last := events[-1], type(event)):
-                event = type(event)(text=last.text + event.text)
-                events.pop()
+        last = events[-1] if len(events) >= _BEHIND else None
+        if isinstance(event, TextDelta | ReasoningDelta) and isinstance(last, type(event)):
+            event = type(event)(text=last.text + event.text)
+            events.pop()
         events.append(event)
         self._changed.notify()
 

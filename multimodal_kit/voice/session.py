@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
-from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
+from multimodal_kit.adapters.speech import conversion
 from multimodal_kit.adapters.speech.local import as_recognizer
 from multimodal_kit.adapters.speech.silero import SileroDetector
 from multimodal_kit.agent import Agent
@@ -83,12 +83,12 @@ class VoiceSession:
             voice=voice,
             output_rate=output_rate,
             keep_audio=keep_audio,
-            options=RunOptions(**options),
+            options=cast("RunOptions", options),
         )
         self._floor = floor = Floor(setup)
         self._listener = Listener(turn_taking, floor.begin_utterance, floor.utterance_changed)
         self._detector = None if turn_taking.push_to_talk else detector or SileroDetector()
-        self._resampler = media.Resampler(int(sample_rate), SAMPLE_RATE, channels=channels)
+        self._resampler = conversion.Resampler(int(sample_rate), SAMPLE_RATE, channels=channels)
         self._feeding = asyncio.Lock()
         self._watchdog: asyncio.TimerHandle | None = None
 

@@ -1,6 +1,6 @@
 """What the library adds to a spoken turn, with scripted engines that answer at once.
 
-    python tests/bench/voice.py [--store DIR]
+python tests/bench/voice.py [--store DIR]
 """
 
 import argparse
@@ -112,7 +112,9 @@ async def one(store, turns=200):
 
 async def many(store, count=100, turns=5):
     await CostlyDetector().open()
-    callers = [Caller(store.session(str(n), user="bench"), CostlyDetector(), 48_000) for n in range(count)]
+    callers = [
+        Caller(store.session(str(n), user="bench"), CostlyDetector(), 48_000) for n in range(count)
+    ]
     cpu, start = time.process_time(), perf_counter()
     await asyncio.gather(*(c.run(turns, start + 3 * n / count) for n, c in enumerate(callers)))
     cpu, audio = time.process_time() - cpu, turns * len(callers[0].chunks) * STEP

@@ -62,7 +62,10 @@ def form_of(request):
     head = f"content-type: {request.headers['content-type']}\r\n\r\n".encode()
     parts = message_from_bytes(head + request.content, policy=policy.HTTP).iter_parts()
     return {
-        part.get_param("name", header="content-disposition"): (part.get_filename(), part.get_payload(decode=True))
+        part.get_param("name", header="content-disposition"): (
+            part.get_filename(),
+            part.get_payload(decode=True),
+        )
         for part in parts
     }
 
@@ -73,18 +76,33 @@ def samples_of(data):
 
 
 def answering(kind, **fields):
-    return lambda request: httpx.Response(200, content=kind.model_validate(fields).model_dump_json())
+    return lambda request: httpx.Response(
+        200, content=kind.model_validate(fields).model_dump_json()
+    )
 
 
 async def test_a_transcription_request_is_the_one_that_the_sdk_makes():
-    answer = answering(Transcription, text=" Hi ", languages=[{"code": "pt"}], usage={"type": "duration", "seconds": 60})
+    answer = answering(
+        Transcription,
+        text=" Hi ",
+        languages=[{"code": "pt"}],
+        usage={"type": "duration", "seconds": 60},
+    )
     options, requests = serving(answer)
     note = sample("voice_note.ogg")
     reading = await OpenAITranscriber(prompt="Names", **options).transcribe(note, language="pt-BR")
-    theirs = httpx2.MockTransport(lambda request: requests.append(request) or httpx2.Response(200, json={}))
-    sdk = AsyncOpenAI(api_key=KEY, base_url=OPENAI, http_client=httpx2.AsyncClient(transport=theirs))
+    theirs = httpx2.MockTransport(
+        lambda request: requests.append(request) or httpx2.Response(200, json={})
+    )
+    sdk = AsyncOpenAI(
+        api_key=KEY, base_url=OPENAI, http_client=httpx2.AsyncClient(transport=theirs)
+    )
     await sdk.audio.transcriptions.create(
-        file=("audio.ogg", note.data), model="gpt-transcribe", languages=["pt"], prompt="Names", response_format="json"
+        file=("audio.ogg", note.data),
+        model="gpt-transcribe",
+        languages=["pt"],
+        prompt="Names",
+        response_format="json",
     )
     ours, theirs = requests
     assert (str(ours.url), form_of(ours)) == (str(theirs.url), form_of(theirs))
@@ -94,12 +112,18 @@ async def test_a_transcription_request_is_the_one_that_the_sdk_makes():
 
 async def test_a_long_recording_is_cut_at_silences_and_its_timestamps_are_offset():
     segment = {"start": 1, "end": 2, "text": " Word.", "avg_logprob": -0.1, "tokens": []}
-    segment |= dict.fromkeys(["id", "compression_ratio", "no_speech_prob", "seek", "temperature"], 0)
+    segment |= dict.fromkeys(
+        ["id", "compression_ratio", "no_speech_prob", "seek", "temperature"], 0
+    )
     options, requests = serving(
-        answering(TranscriptionVerbose, text="Word.", duration=9, language="english", segments=[segment])
+        answering(
+            TranscriptionVerbose, text="Word.", duration=9, language="english", segments=[segment]
+        )
     )
     pcm = (b"\x00\x20\x00\xe0" * 8000 * 8 + silence(0.6)) * 4
-    transcriber = OpenAITranscriber("whisper-large-v3", provider="groq", max_bytes=320_000, **options)
+    transcriber = OpenAITranscriber(
+        "whisper-large-v3", provider="groq", max_bytes=320_000, **options
+    )
     reading = await transcriber.transcribe(recording(pcm, 16_000))
     files = [form_of(request)["file"][1] for request in requests]
     pieces = [samples_of(file)[1] for file in files]
@@ -155,7 +179,11 @@ def streamed_wav(size):
 @pytest.mark.parametrize("size", [1, 3, 10**6])
 @pytest.mark.parametrize(
     "file",
-    [streamed_wav(b"\xff" * 4), streamed_wav(bytes(4)), recording(PCM, 24_000).data + b"LIST\4\0\0\0INFO"],
+    [
+        streamed_wav(b"\xff" * 4),
+        streamed_wav(bytes(4)),
+        recording(PCM, 24_000).data + b"LIST\4\0\0\0INFO",
+    ],
     ids=["huge size", "no size", "trailer"],
 )
 async def test_speech_streams_as_whole_samples_however_it_is_cut(file, size):
@@ -176,10 +204,14 @@ async def test_a_server_that_answers_in_another_format_is_decoded():
     assert made.media[0].duration > 1
 
 
-@given(st.lists(st.sampled_from(["Word", " ", ". ", ", ", "好", "。", "\n", "x" * 30])).map("".join))
+@given(
+    st.lists(st.sampled_from(["Word", " ", ". ", ", ", "好", "。", "\n", "x" * 30])).map("".join)
+)
 async def test_long_text_is_split_and_none_is_lost(text):
     options, requests = serving(in_chunks(PCM, 4801))
-    speaker = OpenAISpeaker("voice", base_url=COMPATIBLE, pcm_rate=24_000, max_characters=20, **options)
+    speaker = OpenAISpeaker(
+        "voice", base_url=COMPATIBLE, pcm_rate=24_000, max_characters=20, **options
+    )
     made = await speaker.synthesize(text)
     pieces = [json.loads(request.content)["input"] for request in requests]
     assert all(0 < len(piece) <= 20 for piece in pieces)
@@ -192,11 +224,22 @@ async def test_a_deepgram_request_is_the_one_that_the_sdk_makes():
     speaker = DeepgramSpeaker(query={"mip_opt_out": True}, character_price=30, **options)
     made = await speaker.synthesize("Hello")
     sdk = AsyncDeepgramClient(api_key=KEY, httpx_client=options["http_client"])
-    asked = {"model": "aura-2-thalia-en", "encoding": "linear16", "container": "wav", "mip_opt_out": True}
+    asked = {
+        "model": "aura-2-thalia-en",
+        "encoding": "linear16",
+        "container": "wav",
+        "mip_opt_out": True,
+    }
     async for _ in sdk.speak.v1.audio.generate(text="Hello", **asked):
         pass
     ours, theirs = (
-        (r.url.host, r.url.path, dict(r.url.params), r.headers["authorization"], json.loads(r.content))
+        (
+            r.url.host,
+            r.url.path,
+            dict(r.url.params),
+            r.headers["authorization"],
+            json.loads(r.content),
+        )
         for r in requests
     )
     assert ours == theirs
@@ -206,7 +249,12 @@ async def test_a_deepgram_request_is_the_one_that_the_sdk_makes():
 
 def gemini_events(finish):
     def event(data, **more):
-        part = {"inlineData": {"mimeType": "audio/L16;codec=pcm;rate=24000", "data": base64.b64encode(data).decode()}}
+        part = {
+            "inlineData": {
+                "mimeType": "audio/L16;codec=pcm;rate=24000",
+                "data": base64.b64encode(data).decode(),
+            }
+        }
         counts = {"promptTokenCount": 3, "candidatesTokenCount": 9}
         answer = {"candidates": [{"content": {"parts": [part]}, **more}], "usageMetadata": counts}
         gemini.GenerateContentResponse.model_validate_json(json.dumps(answer))
@@ -229,7 +277,9 @@ async def test_gemini_speaks_a_reply_that_is_stored_as_an_asset():
     assert requests[0].headers["x-goog-api-key"] == KEY
 
 
-@pytest.mark.parametrize(("finish", "error"), [("SAFETY", ContentFilterError), ("MAX_TOKENS", ProviderError)])
+@pytest.mark.parametrize(
+    ("finish", "error"), [("SAFETY", ContentFilterError), ("MAX_TOKENS", ProviderError)]
+)
 async def test_speech_that_gemini_cuts_off_is_an_error(finish, error):
     with pytest.raises(error):
         await GeminiSpeaker(**serving(gemini_events(finish))[0]).synthesize("Hi")

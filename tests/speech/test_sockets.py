@@ -15,7 +15,11 @@ from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
 from multimodal_kit.adapters import Price
-from multimodal_kit.adapters.speech import DeepgramRecognizer, OpenAIRealtimeSpeaker, OpenAIRecognizer
+from multimodal_kit.adapters.speech import (
+    DeepgramRecognizer,
+    OpenAIRealtimeSpeaker,
+    OpenAIRecognizer,
+)
 from multimodal_kit.errors import (
     AuthenticationError,
     ProviderConnectionError,
@@ -41,7 +45,10 @@ async def serving(*handlers, **options):
 
     quiet = logging.Logger("server", logging.ERROR)
     async with serve(handle, "127.0.0.1", 0, logger=quiet, **options) as server:
-        yield {"base_url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", "api_key": KEY}
+        yield {
+            "base_url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1",
+            "api_key": KEY,
+        }
 
 
 async def chunks(*pieces):
@@ -75,7 +82,12 @@ class OpenAIEars:
             self.audio += base64.b64decode(event["audio"])
         await tell(socket, "input_audio_buffer.committed")
         await tell(socket, f"{HEARD}.delta", delta=" day")
-        await tell(socket, f"{HEARD}.completed", transcript="Good day.", usage={"type": "duration", "seconds": 2})
+        await tell(
+            socket,
+            f"{HEARD}.completed",
+            transcript="Good day.",
+            usage={"type": "duration", "seconds": 2},
+        )
         await socket.wait_closed()
 
 
@@ -94,10 +106,19 @@ class DeepgramEars:
         await socket.send(deepgram.ListenV1Metadata(duration=1, channels=1, **texts).json())
 
     async def result(self, socket, text, start, final):
-        about = {"request_id": "r", "model_uuid": "m", "model_info": {"name": "n", "version": "v", "arch": "a"}}
+        about = {
+            "request_id": "r",
+            "model_uuid": "m",
+            "model_info": {"name": "n", "version": "v", "arch": "a"},
+        }
         channel = {"alternatives": [{"transcript": text, "confidence": 0.9, "words": []}]}
         results = deepgram.ListenV1Results(
-            channel_index=[0], start=start, duration=1, is_final=final, channel=channel, metadata=about
+            channel_index=[0],
+            start=start,
+            duration=1,
+            is_final=final,
+            channel=channel,
+            metadata=about,
         )
         await socket.send(results.json())
 
@@ -128,7 +149,11 @@ async def test_deepgram_gives_partial_and_final_text():
     assert (reading.usage.input_audio_seconds, ears.audio) == (2, sound(1) + silence(1))
     assert ears.request.headers["authorization"] == f"Token {KEY}"
     query = parse_qs(urlsplit(ears.request.path).query)
-    assert (query["keyterm"], query["interim_results"], query["sample_rate"]) == (["a&b", "c"], ["true"], ["16000"])
+    assert (query["keyterm"], query["interim_results"], query["sample_rate"]) == (
+        ["a&b", "c"],
+        ["true"],
+        ["16000"],
+    )
 
 
 async def cut_off(socket):
@@ -201,9 +226,15 @@ class Mouth:
         self.path, self.asked = socket.request.path, (await receive(socket))["response"]
         for piece in (sound(0.1)[:333], sound(0.1)[333:]):
             delta = base64.b64encode(piece).decode()
-            await tell(socket, "response.output_audio.delta", delta=delta, output_index=0, response_id="r")
+            await tell(
+                socket, "response.output_audio.delta", delta=delta, output_index=0, response_id="r"
+            )
         if self.status:
-            usage = {"input_tokens": 40, "output_tokens": 9, "output_token_details": {"audio_tokens": 7}}
+            usage = {
+                "input_tokens": 40,
+                "output_tokens": 9,
+                "output_token_details": {"audio_tokens": 7},
+            }
             await tell(socket, "response.done", response={"status": self.status, "usage": usage})
         await socket.wait_closed()
         self.closed.set()

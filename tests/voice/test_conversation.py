@@ -81,7 +81,8 @@ async def test_speech_starts_while_the_model_still_writes(text, first):
 async def test_markdown_code_and_keys_are_not_read_aloud():
     text = (
         "# Done\n- Here is ![a cat, in blue](asset:edited_final), from user_upload_001.\n"
-        "```python\nprint('a. b')\n```\nSee [the docs. Now](https://example.com/a) or edited_final, well-known."
+        "```python\nprint('a. b')\n```\n"
+        "See [the docs. Now](https://example.com/a) or edited_final, well-known."
     )
     async with talking(["Hi"], [text]) as rig:
         await rig.session.assets.add(PHOTO, key="edited_final")
@@ -379,7 +380,8 @@ async def test_synthesis_waits_for_a_slow_player():
         await rig.say()
         await rig.until("turn_end")
         await settle()
-        assert 10 < (end := rig.of("reply_audio")[-1].end) < 13
+        end = rig.of("reply_audio")[-1].end
+        assert 10 < end < 13
         rig.voice.played(1, end)
         await settle()
         assert 20 < rig.of("reply_audio")[-1].end < 26
@@ -433,6 +435,18 @@ async def test_a_microphone_that_goes_quiet_ends_the_utterance(monkeypatch):
     async with talking(["Hi"], ["Hello."]) as rig:
         await rig.voice.feed(sound(1))
         assert (await rig.until("turn_end")).text == "Hello."
+
+
+@pytest.mark.parametrize("played", [0, 60])
+async def test_a_session_that_is_deleted_while_it_speaks_stays_deleted(played):
+    async with talking(["Secret"], ["Hello."], plays=False) as rig:
+        await rig.say()
+        await rig.until("turn_end")
+        await rig.session.delete()
+        rig.voice.played(1, played)
+        await settle()
+    assert await rig.history() == []
+    assert await rig.session.store.traces.list() == []
 
 
 async def test_closing_keeps_typed_text_and_refuses_more():

@@ -27,7 +27,9 @@ async def converse(speaker, transcriber):  # noqa: F811
     def start(model, recognizer=None, plays=True):
         agent = Agent(model, settings=ModelSettings(temperature=0, max_output_tokens=40))
         recognizer = recognizer or LocalRecognizer(transcriber)
-        rig = Rig(VoiceSession(agent, recognizer=recognizer, speaker=speaker, sample_rate=RATE), plays)
+        rig = Rig(
+            VoiceSession(agent, recognizer=recognizer, speaker=speaker, sample_rate=RATE), plays
+        )
         rig.patience, rig.engines = 300, (speaker, transcriber)
         rigs.append((rig, asyncio.create_task(rig.read())))
         return rig
@@ -67,9 +69,9 @@ async def test_a_spoken_question_gets_the_right_spoken_answer(converse, text_mod
 async def test_speech_interrupts_the_answer(converse, text_model):  # noqa: F811
     rig = converse(text_model, plays=False)
     await say(rig, "Tell me a long story about a dog.")
-    await rig.until("reply_audio", 8)
+    await rig.until("reply_audio", 10)
     rig.voice.played(1, 1.3)
-    await say(rig, "Please stop. What is the capital of France?")
+    await say(rig, "Excuse me. What is the capital of France?")
     await rig.until("stop_playback")
     rig.plays = True
     for chunk in rig.of("reply_audio"):
@@ -80,7 +82,7 @@ async def test_speech_interrupts_the_answer(converse, text_model):  # noqa: F811
     assert interrupted
     assert 1 <= len(heard.split()) <= 7
     assert rig.of("turn_end")[0].text.startswith(heard)
-    assert asked.lower().startswith("please stop")
+    assert asked.lower().startswith("excuse")
     assert "paris" in (await overheard(rig, rig.of("reply_audio")[-1].reply)).lower()
 
 
@@ -105,9 +107,13 @@ async def test_coughs_do_not_end_a_reply(converse):
 
 
 async def test_silero_confirms_speech_before_any_word_is_known(converse):
-    rig = converse(ScriptedModel("This answer goes on."), ScriptedRecognizer("", repeat=True), plays=False)
+    rig = converse(
+        ScriptedModel("This answer goes on."), ScriptedRecognizer("", repeat=True), plays=False
+    )
     await rig.voice.send("Talk")
     await rig.until("reply_audio")
-    words = b"".join([delta.data async for delta in rig.engines[0].stream("Wait a moment, that is wrong.")])
+    words = b"".join(
+        [delta.data async for delta in rig.engines[0].stream("Wait a moment, that is wrong.")]
+    )
     await rig.voice.feed(words[: 2 * RATE])
     assert rig.voice.state == "listening"

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.adapters.speech import sockets
-from multimodal_kit.adapters.speech.pcm import from_file, seconds_of
+from multimodal_kit.adapters.speech.pcm import seconds_of
 from multimodal_kit.adapters.speech.speaker import (
     STALL_TIMEOUT,
     HostedSpeaker,

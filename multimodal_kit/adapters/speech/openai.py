@@ -4,14 +4,14 @@ import asyncio
 import io
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-from multimodal_kit import media
+import filetype
+
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
-from multimodal_kit.adapters.speech import openai_facts
-from multimodal_kit.adapters.speech.pcm import from_file, from_raw, recording
+from multimodal_kit.adapters.speech import conversion, openai_facts
+from multimodal_kit.adapters.speech.pcm import recording, seconds_of
 from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions, Speech
 from multimodal_kit.adapters.speech.transcripts import whole_reading
 from multimodal_kit.errors import ConfigurationError, ProviderError
@@ -20,14 +20,7 @@ from multimodal_kit.net import Call
 from multimodal_kit.protocols.voice import SAMPLE_RATE
 from multimodal_kit.usage import Usage
 
-_EXTENSIONS = {
-    "audio/flac": "flac",
-    "audio/mpeg": "mp3",
-    "audio/mp4": "m4a",
-    "audio/ogg": "ogg",
-    "audio/wav": "wav",
-    "audio/webm": "webm",
-}
+_EXTENSIONS = ("flac", "m4a", "mp3", "mp4", "ogg", "wav", "webm")
 _WAV_HEADER = 44
 _SHORTEST = 0.1  # seconds; OpenAI refuses less
 
@@ -65,7 +58,7 @@ class OpenAITranscriber(HostedAdapter):
         pieces, readings, start = self._pieces(audio), list[Reading](), 0.0
         try:
             while piece := await asyncio.to_thread(next, pieces, None):
-                if piece.duration is None or piece.duration >= _SHORTEST:
+                if (piece.duration or 0) >= _SHORTEST:
                     readings.append(await self._read(piece, start, language))
                 start += piece.duration or 0
         except ProviderError as error:
@@ -78,24 +71,24 @@ class OpenAITranscriber(HostedAdapter):
         )
 
     def _pieces(self, audio: Attachment) -> Iterator[Attachment]:
-        file = io.BytesIO(audio.data)
-        kind, seconds = media.canonical_type(audio.mime_type), audio.duration
-        if seconds is None:
-            measures = media.inspect(file, mime_type=kind)
-            kind, seconds = measures.mime_type, measures.duration
-        fits = len(audio.data) <= self._max_bytes and (seconds or math.inf) <= self._max_seconds
-        if fits and kind in _EXTENSIONS:
-            yield replace(audio, mime_type=kind, duration=seconds)
+        """A file that will do as it is, or else its sound. A video's pictures are never sent."""
+        taken = audio.mime_type.startswith("audio/") and _extension(audio) in _EXTENSIONS
+        fits = taken and len(audio.data) <= self._max_bytes
+        if fits and audio.duration is None:
+            pcm = conversion.decode_audio(io.BytesIO(audio.data))
+            audio = replace(audio, duration=sum(seconds_of(chunk, SAMPLE_RATE) for chunk in pcm))
+        if fits and (audio.duration or 0) <= self._max_seconds:
+            yield audio
         else:
-            for _, pcm in media.split_audio(file, self._piece_seconds):
-                yield recording(pcm, SAMPLE_RATE)
+            for piece in conversion.split_audio(io.BytesIO(audio.data), self._piece_seconds):
+                yield recording(piece, SAMPLE_RATE)
 
     async def _read(self, piece: Attachment, start: float, language: str | None) -> Reading:
         form = {"model": self.model, "response_format": self._format}
         for name, value in openai_facts.hints(self.model, language, self._prompt).items():
             form[f"{name}[]" if isinstance(value, list) else name] = value
         # The service tells the type by the extension. The file's own name is nobody's business.
-        file = replace(piece, filename=f"audio.{_EXTENSIONS[piece.mime_type]}")
+        file = replace(piece, filename=f"audio.{_extension(piece)}")
         call = Call("audio/transcriptions", form=form, files=[("file", file)])
         seconds = piece.duration or 0
         with (await self.service.send(call)).reading() as answer:
@@ -142,6 +135,10 @@ class OpenAISpeaker(HostedSpeaker):
     def speak(self, text: str, voice: str) -> Speech:
         body = {**self._body, "model": self.model, "input": text, "voice": voice}
         return self.audio_from(Call("audio/speech", json=body), self._pcm_rate)
+
+
+def _extension(audio: Attachment) -> object:
+    return filetype.guess_extension(audio.data)
 
 
 def _segment(stretch: Mapping[str, Any], offset: float) -> Finding:
