@@ -13,9 +13,8 @@ import wave
 from contextlib import suppress
 from pathlib import Path
 
-from multimodal_kit import Agent, ModelSettings
+from multimodal_kit import Agent, ModelSettings, media
 from multimodal_kit.adapters import LocalSpeaker, LocalTranscriber
-from multimodal_kit.adapters.speech.conversion import decode_audio
 from multimodal_kit.voice import VoiceSession
 
 RATE = 16_000
@@ -90,7 +89,7 @@ async def through_files(voice, questions, output):
         for path in questions:
             voice.press()  # each file is one turn, whatever pauses it holds
             with path.open("rb") as file:
-                for pcm in decode_audio(file, sample_rate=RATE):
+                for pcm in media.decode_audio(file, sample_rate=RATE):
                     await voice.feed(pcm)
             voice.release()
             await voice.wait_idle()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
 
-from multimodal_kit.adapters.speech import conversion
+from multimodal_kit import media
 from multimodal_kit.adapters.speech.pcm import seconds_of
 from multimodal_kit.agent.speech import speakable
 from multimodal_kit.assets import AssetRegistry
@@ -44,7 +44,7 @@ class Narration:
         self._play, self._fall_silent = play, fall_silent
         self._splitter = ClauseSplitter()
         self._clauses: deque[Clause] = deque()
-        self._resamplers: dict[int, conversion.Resampler] = {}
+        self._resamplers: dict[int, media.Resampler] = {}
         self._at_tool = self._ended = False
 
     def write(self, text: str) -> None:
@@ -107,7 +107,7 @@ class Narration:
         pcm, rate = delta.data, self._output_rate or delta.sample_rate
         if rate != delta.sample_rate:
             if delta.sample_rate not in self._resamplers:
-                self._resamplers[delta.sample_rate] = conversion.Resampler(delta.sample_rate, rate)
+                self._resamplers[delta.sample_rate] = media.Resampler(delta.sample_rate, rate)
             pcm = self._resamplers[delta.sample_rate].feed(pcm)
         playback, size = self._playback, 2 * (rate // _CHUNKS_A_SECOND)
         for start in range(0, len(pcm), size):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, Self, TypedDict, Unpack, cast
 
+from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.adapters.speech import conversion
 from multimodal_kit.adapters.speech.local import as_recognizer
 from multimodal_kit.adapters.speech.silero import SileroDetector
 from multimodal_kit.agent import Agent
@@ -37,7 +37,7 @@ class TurnOptions(TypedDict, total=False):
 class VoiceSession:
     """Feed it the microphone in one task, and read its events in another. Use it with `async with`.
 
-    Input is 16-bit little-endian PCM at `sample_rate`. `recognizer` and `speaker` default to the
+    Input is mono, 16-bit little-endian PCM at `sample_rate`. `recognizer` and `speaker` default to the
     agent's transcriber and speaker. A list of speakers is the first and then its backups; an empty
     one gives text alone. `voice` names a voice of the first. `keep_audio` stores each utterance
     among the session's assets. `deps`, `max_tokens` and `max_cost` go to each of the agent's turns.
@@ -54,21 +54,14 @@ class VoiceSession:
         detector: VoiceDetector | None = None,
         turn_taking: TurnTaking = TurnTaking(),  # noqa: B008 (frozen)
         sample_rate: int = SAMPLE_RATE,
-        channels: int = 1,
         output_rate: int | None = None,
         language: str | None = None,
         voice: str | None = None,
         keep_audio: bool = False,
         **options: Unpack[TurnOptions],
     ) -> None:
-        if (
-            sample_rate not in _RATES
-            or (output_rate or SAMPLE_RATE) not in _RATES
-            or channels not in (1, 2)
-        ):
-            raise ConfigurationError(
-                "sample_rate and output_rate are in hertz, from 8000 to 192000, and channels is 1 or 2."
-            )
+        if sample_rate not in _RATES or (output_rate or SAMPLE_RATE) not in _RATES:
+            raise ConfigurationError("sample_rate and output_rate are in hertz, 8000 to 192000.")
         if unknown := options.keys() - TurnOptions.__annotations__.keys():
             raise TypeError(f"VoiceSession has no option {', '.join(unknown)}.")
         self.session = session or agent._new_session()
@@ -88,7 +81,7 @@ class VoiceSession:
         self._floor = floor = Floor(setup)
         self._listener = Listener(turn_taking, floor.begin_utterance, floor.utterance_changed)
         self._detector = None if turn_taking.push_to_talk else detector or SileroDetector()
-        self._resampler = conversion.Resampler(int(sample_rate), SAMPLE_RATE, channels=channels)
+        self._resampler = media.Resampler(int(sample_rate), SAMPLE_RATE)
         self._feeding = asyncio.Lock()
         self._watchdog: asyncio.TimerHandle | None = None
 

@@ -120,7 +120,7 @@ async def test_a_long_recording_is_cut_at_silences_and_its_timestamps_are_offset
             TranscriptionVerbose, text="Word.", duration=9, language="english", segments=[segment]
         )
     )
-    pcm = (b"\x00\x20\x00\xe0" * 8000 * 8 + silence(0.6)) * 4
+    pcm = ((b"\x00\x20" * 20 + b"\x00\xe0" * 20) * 400 * 8 + silence(0.6)) * 4
     transcriber = OpenAITranscriber(
         "whisper-large-v3", provider="groq", max_bytes=320_000, **options
     )

@@ -290,14 +290,11 @@ async def test_push_to_talk_hears_only_while_pressed_and_interrupts_at_once():
 
 
 @pytest.mark.parametrize(
-    ("rate", "channels", "size"),
-    [(8000, 1, 3), (16_000, 1, 333), (44_100, 2, 1001), (48_000, 1, 10**7)],
+    ("rate", "size"), [(8000, 3), (16_000, 333), (44_100, 1001), (48_000, 10**7)]
 )
-async def test_any_rate_and_chunk_size(rate, channels, size):
-    audio = sound(0.5 * channels, rate) + silence(channels, rate)
-    async with talking(
-        ["Hi"], ["Hello."], sample_rate=rate, channels=channels, output_rate=8000
-    ) as rig:
+async def test_any_rate_and_chunk_size(rate, size):
+    audio = sound(0.5, rate) + silence(1, rate)
+    async with talking(["Hi"], ["Hello."], sample_rate=rate, output_rate=8000) as rig:
         for start in range(0, len(audio), size):
             await rig.voice.feed(audio[start : start + size])
         await rig.idle()

@@ -1,18 +1,22 @@
 """Whole conversations through Silero, Whisper, the local model and Piper."""
 
 import asyncio
+import json
+import shutil
 import time
 
 import numpy as np
 import pytest
 
 from multimodal_kit import Agent, ModelSettings
+from multimodal_kit.adapters import LocalSpeaker
+from multimodal_kit.adapters.local.cache import download
 from multimodal_kit.adapters.speech import LocalRecognizer
 from multimodal_kit.adapters.speech.pcm import recording
 from multimodal_kit.testing import ScriptedModel
 from multimodal_kit.testing.voice import ScriptedRecognizer, silence
 from multimodal_kit.voice import VoiceSession
-from tests.local.models import speaker, text_model, transcriber  # noqa: F401
+from tests.local.models import text_model, transcriber  # noqa: F401
 from tests.voice.rig import Rig
 
 pytestmark = pytest.mark.model
@@ -20,12 +24,28 @@ RATE = 22_050  # Piper's
 CHUNK = 2 * RATE // 50
 
 
+@pytest.fixture(scope="module")
+def speaker(tmp_path_factory):
+    """Piper without its random variation, which now and then slurs a word past recognition."""
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    folder = tmp_path_factory.mktemp("voice")
+    shutil.copy(download("rhasspy/piper-voices", voice), folder / "steady.onnx")
+    config = json.loads(download("rhasspy/piper-voices", f"{voice}.json").read_bytes())
+    config["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    (folder / "steady.onnx.json").write_text(json.dumps(config))
+    return LocalSpeaker(str(folder / "steady.onnx"), threads=1)
+
+
 @pytest.fixture
 async def converse(speaker, transcriber):  # noqa: F811
     rigs = []
 
     def start(model, recognizer=None, plays=True):
-        agent = Agent(model, settings=ModelSettings(temperature=0, max_output_tokens=40))
+        agent = Agent(
+            model,
+            instructions="Answer in one sentence.",
+            settings=ModelSettings(temperature=0, max_output_tokens=40),
+        )
         recognizer = recognizer or LocalRecognizer(transcriber)
         rig = Rig(
             VoiceSession(agent, recognizer=recognizer, speaker=speaker, sample_rate=RATE), plays
@@ -59,11 +79,11 @@ async def overheard(rig, reply):
 
 async def test_a_spoken_question_gets_the_right_spoken_answer(converse, text_model):  # noqa: F811
     rig = converse(text_model)
-    await say(rig, "What is the capital of France?")
+    await say(rig, "Can you tell me the capital of France?")
     await rig.idle()
     assert rig.states == ["listening", "processing", "speaking", "idle"]
     assert "capital of france" in (await rig.history())[0][1].lower()
-    assert "paris" in (await overheard(rig, 1)).lower()
+    assert "paris" in (await overheard(rig, 1)).lower(), await rig.history()
 
 
 async def test_speech_interrupts_the_answer(converse, text_model):  # noqa: F811

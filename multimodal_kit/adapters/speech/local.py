@@ -9,7 +9,9 @@ from multimodal_kit.adapters.speech.pcm import recording, seconds_of
 from multimodal_kit.messages import Reading
 from multimodal_kit.protocols import Transcriber
 from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer
+from multimodal_kit.usage import Usage
 
+_SHORTEST = 0.1  # seconds; less is a slip of the push-to-talk key
 _GROWTH = 1.5  # each partial covers this much more than the last, so the work stays linear
 
 
@@ -38,7 +40,10 @@ class BatchRecognizer:
                     due = max(seconds + 1, seconds * _GROWTH)
         finally:
             await cancel_and_wait(filter(None, [partial]))
-        yield await self._transcribe(bytes(pcm), language)
+        if seconds_of(pcm, SAMPLE_RATE) < _SHORTEST:
+            yield Reading(text="", usage=Usage.zero())
+        else:
+            yield await self._transcribe(bytes(pcm), language)
 
     async def _transcribe(self, pcm: bytes, language: str | None) -> Reading:
         return await self.transcriber.transcribe(recording(pcm, SAMPLE_RATE), language=language)

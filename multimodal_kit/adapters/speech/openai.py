@@ -7,21 +7,26 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-import filetype
-
+from multimodal_kit import media
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
-from multimodal_kit.adapters.speech import conversion, openai_facts
-from multimodal_kit.adapters.speech.pcm import recording, seconds_of
+from multimodal_kit.adapters.speech import openai_facts
 from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions, Speech
 from multimodal_kit.adapters.speech.transcripts import whole_reading
-from multimodal_kit.errors import ConfigurationError, ProviderError
+from multimodal_kit.errors import ConfigurationError, MediaError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Call
 from multimodal_kit.protocols.voice import SAMPLE_RATE
 from multimodal_kit.usage import Usage
 
-_EXTENSIONS = ("flac", "m4a", "mp3", "mp4", "ogg", "wav", "webm")
-_WAV_HEADER = 44
+_EXTENSIONS = {
+    "audio/flac": "flac",
+    "audio/mpeg": "mp3",
+    "audio/mp4": "m4a",
+    "audio/ogg": "ogg",
+    "audio/wav": "wav",
+    "audio/webm": "webm",
+}
+_WAV_HEADER = 1024  # bytes, at most
 _SHORTEST = 0.1  # seconds; OpenAI refuses less
 
 
@@ -72,23 +77,23 @@ class OpenAITranscriber(HostedAdapter):
 
     def _pieces(self, audio: Attachment) -> Iterator[Attachment]:
         """A file that will do as it is, or else its sound. A video's pictures are never sent."""
-        taken = audio.mime_type.startswith("audio/") and _extension(audio) in _EXTENSIONS
-        fits = taken and len(audio.data) <= self._max_bytes
-        if fits and audio.duration is None:
-            pcm = conversion.decode_audio(io.BytesIO(audio.data))
-            audio = replace(audio, duration=sum(seconds_of(chunk, SAMPLE_RATE) for chunk in pcm))
-        if fits and (audio.duration or 0) <= self._max_seconds:
-            yield audio
+        file = io.BytesIO(audio.data)
+        found = media.inspect(file, mime_type=audio.mime_type)
+        if not (seconds := found.duration):
+            raise MediaError(f"{self.id} needs a recording with sound, not {found.mime_type}.")
+        fits = len(audio.data) <= self._max_bytes and seconds <= self._max_seconds
+        if fits and found.mime_type in _EXTENSIONS:
+            yield Attachment(audio.data, found.mime_type, duration=seconds)
         else:
-            for piece in conversion.split_audio(io.BytesIO(audio.data), self._piece_seconds):
-                yield recording(piece, SAMPLE_RATE)
+            for span in media.split_audio(file, duration=seconds, max_seconds=self._piece_seconds):
+                yield media.encode_audio(file, "audio/wav", sample_rate=SAMPLE_RATE, seconds=span)
 
     async def _read(self, piece: Attachment, start: float, language: str | None) -> Reading:
         form = {"model": self.model, "response_format": self._format}
         for name, value in openai_facts.hints(self.model, language, self._prompt).items():
             form[f"{name}[]" if isinstance(value, list) else name] = value
         # The service tells the type by the extension. The file's own name is nobody's business.
-        file = replace(piece, filename=f"audio.{_extension(piece)}")
+        file = replace(piece, filename=f"audio.{_EXTENSIONS[piece.mime_type]}")
         call = Call("audio/transcriptions", form=form, files=[("file", file)])
         seconds = piece.duration or 0
         with (await self.service.send(call)).reading() as answer:
@@ -135,10 +140,6 @@ class OpenAISpeaker(HostedSpeaker):
     def speak(self, text: str, voice: str) -> Speech:
         body = {**self._body, "model": self.model, "input": text, "voice": voice}
         return self.audio_from(Call("audio/speech", json=body), self._pcm_rate)
-
-
-def _extension(audio: Attachment) -> object:
-    return filetype.guess_extension(audio.data)
 
 
 def _segment(stretch: Mapping[str, Any], offset: float) -> Finding:

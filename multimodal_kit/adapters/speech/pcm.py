@@ -5,7 +5,7 @@ import io
 import wave
 from collections.abc import AsyncGenerator, AsyncIterator, Sized
 
-from multimodal_kit.adapters.speech import conversion
+from multimodal_kit import media
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Attachment
 
@@ -19,14 +19,14 @@ def seconds_of(pcm: Sized, sample_rate: int) -> float:
 
 def recording(pcm: bytes, sample_rate: int) -> Attachment:
     seconds = seconds_of(pcm, sample_rate)
-    return Attachment(conversion.wav(pcm, sample_rate), "audio/wav", duration=seconds)
+    return Attachment(media.wav(pcm, sample_rate), "audio/wav", duration=seconds)
 
 
 async def decoded(file: bytes) -> AudioDelta:
     """A whole audio file of any common type."""
 
     def decode() -> bytes:
-        return b"".join(conversion.decode_audio(io.BytesIO(file), sample_rate=_DECODED_RATE))
+        return b"".join(media.decode_audio(io.BytesIO(file), sample_rate=_DECODED_RATE))
 
     return AudioDelta(data=await asyncio.to_thread(decode), sample_rate=_DECODED_RATE)
 

@@ -6,8 +6,9 @@ from contextlib import aclosing
 from typing import Any, Unpack
 from urllib.parse import urlencode
 
+from multimodal_kit import media
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
-from multimodal_kit.adapters.speech import conversion, openai_facts, sockets
+from multimodal_kit.adapters.speech import openai_facts, sockets
 from multimodal_kit.adapters.speech.pcm import from_raw, seconds_of
 from multimodal_kit.adapters.speech.speaker import (
     STALL_TIMEOUT,
@@ -56,7 +57,7 @@ class OpenAIRecognizer(HostedAdapter):
         async def outgoing() -> AsyncIterator[Json]:
             nonlocal seconds
             yield self._settings(language)
-            resampler = conversion.Resampler(SAMPLE_RATE, _RATE)
+            resampler = media.Resampler(SAMPLE_RATE, _RATE)
             async for chunk in audio:
                 seconds += seconds_of(chunk, SAMPLE_RATE)
                 if pcm := resampler.feed(chunk):
