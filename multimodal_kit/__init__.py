@@ -1,5 +1,7 @@
 """Agents and conversations over text, images, audio, video and documents, by key."""
 
+import sys
+
 from multimodal_kit import adapters
 from multimodal_kit.agent import (
     AfterModel,
@@ -197,3 +199,8 @@ __all__ = [
     "replace_references",
     "tool",
 ]
+
+if "IPython" in sys.modules:
+    from multimodal_kit.web import notebook as _notebook
+
+    _notebook.register()

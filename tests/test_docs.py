@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -68,6 +69,10 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 
-def test_the_published_event_schema_is_current():
+def test_the_generated_pages_are_current():
+    reference = runpy.run_path(str(ROOT / "docs" / "generate.py"))["api_reference"]()
+    assert (ROOT / "docs" / "api.md").read_text("utf-8") == reference, (
+        "run: uv run python docs/generate.py"
+    )
     published = json.loads((ROOT / "docs" / "events.schema.json").read_text("utf-8"))
     assert published == multimodal_kit.event_schema(), "run: uv run python docs/generate.py"

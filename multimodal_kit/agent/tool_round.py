@@ -88,6 +88,7 @@ class ToolRound:
                 tool = self._tool(call)
                 arguments, inputs = await tool.parse(call.arguments, self._run.scene())
                 span.attributes["assets"] = [asset.key for asset in inputs]
+                span.call, span.assets = call, inputs
                 before = await self._run.hook(
                     BeforeTool(self._run.context, call, arguments, inputs)
                 )

@@ -1,6 +1,6 @@
 """From the untouched history to one model's request."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -37,6 +37,8 @@ class Prepared:
     entries: Sequence[Entry]
     """The steps that the window took, for the log."""
     uncorrected_tokens: int
+    assets: Mapping[str, Asset]
+    """Those that the request names."""
 
 
 async def prepare(
@@ -100,7 +102,7 @@ class _Preparation:
             degradations=self._degradations,
             shown_sizes=rendering.shown_sizes,
         )
-        return Prepared(request, self._entries, self._fixed + tokens)
+        return Prepared(request, self._entries, self._fixed + tokens, self._assets)
 
     def _fixed_tokens(self) -> int:
         base, history = self._base, self._history

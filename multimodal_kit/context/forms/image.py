@@ -47,15 +47,30 @@ async def show_image(ask: Ask) -> Showing:
             f"Pages {len(pages) + 1}-{count} did not fit.",
             note=f"pages 1-{len(pages)} only",
         )
+    names = [name] if name else []
+    if ocr and ask.wants_ocr:
+        names.append(await _keep_words(draft))
     return Showing(
         "rendition" if name else "text",
         draft.items,
         draft.cost,
         ", ".join(draft.notes),
-        (name,) if name else (),
+        tuple(names),
         shown,
         draft.degradations,
     )
+
+
+async def _keep_words(draft: Draft) -> str:
+    """Keep the text just as it is sent, and return its name for the trace."""
+    words = "\n".join(item for item in draft.items if isinstance(item, str))
+    name = f"words/{hashlib.sha256(words.encode()).hexdigest()[:16]}"
+
+    async def make() -> Derived:
+        return Derived(text=words)
+
+    await draft.ask.asset.derive(name, make)
+    return name
 
 
 async def _add_pixels(
