@@ -10,7 +10,7 @@ from multimodal_kit.web.viewer.markup import Child, Html, joined, tag
 
 UNKNOWN = "–"
 Absence = Literal["not-sent", "not-captured", "deleted", "not-permitted", "unreadable"]
-_SIGNS = {"not-sent": "⊘", "not-captured": "?", "deleted": "✕", "not-permitted": "⚿"}
+_SIGNS = {"not-sent": "⊘", "not-captured": "?", "deleted": "✕", "not-permitted": "⊖"}
 
 
 def duration(seconds: float) -> str:
@@ -63,9 +63,9 @@ def measures(file: AssetInfo | Attachment) -> str:
     return " · ".join(fact for fact in facts if fact)
 
 
-def caption(info: AssetInfo) -> Html:
+def caption(info: AssetInfo, more: Child = None) -> Html:
     name = tag("bdi", info.filename) if info.filename else None
-    return tag("figcaption", tag("code", info.key), " ", name, tag("small", measures(info)))
+    return tag("figcaption", tag("code", info.key), " ", name, tag("small", measures(info), more))
 
 
 def badge(text: str, tone: str = "plain") -> Html:

@@ -66,17 +66,16 @@ class Gallery:
         return self.original(found) if isinstance(found, Asset) else found
 
     def original(self, asset: Asset) -> Html:
-        info = asset.info
-        shown = _shown(info, self.address(asset), asset.key, exact=False)
-        return tag("figure", shown, figures.caption(info), data_kind=info.kind)
+        address = self.address(asset)
+        shown = _shown(asset.info, address, asset.key, exact=False)
+        return tag("figure", shown, figures.caption(asset.info, _download(address, asset.key)))
 
     async def piece(self, asset: Asset, name: str, number: int, file: Attachment) -> Html:
         """One of the files of a rendition."""
-        info = await measured(file)
-        address = self.address(asset, name, str(number))
-        shown = _shown(info, address, f"{asset.key} as sent", exact=True)
-        caption = tag("figcaption", tag("small", figures.measures(file)))
-        return tag("figure", shown, caption, data_kind=info.kind)
+        address, label = self.address(asset, name, str(number)), f"{asset.key} as sent"
+        shown = _shown(await measured(file), address, label, exact=True)
+        facts = tag("small", figures.measures(file), _download(address, label))
+        return tag("figure", shown, tag("figcaption", facts))
 
     def address(self, asset: Asset, rendition: str = "", piece: str = "") -> str:
         session, visit = self.session, self.visit
@@ -96,9 +95,13 @@ def _shown(info: Measures, address: str, name: str, *, exact: bool) -> Child:
     small, large = f"{address}&side=medium", f"{address}&side=large"
     if info.kind in ("audio", "video"):
         poster = small if info.kind == "video" and not exact else None
-        preload = "none" if poster else "metadata"
         return tag(
-            info.kind, src=address, controls=True, preload=preload, poster=poster, aria_label=name
+            info.kind,
+            src=address,
+            controls=True,
+            preload="metadata",
+            poster=poster,
+            aria_label=name,
         )
     if info.mime_type == media.PDF or (info.kind == "image" and (info.pages or 1) > 1):
         pages = (
@@ -109,7 +112,11 @@ def _shown(info: Measures, address: str, name: str, *, exact: bool) -> Child:
     if info.kind == "image":
         whole = address if info.mime_type in _BROWSERS_SHOW else large
         return _zoomable(whole if exact else small, whole, name, info)
-    return tag("a.button", "Download", href=address, aria_label=f"Download {name}")
+    return figures.badge(info.kind, info.kind)
+
+
+def _download(address: str, name: str) -> Child:
+    return [" · ", tag("a", "save", href=address, download=True, aria_label=f"Save {name}")]
 
 
 def _zoomable(small: str, large: str, name: str, info: Measures) -> Html:

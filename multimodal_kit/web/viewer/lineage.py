@@ -1,6 +1,7 @@
 """Which of a session's assets was made from which."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from multimodal_kit import media
@@ -13,7 +14,7 @@ from multimodal_kit.web.viewer.replay import session_heading
 from multimodal_kit.web.viewer.sent import side_by_side
 from multimodal_kit.web.viewer.visit import Page, Visit, link
 
-_WIDTH, _HEIGHT, _ACROSS, _DOWN = 168, 136, 224, 152  # a node, and the grid, in pixels
+_WIDTH, _HEIGHT, _ACROSS, _DOWN = 160, 136, 216, 152  # a node, and the grid, in pixels
 
 
 class _Node(NamedTuple):
@@ -32,7 +33,7 @@ async def lineage_page(visit: Visit) -> Page:
     chosen = asked if (asked := visit.asked("key")) in nodes and asked else made[-1]
     graph = tag("div.panel.graph", _graph(session, nodes, chosen, focus=chosen == asked))
     comparison = tag("section.panel.detail", _before_and_after(nodes, chosen))
-    return Page(session.id, [heading, graph, comparison], "sessions")
+    return Page(session.id, [heading, tag("div.split.even", graph, comparison)], "sessions")
 
 
 async def _nodes(visit: Visit, session: Session) -> dict[str, _Node]:
@@ -40,26 +41,35 @@ async def _nodes(visit: Visit, session: Session) -> dict[str, _Node]:
     rows = (await session.log.refresh()).rows
     born = {slot.key: row.trace_id for row in reversed(rows) for slot in row.slots}
     own, nodes = Gallery(visit, session, None), dict[str, _Node]()
-    for asset in await session.assets.list():
-        for key in asset.parents:
+
+    async def add_foreign(keys: Iterable[str], seen_with: str) -> None:
+        for key in keys:
             if key not in nodes:
-                gallery = await Gallery.of(visit, session, born.get(asset.key))
+                gallery = await Gallery.of(visit, session, born.get(seen_with))
                 nodes[key] = _Node(await gallery.find(key), gallery)
+
+    for asset in await session.assets.list():
+        await add_foreign(asset.parents, asset.key)
         nodes[asset.key] = _Node(own.permitted(asset), own, asset.parents)
+    for key in reversed(born):
+        await add_foreign([key], key)
     return nodes
 
 
 def _places(nodes: Mapping[str, _Node]) -> dict[str, tuple[int, int]]:
-    """Each node goes right of all its parents, on its last one's row if nothing else has."""
-    cells, ends = dict[str, tuple[int, int]](), list[int]()
+    """Each node goes right of all its parents, in the rows of the one that is furthest right."""
+    columns, children = dict[str, int](), defaultdict[str | None, list[str]](list)
     for key, node in nodes.items():
-        column, row = max((cells[parent] for parent in node.parents), default=(-1, None))
-        if row is None or ends[row] != column:
-            row = len(ends)
-            ends.append(0)
-        ends[row] = column + 1
-        cells[key] = column + 1, row
-    return {key: (column * _ACROSS, row * _DOWN) for key, (column, row) in cells.items()}
+        parent = max(node.parents, key=columns.__getitem__, default=None)
+        columns[key] = columns[parent] + 1 if parent else 0
+        children[parent].append(key)
+    places, row, waiting = {}, 0, children[None][::-1]
+    while waiting:
+        key = waiting.pop()
+        places[key] = columns[key] * _ACROSS, row * _DOWN
+        waiting += reversed(children[key])
+        row += not children[key]
+    return places
 
 
 def _graph(session: Session, nodes: Mapping[str, _Node], chosen: str, focus: bool) -> Html:

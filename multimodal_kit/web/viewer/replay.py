@@ -40,7 +40,7 @@ async def session_page(visit: Visit) -> Page:
         ),
     )
     empty = tag("p.panel.empty", "This session has no messages.")
-    body = [session_heading(session, "session"), tag("div.replay", shown or empty, pager)]
+    body = [session_heading(session, "session"), shown or empty, pager]
     return Page(session.id, body, "sessions")
 
 

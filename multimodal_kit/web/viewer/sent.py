@@ -1,6 +1,7 @@
 """What one model call was shown of each asset, beside the original."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from multimodal_kit.assets import Asset, Derived
@@ -10,6 +11,7 @@ from multimodal_kit.web.viewer.figures import absent, badge, counted
 from multimodal_kit.web.viewer.gallery import Gallery
 from multimodal_kit.web.viewer.markup import Child, Html, tag
 
+_CAPTION = 40  # a shorter text before a file, such as a frame's time, is kept with it
 _FORMS = {
     "original": "sent as it is",
     "rendition": "sent as a rendition",
@@ -68,7 +70,16 @@ async def _sent(gallery: Gallery, asset: Asset, seen: Sighting) -> Child:
 
 async def _rendition(gallery: Gallery, asset: Asset, name: str, kept: Derived) -> Child:
     files = [await gallery.piece(asset, name, *numbered) for numbered in enumerate(kept.pieces)]
-    if not name.startswith("showing/"):
-        return [*files, tag("pre", kept.text) if kept.text else None]
-    remaining, items = iter(files), Manifest.model_validate_json(kept.text).items
-    return [next(remaining) if item is None else tag("pre", item) for item in items]
+    items = [*[None] * len(files), kept.text]
+    if name.startswith("showing/"):
+        items = list(Manifest.model_validate_json(kept.text).items)
+    remaining, shown, caption = iter(files), list[Child](), None
+    for item, following in pairwise([*items, ""]):
+        if item is None:
+            shown.append(tag("div.piece", caption, next(remaining)))
+            caption = None
+        elif following is None and len(item) < _CAPTION:
+            caption = tag("pre", item)
+        elif item:
+            shown.append(tag("pre", item))
+    return tag("div.parts.many", shown) if len(files) > 2 else shown

@@ -44,7 +44,7 @@ async def trace_page(visit: Visit) -> Page:
         [moment(datetime.fromtimestamp(root.started_at, UTC)), " UTC"],
         ["request ", tag("code", trace.request_id)] if trace.request_id != trace.id else None,
     )
-    heading = tag("h1", tag("a", session.id, href=replay), " / trace ", tag("code", trace.id[:12]))
+    heading = tag("h1", tag("a", session.id, href=replay), " / trace ", tag("code", trace.id))
     left = [
         tag("div.panel", call_tree(trace, row)),
         tag("div.panel", await gallery.transcript.messages(messages)) if messages else None,
@@ -77,7 +77,7 @@ async def _detail(gallery: Gallery, span: Span, messages: Sequence[Message]) -> 
     rest = {name: value for name, value in attributes.items() if name not in _SHOWN_APART}
     if usage := rest.get("usage"):
         rest["usage"] = {name: count for name, count in usage.items() if count}
-    return [shown, tag("h3", "Details"), _value({**rest, "trace_id": span.trace.id})]
+    return [shown, tag("h3", "Details"), _value(rest)] if rest else shown
 
 
 def _degradation(step: Mapping[str, Any]) -> Html:

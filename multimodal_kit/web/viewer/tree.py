@@ -39,7 +39,7 @@ def media_badges(sightings: list[dict[str, Any]]) -> list[Html]:
         return seen["kind"] + " as text" * (seen["form"] == "text"), seen["kind"]
 
     counts = Counter(map(words, sightings))
-    return [badge(f"{count} {text}", tone) for (text, tone), count in counts.items()]
+    return [badge(text + f" ×{n}" * (n > 1), tone) for (text, tone), n in counts.items()]
 
 
 def _line(span: Span) -> Child:
@@ -54,7 +54,7 @@ def _line(span: Span) -> Child:
     left, width = (span.started_at - root.started_at) / whole, span.seconds / whole
     bar = tag(
         "span.bar",
-        tag("span", style=f"margin-left:{min(left, 0.99):.1%};width:{width:.1%}"),
+        tag("span", style=f"margin-left:min({left:.1%},100% - 3px);width:{width:.1%}"),
         data_tone=span.kind if span.status == "ok" else span.status,
     )
     kind = tag("small", span.kind) if span.kind != span.name else None
