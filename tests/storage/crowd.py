@@ -83,6 +83,7 @@ async def kill_at_random(arguments, kills, at_once=2, sessions=8):
                 assert process.returncode is None
                 process.kill()
                 output = (first + await process.stdout.read()).decode()
+                await process.wait()
             said.extend(line.split() for line in output.split("\n")[:-1])
 
     await asyncio.gather(*(run_and_kill() for _ in range(at_once)))

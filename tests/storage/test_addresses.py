@@ -114,8 +114,9 @@ async def test_a_signed_url_serves_the_original_until_it_expires(session):
 
 
 @on("servers")
-async def test_a_signed_url_does_not_serve_an_upload_as_a_page(session):
-    asset = await session.assets.add(Media(b"<script>alert(1)</script>", filename="a.html"))
+@pytest.mark.parametrize("claimed", ["text/html", "image/made-up+xml"])
+async def test_a_signed_url_does_not_serve_an_upload_as_a_page(session, claimed):
+    asset = await session.assets.add(Media(b"\0<script>alert(1)</script>", mime_type=claimed))
     response = await fetch(await asset.signed_url())
     assert response.headers["content-type"] == "application/octet-stream"
 

@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import threading
 import time
 from contextlib import suppress
 
@@ -149,6 +150,41 @@ async def test_equal_bytes_and_renditions_race_erasure_and_sweeps_safely(backend
     await churning
     assert backend.sql("SELECT id FROM contents UNION SELECT source FROM derived") == []
     assert backend.blobs() == []
+
+
+@on("servers")
+async def test_a_deadlock_is_tried_again(store, session):
+    await session.append(Message.user("hi"))
+    both, attempts = threading.Barrier(2), []
+
+    def lock_in_order(db, first, second):
+        attempts.append(first)
+        db.lock(first)
+        if attempts.count(first) == 1:
+            both.wait(60)
+        db.lock(second)
+
+    write = store.vault.db.write
+    await asyncio.gather(write(lock_in_order, "a", "b"), write(lock_in_order, "b", "a"))
+    assert len(attempts) > 2
+
+
+@on("servers")
+async def test_a_worker_that_stalls_inside_a_transaction_loses_its_locks(backend, session):
+    stalled, resume = threading.Event(), threading.Event()
+
+    def stall(db):
+        db.execute("UPDATE spaces SET queued = 0")
+        stalled.set()
+        resume.wait(60)
+
+    await session.append(Message.user("first"))
+    stalling = asyncio.create_task(backend.open(limits=Limits(turn_lease=1)).vault.db.write(stall))
+    await until(stalled.is_set)
+    await session.append(Message.user("second"))
+    assert not stalling.done()
+    resume.set()
+    await stalling
 
 
 @on("folder", "servers")
