@@ -56,15 +56,16 @@ async def test_a_raw_search_finds_nothing_of_a_deleted_user(backend, store):
 
 @on("folder")
 async def test_nothing_stays_in_pages_that_were_split_and_merged(backend, store):
-    chance = random.Random(3)
-    for number in range(700):
-        user = chance.choice(["zelda", "bob", "carol"])
-        session = store.session(f"{user}{chance.randrange(150)}", user=user)
-        await session.append(Message.user(f"{user} " * chance.randrange(1, 120)))
-        if number % 9 == 0:
-            await session.delete()
-    await store.delete_user("zelda")
-    assert b"zelda" not in backend.raw()
+    """With `secure_delete` alone, a few of these users would be found."""
+    chance, users = random.Random(3), [f"user{number}x" for number in range(200)]
+    for user in chance.choices(users, k=2000):
+        session = store.session(f"{user}{chance.randrange(10)}", user=user)
+        async with session.turn():
+            await session.append(Message.user(f"{user} " * chance.randrange(1, 60)))
+    for user in users[50:]:
+        await store.delete_user(user)
+    raw = backend.raw()
+    assert [u for u in users if u.encode() in raw or owner_id(u).encode() in raw] == users[:50]
 
 
 @on("folder", "encrypted servers")
