@@ -61,8 +61,11 @@ def _behind(token: str, store: "Store") -> "ASGIApp":
 
 def _listener(port: int) -> socket.socket:
     try:
-        return socket.create_server(("127.0.0.1", port))
+        listener = socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
         raise ConfigurationError(
             f"Port {port} cannot be used ({error}). Leave out --port to get a free one."
         ) from error
+    # asyncio does this only for its own sockets. Without it each response waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener

@@ -65,12 +65,15 @@ class Turn:
             )
         store, turn_id = session.store, new_id()
         self.session = session
+        self._loans = Loans()
         self.trace = Trace(
             id=turn_id,
             request_id=request_id or turn_id,
             session_id=session.id,
             user=session.user,
             sinks=store.sinks if traced else (),
+            logged=traced,
+            withheld=self._loans,
         )
         self.traced = traced
         self.active = False
@@ -86,7 +89,6 @@ class Turn:
         self._used: list[Usage] = []
         self._unlogged: list[Usage] = []
         self._timeout = store.limits.turn_wait if timeout is None else timeout
-        self._loans = Loans()
         self._first_row = 0
         library = session.assets.library
         claimant = Claimant(
@@ -109,7 +111,7 @@ class Turn:
     def model_span(self, model: str, request: GenerateRequest) -> Span:
         """Start the span of a model call. Without this, appending the response records one."""
         self._untraced = None
-        return self.span.child(
+        span = self.span.child(
             model,
             "model",
             messages=len(request.messages),
@@ -118,6 +120,12 @@ class Turn:
             media=request.sightings,
             degradations=request.degradations,
         )
+        span.request = request
+        if call := self.calls.get(model):
+            span.assets = call.prepared.assets.values()
+            if request.media != call.prepared.request.media:
+                span.attributes["media_altered"] = True
+        return span
 
     def prepared(self, model: str, prepared: Prepared) -> None:
         self.calls[model] = self._untraced = Call(model, prepared, time.time())
@@ -234,4 +242,5 @@ def end_model_span(span: Span, response: GenerateResponse) -> None:
         "finish_reason": response.finish_reason,
         "provider_request_id": response.provider_request_id,
     }
+    span.response = response
     span.end()

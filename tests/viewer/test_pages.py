@@ -1,0 +1,337 @@
+"""The viewer over HTTP, mounted in an application."""
+
+import re
+import time
+from dataclasses import replace
+from html import unescape
+from html.parser import HTMLParser
+
+import httpx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from multimodal_kit import (
+    Agent,
+    Attachment,
+    BeforeModel,
+    Capabilities,
+    ContextPolicy,
+    Media,
+    Message,
+    ProviderError,
+    Store,
+)
+from multimodal_kit.messages import View, media_part
+from multimodal_kit.testing import ScriptedModel, call
+from multimodal_kit.web.viewer import EVERYONE, Access, Viewer
+from multimodal_kit.web.viewer.markup import tag
+from tests.media.fixtures import pdf
+from tests.pictures import picture, text_of
+from tests.storage.backends import Backend, backend_fixture
+from tests.viewer.scenes import UPLOAD, duotone, poster, receipt, recordings
+
+backend = backend_fixture(["encrypted folder", "servers"])
+
+
+def visitor(store, access=lambda request: Access(EVERYONE), **options):
+    app = Starlette(routes=[Mount("/admin/traces", Viewer(store, access=access, **options))])
+    transport = httpx.ASGITransport(app)
+    return httpx.AsyncClient(transport=transport, base_url="http://app.test/admin/traces/")
+
+
+async def read(client, address, status=200, /, **query):
+    response = await client.get(address.removeprefix("./"), params=query or None)
+    assert response.status_code == status, response.text[-2000:]
+    return unescape(re.search("<main>(.*)</main>", response.text, re.DOTALL)[1])
+
+
+def side(page, key, name):
+    """The markup of one side of an asset's card."""
+    card = re.search(f'data-key="{key}">(.*?)</section>', page, re.DOTALL)[1]
+    original, sent = re.split('data-side="(?:Sent|Prepared)"', card)
+    return sent if name == "Sent" else original
+
+
+def sources(markup):
+    return re.findall(r'<(?:img|audio|video) src="\./([^"]+)"', markup)
+
+
+def listed(page):
+    return re.findall(r'<th scope="row"><a [^>]+>(?:<code>)?([^<]+)', page)
+
+
+@pytest.fixture
+def store():
+    return Store()
+
+
+@pytest.fixture
+def session(store):
+    return store.session("chat", user="alice")
+
+
+async def test_each_call_shows_the_very_bytes_that_it_was_sent(backend):
+    reply, model = await poster(backend.open().session("chat", user="alice"))
+    elsewhere = backend.open()
+    client, trace = visitor(elsewhere), await elsewhere.traces.get(reply.trace_id)
+    calls = [span for span in trace.spans if span.name == model.id]
+    for span, request in zip(calls, model.requests, strict=True):
+        page = await read(client, "trace", id=trace.id, span=span.id)
+        for key, file in request.media.items():
+            (address,) = sources(side(page, key, "Sent"))
+            assert (await client.get(address)).content == file.data
+    assert re.search(r"scripted:first</b> <span[^>]+>429<", page)
+    assert "→ scripted:backup" in page
+
+
+async def test_frames_pages_and_transcripts_are_shown_in_the_order_sent(store, session):
+    reply, model = await recordings(session)
+    client, (request,) = visitor(store), model.requests
+    page = await read(client, "trace", id=reply.trace_id)
+    for key in UPLOAD, "user_upload_002", "user_upload_003":
+        sent = side(page, key, "Sent")
+        files = [file.data for name, file in request.media.items() if name.startswith(key)]
+        assert [(await client.get(address)).content for address in sources(sent)] == files
+        texts = re.findall("<pre>(.*?)</pre>", sent, re.DOTALL)
+        assert texts
+        assert re.search(".*".join(map(re.escape, texts)), text_of(request), re.DOTALL)
+
+
+async def test_a_model_with_no_vision_shows_its_ocr_text_and_the_arbitration(store, session):
+    client, reply = visitor(store), await receipt(session)
+    assert "TOTAL $36.72" in side(await read(client, "trace", id=reply.trace_id), UPLOAD, "Sent")
+    spans = {span.name: span for span in (await store.traces.get(reply.trace_id)).spans}
+    page = await read(client, "trace", id=reply.trace_id, span=spans["arbitration"].id)
+    assert "below the threshold of 0.8" in page
+
+
+async def test_pages_cut_from_a_pdf_are_shown_as_pages(store, session):
+    model = ScriptedModel("Read.", capabilities=Capabilities(input_types={"application/pdf"}))
+    async with session.turn() as turn:
+        asset = await session.assets.add(pdf(["one", "two", "three"]))
+        await session.append(Message.user(media_part("document", asset.key, View(pages=(2, 3)))))
+        await session.append(await model.generate(await session.prepare(model)))
+    client = visitor(store)
+    page = await read(client, "trace", id=turn.trace.id)
+    original, sent = (sources(side(page, UPLOAD, name)) for name in ("Original", "Sent"))
+    assert (len(original), len(sent)) == (3, 2)
+    assert (await client.get(sent[0])).content == (await client.get(original[1])).content
+
+
+async def test_each_cause_of_a_missing_picture_is_told_apart(tmp_path):
+    backend = Backend("folder", tmp_path)
+    session = backend.open().session("chat", user="alice")
+    agent = Agent(
+        ScriptedModel("Seen.", repeat=True), context_policy=ContextPolicy(media="current_turn")
+    )
+    await agent.run("First", Media(picture("red"), key="old"), session=session)
+    colours = {"lost": "blue", "erased": "green", "private": "black"}
+    files = [Media(picture(c), key=key, filename=f"{key}-name.png") for key, c in colours.items()]
+    reply = await agent.run("More", *files, session=session)
+    await session.assets.delete("erased")
+    backend.sql("DELETE FROM derived")
+    rule = Access("alice", media=lambda asset: asset.key != "private")
+    page = await read(visitor(backend.open(), lambda request: rule), "trace", id=reply.trace_id)
+    causes = {
+        key: re.findall('data-why="(.*?)"', side(page, key, "Sent")) for key in ["old", *colours]
+    }
+    assert causes == {
+        "old": ["not-sent"],
+        "lost": ["not-captured"],
+        "erased": ["deleted"],
+        "private": ["not-permitted"],
+    }
+    assert "from an earlier turn" in side(page, "old", "Sent")
+    assert re.findall(r"(\w+)-name.png", page) == ["lost", "lost"]
+    await backend.aclose()
+
+
+async def test_media_that_a_hook_swapped_is_not_passed_off_as_sent(store, session):
+    def swap(event):
+        if isinstance(event, BeforeModel):
+            other = Attachment(picture("blue"), "image/png", width=64, height=48)
+            event.request = replace(event.request, media={UPLOAD: other})
+
+    reply = await Agent(ScriptedModel("Blue."), hooks=[swap]).run("?", picture(), session=session)
+    page = await read(visitor(store), "trace", id=reply.trace_id)
+    assert "changed this request's media" in page
+    assert 'data-side="Sent"' not in page
+
+
+async def test_a_library_key_shows_the_file_that_the_turn_saw(store):
+    replies = {}
+    for owner, colour in ("design", "red"), ("alice", "blue"):
+        logo = await store.library(owner).add(picture(colour), key="asset_logo")
+        session = store.session("chat", user="alice", library=owner)
+        replies[colour] = await Agent(ScriptedModel("Seen.")).run("Look", logo, session=session)
+    client = visitor(store)
+    page = await read(client, "session", user="alice", session="chat")
+    shown = [(await client.get(a)).content for a in re.findall(r'href="\./([^"]+)" download', page)]
+    assert shown == [picture("red"), picture("blue")]
+
+    await store.delete_user("design")
+    await store.library("design").add(picture("green"), key="asset_logo")
+    page = await read(client, "trace", id=replies["red"].trace_id)
+    assert not sources(page)
+    assert 'data-why="deleted"' in page
+
+
+async def test_lists_filter_and_page(store):
+    agent = Agent(ScriptedModel("Hello.", repeat=True))
+    for number in range(60):
+        await agent.run("Hi", session=store.session(f"s{number}", user="bob"))
+    seen = await agent.run("Hi", picture(), session=store.session("photo", user="alice"))
+    with pytest.raises(ProviderError):
+        await Agent(ScriptedModel(ProviderError("No", status=400), id="bad:model")).run(
+            "Hi", session=store.session("failed", user="alice")
+        )
+    client = visitor(store)
+    first = await read(client, "", user="bob")
+    second = await read(client, re.search(r'href="([^"]+)" rel="next"', first)[1])
+    assert sorted(listed(first) + listed(second)) == sorted(f"s{number}" for number in range(60))
+    assert 'rel="next"' not in second
+    assert listed(await read(client, "", status="error")) == ["failed"]
+    assert listed(await read(client, "", model="bad:model")) == ["failed"]
+    assert listed(await read(client, "traces", kind="image")) == [seen.trace_id[:12]]
+    assert listed(await read(client, "traces", user="alice", session="photo")) == [
+        seen.trace_id[:12]
+    ]
+    assert listed(await read(client, "traces", until="2020-01-01T00:00")) == []
+
+
+async def test_a_trace_leads_back_to_its_turn_of_a_long_session(store, session):
+    agent, client = Agent(ScriptedModel("Hello.", repeat=True)), visitor(store)
+    replies = [await agent.run(f"Question {n}.", session=session) for n in range(1, 46)]
+    page = await read(client, "trace", id=replies[24].trace_id)
+    replay = await read(client, re.search(r'<h1><a href="([^"#]+)', page)[1])
+    assert re.findall(r"Question (\d+)\.", replay) == [str(n) for n in range(21, 41)]
+    assert re.findall(r"trace\?id=(\w+)", replay) == [reply.trace_id for reply in replies[20:40]]
+
+
+async def test_a_session_is_replayed_with_traces_off():
+    store = Store(traces=False)
+    reply, _ = await poster(store.session("chat", user="alice"))
+    page = await read(visitor(store), "session", user="alice", session="chat")
+    assert "trace not captured" in page
+    assert len(sources(page)) == 3
+    await read(visitor(store), "trace", 404, id=reply.trace_id)
+
+
+async def test_lineage_places_each_result_after_its_source_even_a_deleted_one(store, session):
+    await poster(session)
+    again = call("duotone", image=UPLOAD, dark="black", light="gold")
+    await Agent(ScriptedModel(again, "Done."), tools=[duotone]).run("Warmer", session=session)
+    await session.assets.delete("gen_v1_crop")
+    page = await read(visitor(store), "lineage", user="alice", session="chat", key="gen_v2_duotone")
+    places = {
+        k: (int(x), int(y))
+        for k, x, y in re.findall(r'key=(\w+)" style="left:(\d+)px;top:(\d+)', page)
+    }
+    assert len(set(places.values())) == 4
+    assert places["gen_v1_crop"][0] < places["gen_v2_duotone"][0]
+    assert places[UPLOAD][0] < places["gen_v3_duotone"][0]
+    before, after = page.split('data-side="Before"')[1].split('data-side="After"')
+    assert 'data-why="deleted"' in before
+    assert len(sources(after)) == 1
+
+
+async def test_a_user_sees_only_their_own(store, session):
+    reply, _ = await poster(session)
+    await receipt(store.session("bills", user="bob"))
+
+    async def rule(request):
+        return (user := request.headers.get("x-user")) and Access(user)
+
+    client = visitor(store, rule)
+    client.headers["x-user"] = "alice"
+    address = sources(await read(client, "trace", id=reply.trace_id))[0]
+    assert (await client.get(address)).status_code == 200
+
+    client.headers["x-user"] = "bob"
+    assert listed(await read(client, "")) == ["bills"]
+    assert len(listed(await read(client, "traces"))) == 1
+    await read(client, "trace", 404, id=reply.trace_id)
+    await read(client, address, 403)
+    for page in "", "traces", "session", "lineage":
+        await read(client, page, 403, user="alice", session="chat")
+
+    del client.headers["x-user"]
+    for page in "", "traces", "session", "lineage", "trace", address:
+        await read(client, page, 403)
+
+
+async def test_a_rule_that_is_wrongly_written_grants_nothing(store):
+    for rule in (lambda request: True), (lambda request: Access(request.headers.get("x-user"))):
+        with pytest.raises(TypeError, match="None"):
+            await visitor(store, rule).get("")
+
+
+async def test_an_address_ends_with_its_time_its_permission_or_its_asset(
+    store, session, monkeypatch
+):
+    reply, _ = await poster(session)
+    secret = "shared by both workers"
+    client = visitor(store, secret=secret)
+    (address,) = sources(side(await read(client, "trace", id=reply.trace_id), UPLOAD, "Sent"))
+    assert (await visitor(store, secret=secret).get(address)).status_code == 200
+    no_media = Access(EVERYONE, media=lambda asset: False)
+    await read(visitor(store, lambda request: no_media, secret=secret), address, 403)
+    later = time.time() + 902
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: later)
+        await read(client, address, 410)
+    await session.assets.delete(UPLOAD)
+    assert "Deleted" in await read(client, address, 404)
+
+
+async def test_media_in_the_applications_bucket_is_served_without_its_credentials(tmp_path):
+    backend = Backend("servers", tmp_path)
+    store, location = backend.open(), backend.arguments["url"] + "-own/photo.png"
+    backend.files.pipe(location, picture("blue"))
+    session = store.session("chat", user="alice")
+    await Agent(ScriptedModel("Blue.")).run("?", Media.reference(location), session=session)
+    client = visitor(store)
+    page = await read(client, "session", user="alice", session="chat")
+    assert "s3://" not in page
+    address = re.search(r'href="\./([^"]+)" download', page)[1]
+    assert (await client.get(address)).content == picture("blue")
+    backend.files.pipe(location, picture("green", (90, 90)))
+    assert "has changed" in await read(client, address, 502)
+    await backend.aclose()
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "words"),
+    [
+        ("?since=yesterday", 400, "takes a time"),
+        ("?kind=smell", 400, "image"),
+        ("?after=later", 400, "page before"),
+        ("?user=%00", 400, "NUL"),
+        ("session", 400, "user id"),
+        ("session?user=alice&session=chat&page=two", 400, "whole number"),
+        ("session?user=alice&session=chat&page=99", 200, "no messages"),
+        ("lineage?user=alice&session=chat", 200, "no assets"),
+        ("trace?id=%C3%A9", 404, "No such trace"),
+        ("media?token=%C3%A9", 410, "Reload"),
+    ],
+)
+async def test_a_mistyped_address_gets_a_page_that_says_why(store, address, status, words):
+    assert words in await read(visitor(store), address, status)
+
+
+@given(st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("<>&\"'/=")))
+def test_any_text_stays_text_in_content_and_attributes(text):
+    heard = []
+
+    class Parser(HTMLParser):
+        def handle_starttag(self, name, attributes):
+            heard.append((name, attributes))
+
+        def handle_data(self, data):
+            heard.append(data)
+
+    Parser().feed(tag("p", ".", text, title=f".{text}"))
+    assert heard == [("p", [("title", f".{text}")]), f".{text}"]
