@@ -1,0 +1,182 @@
+"""The gateway's routes, and what stands before each of them."""
+
+import re
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import ExitStack
+from typing import Any
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from multimodal_kit._tasks import resolved
+from multimodal_kit.agent import Agent, TurnStream
+from multimodal_kit.assets import Asset
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.sessions import Session, Store
+from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.web.gateway import files, records, turns
+from multimodal_kit.web.gateway.failures import Refusal, failure_response
+from multimodal_kit.web.gateway.limits import Allowances, GatewayLimits
+from multimodal_kit.web.gateway.page import page_file
+from multimodal_kit.web.gateway.visit import REQUEST_ID, Visit
+from multimodal_kit.web.serving import Signer
+
+ForUser = Callable[[Visit], Awaitable[Response]]
+ForAnyone = Callable[["Gateway", Request], Awaitable[Response]]
+_ROUTES: dict[str, ForUser] = {
+    "POST /stream": turns.stream,
+    "POST /resume": turns.resume,
+    "GET /user": records.user,
+    "DELETE /user": records.delete_user,
+    "GET /conversations": records.conversations,
+    "GET /conversations/{conversation}": records.history,
+    "DELETE /conversations/{conversation}": records.delete_conversation,
+    "POST /conversations/{conversation}/abort": turns.abort,
+    "POST /conversations/{conversation}/assets": files.upload,
+    "GET /conversations/{conversation}/assets/{key}": files.link,
+    "DELETE /conversations/{conversation}/assets/{key}": records.delete_asset,
+}
+_GOOD_ID = re.compile(r"[!-~]{1,200}")
+
+
+class Gateway:
+    """An ASGI app that serves an agent. Run it, or mount it in your own. It closes nothing.
+
+    `authenticate` gives a request's user id, or `None` to refuse it. `secret` signs media URLs, and
+    must be the same in every worker. `library` gives the owner of the library that a user sees, and
+    `deps` each turn's `deps`. With `finish_turns`, a turn goes on when its client leaves. `origins`
+    are the other sites whose pages may call it. `voice` is `VoiceSession`, or a `partial` of it with
+    your options. `page` serves the example page at `/`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        store: Store,
+        *,
+        authenticate: Callable[[Request], str | Awaitable[str | None] | None],
+        secret: str | bytes,
+        library: Callable[[str], str | Awaitable[str | None] | None] | None = None,
+        deps: Callable[[HTTPConnection], Any] | None = None,
+        finish_turns: bool = False,
+        origins: Collection[str] = (),
+        limits: GatewayLimits | None = None,
+        voice: "Callable[..., Any] | None" = None,
+        page: bool = False,
+    ) -> None:
+        if not callable(authenticate):
+            raise ConfigurationError(
+                "authenticate must be a function that gives a request's user id, or None to refuse."
+            )
+        self.agent, self.store, self.library, self.deps = agent, store, library, deps
+        self.finish_turns, self.voice = finish_turns, voice
+        self.signer, self.limits = Signer(secret), limits or GatewayLimits()
+        self.allowances = Allowances(self.limits)
+        self.running: dict[TurnStream, Session] = {}
+        self._authenticate, self._origins = authenticate, _checked_origins(origins)
+        self._router = Router(self._routes(page), redirect_slashes=False)
+        self._app: ASGIApp = self._answer
+        if self._origins:
+            self._app = CORSMiddleware(
+                self._answer,
+                allow_origins=self._origins,
+                allow_methods=("GET", "POST", "DELETE"),
+                allow_headers=("*",),
+                allow_credentials=True,
+                expose_headers=("x-request-id", "retry-after"),
+            )
+
+    def media_path(self, asset: Asset, seconds: float | None = None) -> str:
+        """The path, below the gateway's own, from which anyone can fetch the asset for a while."""
+        return files.signed_path(self.signer, asset, seconds or self.limits.link_seconds)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("app", self)  # without one, the router answers errors in its own form
+        if scope["type"] != "lifespan":
+            given = Headers(scope=scope).get("x-request-id", "")
+            scope[REQUEST_ID] = given if _GOOD_ID.fullmatch(given) else new_id()
+        await (self._app if scope["type"] == "http" else self._router)(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                MutableHeaders(scope=message)["x-request-id"] = scope[REQUEST_ID]
+            await send(message)
+
+        try:
+            await self._router(scope, receive, send_with_id)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise  # the server then breaks the connection, so no file looks complete
+            await failure_response(error, scope[REQUEST_ID])(scope, receive, send_with_id)
+
+    def _routes(self, page: bool) -> list[BaseRoute]:
+        def for_user(handle: ForUser) -> "_Endpoint":
+            async def admitted(request: Request, held: ExitStack) -> Response:
+                return await handle(Visit(self, request, await self._user_of(request), held))
+
+            return _Endpoint(admitted)
+
+        def for_anyone(handle: ForAnyone) -> "_Endpoint":
+            return _Endpoint(lambda request, held: handle(self, request))
+
+        endpoints = {route: for_user(handle) for route, handle in _ROUTES.items()}
+        endpoints["GET /media/{token}"] = for_anyone(files.download)
+        if page:
+            endpoints["GET /"] = endpoints["GET /static/{name}"] = for_anyone(page_file)
+        return [
+            Route(route.split()[1], endpoint, methods=route.split()[:1])
+            for route, endpoint in endpoints.items()
+        ]
+
+    async def _user_of(self, request: Request) -> str:
+        if not self._from_our_page(request.headers):
+            raise Refusal("refused", "Pages of this origin may not call the gateway (origins).")
+        user: object = await resolved(self._authenticate(request))
+        if not user:
+            raise Refusal("unauthenticated", "The request is not authenticated.")
+        if not isinstance(user, str):
+            raise ConfigurationError(f"authenticate must give a str, not {type(user).__name__}.")
+        self.allowances.requests.take(user)
+        return user
+
+    def _from_our_page(self, headers: Headers) -> bool:
+        """Otherwise any web page could act with the cookies of its visitor."""
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins:
+            return True
+        if site := headers.get("sec-fetch-site"):  # right even where a proxy rewrites the host
+            return site == "same-origin"
+        return origin.partition("://")[2] == headers.get("host")
+
+
+class _Endpoint:
+    """Unlike a plain function as a route, it can hold things until its response has been sent."""
+
+    def __init__(self, handle: Callable[[Request, ExitStack], Awaitable[Response]]) -> None:
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as held:
+            response = await self._handle(Request(scope, receive), held)
+            await response(scope, receive, send)
+
+
+def _checked_origins(origins: Collection[str]) -> list[str]:
+    named = [origins] if isinstance(origins, str) else list(origins)
+    for origin in named:
+        if not re.fullmatch(r"[a-z-]+://[^/*\s]+", origin):
+            raise ConfigurationError(
+                f"{origin!r} is not an origin. Name each one, as in https://app.example.com."
+            )
+    return named

@@ -1,0 +1,111 @@
+"""What a client may send. No form has a user, a role or a path, and unknown fields are refused."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field, StrictBool, ValidationError, field_validator
+
+from multimodal_kit._value import Value
+from multimodal_kit.assets import Asset, Media
+from multimodal_kit.messages import Modality
+from multimodal_kit.sessions import Session
+from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.gateway.limits import GatewayLimits
+
+Name = Annotated[str, Field(min_length=1, max_length=255)]
+Decisions = dict[Name, StrictBool | Annotated[str, Field(max_length=2000)]]
+
+
+class Text(Value):
+    type: Literal["text"]
+    text: str
+
+
+class Key(Value):
+    type: Literal["key"]
+    key: Name
+
+
+class Url(Value):
+    type: Literal["url"]
+    url: str = Field(repr=False)
+    filename: Name | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _on_the_web(cls, url: str) -> str:
+        if not url[:8].lower().startswith(("http://", "https://", "data:")):
+            raise ValueError("it must start with http://, https:// or data:")
+        return url
+
+
+class Base64(Value):
+    model_config = ConfigDict(val_json_bytes="base64")
+
+    type: Literal["base64"]
+    data: bytes = Field(repr=False)
+    filename: Name | None = None
+    mime_type: Name | None = None
+
+
+Part = Annotated[Text | Key | Url | Base64, Field(discriminator="type")]
+Parts = Annotated[list[Part], Field(fail_fast=True)]
+
+
+class TurnForm(Value):
+    conversation_id: str
+    output_modalities: tuple[Modality, ...] = Field(("text",), min_length=1, max_length=3)
+    idempotency_key: Name | None = None
+
+
+class StreamForm(TurnForm):
+    parts: Parts
+
+
+class ResumeForm(TurnForm):
+    decisions: Decisions
+
+
+@contextmanager
+def checking_form() -> Iterator[None]:
+    """Name the first faults of a form, without quoting its values."""
+    try:
+        yield
+    except ValidationError as error:
+        faults = (
+            f"{'.'.join(map(str, fault['loc']))[:80] or 'body'}: {fault['msg'][:200]}"
+            for fault in error.errors(include_input=False)[:3]
+        )
+        raise Refusal("bad_request", f"The request is not valid. {'; '.join(faults)}") from None
+
+
+async def prompt_of(
+    parts: Sequence[Part], session: Session, limits: GatewayLimits
+) -> list[str | Media | Asset]:
+    if len(parts) > limits.max_parts:
+        raise Refusal(
+            "too_large",
+            f"A message holds up to {limits.max_parts} parts (GatewayLimits.max_parts). Send fewer.",
+        )
+    if sum(len(part.text) for part in parts if part.type == "text") > limits.max_text:
+        raise Refusal(
+            "too_large",
+            f"A message holds up to {limits.max_text:,} characters (GatewayLimits.max_text). "
+            "Upload a longer text as a file.",
+        )
+    if not any(part.type != "text" or part.text.strip() for part in parts):
+        raise Refusal("bad_request", "The message is empty. Give text, media or both.")
+    return [await _input(part, session) for part in parts]
+
+
+async def _input(part: Part, session: Session) -> str | Media | Asset:
+    match part:
+        case Text():
+            return part.text
+        case Key():
+            return await session.assets.get(part.key)
+        case Url():
+            return Media.from_url(part.url, filename=part.filename)
+        case Base64():
+            return Media(part.data, filename=part.filename, mime_type=part.mime_type)

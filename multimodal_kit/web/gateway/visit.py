@@ -1,0 +1,98 @@
+"""One user's request, or voice connection."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+
+from multimodal_kit._tasks import resolved
+from multimodal_kit.sessions import Session
+from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.gateway.forms import checking_form
+
+if TYPE_CHECKING:
+    from multimodal_kit.web.gateway.app import Gateway
+
+Form = TypeVar("Form", bound=BaseModel)
+REQUEST_ID = "multimodal_kit.request_id"
+_CONVERSATION = re.compile(r"(?!\.\.?\Z)[^/\x00-\x1f]{1,200}")  # it must fit in a route
+
+
+@dataclass
+class Visit:
+    gateway: "Gateway"
+    connection: HTTPConnection
+    user: str
+    held: ExitStack
+    """Closed once the whole response has been sent."""
+
+    @property
+    def request_id(self) -> str:
+        return str(self.connection.scope[REQUEST_ID])
+
+    def take_slot(self) -> None:
+        self.held.enter_context(self.gateway.allowances.slot(self.user))
+
+    async def session(self, conversation: str | None = None) -> Session:
+        """The only way from a request to a session, and it is always this user's."""
+        if conversation is None:
+            conversation = self.connection.path_params["conversation"]
+        if not _CONVERSATION.fullmatch(conversation):
+            raise Refusal(
+                "bad_request",
+                "A conversation id has 1 to 200 characters, with no slash or control character.",
+            )
+        owner = self.gateway.library
+        library: str | None = await resolved(owner(self.user)) if owner else None
+        return self.gateway.store.session(conversation, user=self.user, library=library)
+
+    async def deps(self) -> Any:
+        return await resolved(self.gateway.deps(self.connection)) if self.gateway.deps else None
+
+    async def form(self, kind: type[Form]) -> Form:
+        remedy = "Upload large files first, and send their keys."
+        body = b"".join([chunk async for chunk in self.body("max_request_bytes", remedy)])
+        with checking_form():
+            return kind.model_validate_json(body)
+
+    async def body(self, setting: str, remedy: str) -> AsyncIterator[bytes]:
+        """The body's chunks. One that says that it is too large is refused before it is read."""
+        assert isinstance(self.connection, Request)
+        limits, chunks, size = self.gateway.limits, self.connection.stream(), 0
+        most, declared = getattr(limits, setting), number(self.connection.headers, "content-length")
+        while max(size, declared or 0) <= most:
+            try:
+                async with asyncio.timeout(limits.client_timeout):
+                    chunk = await anext(chunks, None)
+            except TimeoutError:
+                raise Refusal(
+                    "client_timeout",
+                    f"Nothing arrived for {limits.client_timeout:g} s "
+                    "(GatewayLimits.client_timeout). Send the request again.",
+                ) from None
+            if chunk is None:
+                return
+            size += len(chunk)
+            yield chunk
+        raise Refusal(
+            "too_large", f"The request is over {most:,} bytes (GatewayLimits.{setting}). {remedy}"
+        )
+
+
+def number(fields: Any, name: str) -> int | None:
+    """A whole number from a query or from headers."""
+    text = fields.get(name)
+    if text is not None and not re.fullmatch(r"[0-9]{1,18}", text):
+        raise Refusal("bad_request", f"{name} must be a whole number.")
+    return None if text is None else int(text)
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(to_json(content), status, {"cache-control": "no-store"}, "application/json")
