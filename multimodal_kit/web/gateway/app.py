@@ -3,27 +3,31 @@
 import re
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route, Router
+from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from multimodal_kit._tasks import resolved
-from multimodal_kit.agent import Agent, TurnStream
+from multimodal_kit.agent import Agent
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.storage.blobs import new_id
-from multimodal_kit.web.gateway import files, records, turns
+from multimodal_kit.web.gateway import calls, files, records, turns
 from multimodal_kit.web.gateway.failures import Refusal, failure_response
 from multimodal_kit.web.gateway.limits import Allowances, GatewayLimits
 from multimodal_kit.web.gateway.page import page_file
-from multimodal_kit.web.gateway.visit import REQUEST_ID, Visit
+from multimodal_kit.web.gateway.visit import REQUEST_ID, Abortable, Visit
 from multimodal_kit.web.serving import Signer
+
+if TYPE_CHECKING:
+    from multimodal_kit.voice import VoiceSession
 
 ForUser = Callable[[Visit], Awaitable[Response]]
 ForAnyone = Callable[["Gateway", Request], Awaitable[Response]]
@@ -65,7 +69,7 @@ class Gateway:
         finish_turns: bool = False,
         origins: Collection[str] = (),
         limits: GatewayLimits | None = None,
-        voice: "Callable[..., Any] | None" = None,
+        voice: "Callable[..., VoiceSession] | None" = None,
         page: bool = False,
     ) -> None:
         if not callable(authenticate):
@@ -76,7 +80,7 @@ class Gateway:
         self.finish_turns, self.voice = finish_turns, voice
         self.signer, self.limits = Signer(secret), limits or GatewayLimits()
         self.allowances = Allowances(self.limits)
-        self.running: dict[TurnStream, Session] = {}
+        self.running: dict[Abortable, Session] = {}
         self._authenticate, self._origins = authenticate, _checked_origins(origins)
         self._router = Router(self._routes(page), redirect_slashes=False)
         self._app: ASGIApp = self._answer
@@ -134,10 +138,15 @@ class Gateway:
         endpoints["GET /media/{token}"] = for_anyone(files.download)
         if page:
             endpoints["GET /"] = endpoints["GET /static/{name}"] = for_anyone(page_file)
-        return [
+        sockets = []
+        if self.voice:
+            endpoints["POST /conversations/{conversation}/voice"] = for_user(calls.ticket)
+            sockets.append(WebSocketRoute("/voice", partial(calls.answer, self)))
+        routes = [
             Route(route.split()[1], endpoint, methods=route.split()[:1])
             for route, endpoint in endpoints.items()
         ]
+        return [*routes, *sockets]
 
     async def _user_of(self, request: Request) -> str:
         if not self._from_our_page(request.headers):

@@ -33,7 +33,7 @@ async def abort(visit: Visit) -> Response:
 
 
 def abort_turns(visit: Visit, conversation: str | None) -> int:
-    """Stop this worker's turns of one of the user's conversations, or of them all."""
+    """Stop this worker's turns and calls in one of the user's conversations, or of them all."""
     turns = [
         turn
         for turn, session in visit.gateway.running.items()
@@ -54,8 +54,6 @@ async def _options(visit: Visit, form: TurnForm) -> RunOptions:
 
 
 def _relayed(visit: Visit, form: TurnForm, session: Session, turn: TurnStream) -> Response:
-    gateway = visit.gateway
-    gateway.allowances.turns.take(visit.user)
-    gateway.running[turn] = session
-    visit.held.callback(gateway.running.pop, turn)
+    visit.gateway.allowances.turns.take(visit.user)
+    visit.track(turn, session)
     return Relay(turn_events(turn, spoken="audio" in form.output_modalities), visit)

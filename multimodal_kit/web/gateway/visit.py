@@ -2,10 +2,10 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -20,9 +20,16 @@ from multimodal_kit.web.gateway.forms import checking_form
 if TYPE_CHECKING:
     from multimodal_kit.web.gateway.app import Gateway
 
+T = TypeVar("T")
 Form = TypeVar("Form", bound=BaseModel)
 REQUEST_ID = "multimodal_kit.request_id"
 _CONVERSATION = re.compile(r"(?!\.\.?\Z)[^/\x00-\x1f]{1,200}")  # it must fit in a route
+
+
+class Abortable(Protocol):
+    """A turn or a call."""
+
+    def abort(self) -> None: ...
 
 
 @dataclass
@@ -39,6 +46,10 @@ class Visit:
 
     def take_slot(self) -> None:
         self.held.enter_context(self.gateway.allowances.slot(self.user))
+
+    def track(self, work: Abortable, session: Session) -> None:
+        self.gateway.running[work] = session
+        self.held.callback(self.gateway.running.pop, work)
 
     async def session(self, conversation: str | None = None) -> Session:
         """The only way from a request to a session, and it is always this user's."""
@@ -68,15 +79,7 @@ class Visit:
         limits, chunks, size = self.gateway.limits, self.connection.stream(), 0
         most, declared = getattr(limits, setting), number(self.connection.headers, "content-length")
         while max(size, declared or 0) <= most:
-            try:
-                async with asyncio.timeout(limits.client_timeout):
-                    chunk = await anext(chunks, None)
-            except TimeoutError:
-                raise Refusal(
-                    "client_timeout",
-                    f"Nothing arrived for {limits.client_timeout:g} s "
-                    "(GatewayLimits.client_timeout). Send the request again.",
-                ) from None
+            chunk = await from_client(anext(chunks, None), limits.client_timeout)
             if chunk is None:
                 return
             size += len(chunk)
@@ -86,7 +89,17 @@ class Visit:
         )
 
 
-def number(fields: Any, name: str) -> int | None:
+async def from_client(arrival: Awaitable[T], seconds: float) -> T:
+    try:
+        async with asyncio.timeout(seconds):
+            return await arrival
+    except TimeoutError:
+        raise Refusal(
+            "client_timeout", f"Nothing arrived from the client for {seconds:g} s. Start again."
+        ) from None
+
+
+def number(fields: Mapping[str, str], name: str) -> int | None:
     """A whole number from a query or from headers."""
     text = fields.get(name)
     if text is not None and not re.fullmatch(r"[0-9]{1,18}", text):
