@@ -28,6 +28,15 @@ if TYPE_CHECKING:
     from multimodal_kit.adapters.presets import Preset as Preset
     from multimodal_kit.adapters.pricing import Price as Price
     from multimodal_kit.adapters.resolve import resolve_model as resolve_model
+    from multimodal_kit.adapters.speech import DeepgramRecognizer as DeepgramRecognizer
+    from multimodal_kit.adapters.speech import DeepgramSpeaker as DeepgramSpeaker
+    from multimodal_kit.adapters.speech import GeminiSpeaker as GeminiSpeaker
+    from multimodal_kit.adapters.speech import LocalRecognizer as LocalRecognizer
+    from multimodal_kit.adapters.speech import OpenAIRealtimeSpeaker as OpenAIRealtimeSpeaker
+    from multimodal_kit.adapters.speech import OpenAIRecognizer as OpenAIRecognizer
+    from multimodal_kit.adapters.speech import OpenAISpeaker as OpenAISpeaker
+    from multimodal_kit.adapters.speech import OpenAITranscriber as OpenAITranscriber
+    from multimodal_kit.adapters.speech import SileroDetector as SileroDetector
 
 _EXPORTS = {
     "anthropic": "Anthropic",
@@ -42,6 +51,7 @@ _EXPORTS = {
     "presets": "PRESETS Preset",
     "pricing": "Price",
     "resolve": "resolve_model",
+    "speech": "DeepgramRecognizer DeepgramSpeaker GeminiSpeaker LocalRecognizer OpenAIRealtimeSpeaker OpenAIRecognizer OpenAISpeaker OpenAITranscriber SileroDetector",
 }
 __all__ = " ".join(_EXPORTS.values()).split()
 __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -32,7 +32,7 @@ async def import_openai_messages(
     for role, content, calls, call_id in read:
         made |= {call.id: call for call in calls}
         parts = [assets[item] if isinstance(item, Media) else item for item in content]
-        converted.append(_message(role, parts, calls, made.get(call_id)))
+        converted.append(_message(role, parts, calls, made.get(call_id or "")))
     return await session.append(*converted)
 
 
