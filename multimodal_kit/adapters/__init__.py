@@ -51,7 +51,10 @@ _EXPORTS = {
     "presets": "PRESETS Preset",
     "pricing": "Price",
     "resolve": "resolve_model",
-    "speech": "DeepgramRecognizer DeepgramSpeaker GeminiSpeaker LocalRecognizer OpenAIRealtimeSpeaker OpenAIRecognizer OpenAISpeaker OpenAITranscriber SileroDetector",
+    "speech": (
+        "DeepgramRecognizer DeepgramSpeaker GeminiSpeaker LocalRecognizer OpenAIRealtimeSpeaker "
+        "OpenAIRecognizer OpenAISpeaker OpenAITranscriber SileroDetector"
+    ),
 }
 __all__ = " ".join(_EXPORTS.values()).split()
 __getattr__ = lazy_exports(__name__, _EXPORTS)

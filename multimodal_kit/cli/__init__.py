@@ -5,11 +5,11 @@ import asyncio
 import sys
 from collections.abc import Sequence
 
-from multimodal_kit.cli import chat, upkeep, view
+from multimodal_kit.cli import chat, serve, upkeep, view
 from multimodal_kit.errors import MultimodalKitError
 
 # Each adds its parsers, and sets `run` to an async function of the arguments.
-_COMMANDS = (chat, view, upkeep)
+_COMMANDS = (chat, view, serve, upkeep)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
