@@ -47,7 +47,11 @@ def register(shell: Any = None) -> None:
 
 
 async def _html(value: Shown, variables: Mapping[str, object]) -> str:
-    return str(tag("div.mk", tag("style", bundled("parts.css")), await _body(value, variables)))
+    try:
+        body = await _body(value, variables)
+    except MultimodalKitError as error:  # a closed store is no reason for a traceback
+        body = figures.absent("unreadable", str(error))
+    return str(tag("div.mk", tag("style", bundled("parts.css")), body))
 
 
 async def _body(value: Shown, variables: Mapping[str, object]) -> Child:
@@ -94,7 +98,10 @@ async def _session(session: Session) -> Child:
 
 async def _trace(trace: Trace, variables: Mapping[str, object]) -> Child:
     calls = [span for span in trace.spans if span.kind == "model"]
-    sightings = plain_attributes(calls[-1]).get("media", []) if calls else []
+    last = plain_attributes(calls[-1]) if calls else {}
+    if last.get("media_altered"):
+        return [outcome(trace.spans[0]), call_tree(trace), figures.altered()]
+    sightings = last.get("media", [])
     previews = _Previews(await _session_of(trace, variables) if sightings else None)
     sent = [await previews.sent(seen) for seen in sightings[: -_MESSAGES - 1 : -1]]
     title = tag("p.quiet", "What the last model call was sent") if sent else None

@@ -77,6 +77,7 @@ async def test_from_the_command_to_the_picture_that_a_call_received_by_keyboard(
         assert await loaded(picture) == (received.width, received.height)
         response = await page.request.get(await picture.evaluate("img => img.src"))
         assert await response.body() == received.data
+        await expect(page.locator("dialog output")).to_contain_text("%")
         await page.keyboard.press("1")
         await page.keyboard.press("+")
         assert (await picture.bounding_box())["width"] == int(received.width * 1.5)
@@ -180,10 +181,10 @@ async def test_lineage_compares_before_and_after_in_either_theme(page):
         light = await page.evaluate(background)
         await page.get_by_role("button", name="light and dark").click()
         await page.get_by_role("link", name="gen_v1_crop crop").click()
-        dark = await page.evaluate(background)
-        assert dark != light
         await expect(page.locator("[data-side=Before]")).to_contain_text("1600×1067")
         await expect(page.locator("[data-side=After]")).to_contain_text("900×600")
+        dark = await page.evaluate(background)
+        assert dark != light
         await page.get_by_role("slider").press("End")
         await expect(page.locator(".wipe img").last).to_have_css("clip-path", re.compile("100%"))
 

@@ -149,6 +149,18 @@ async def test_each_cause_of_a_missing_picture_is_told_apart(tmp_path):
     await backend.aclose()
 
 
+async def test_the_labels_of_a_long_session_are_listed_on_request(store, session):
+    files = [Media(picture(), label_only=True) for _ in range(25)]
+    reply = await Agent(ScriptedModel("Noted.")).run(
+        "Keep", *files, picture("blue"), session=session
+    )
+    client = visitor(store)
+    page = await read(client, "trace", id=reply.trace_id)
+    assert re.findall('data-key="(.*?)"', page)[:2] == ["user_upload_026", "user_upload_025"]
+    whole = await read(client, re.search('href="([^"]+)">Show 5 more', page)[1])
+    assert [each.count('data-why="not-sent"') for each in (page, whole)] == [20, 25]
+
+
 async def test_media_that_a_hook_swapped_is_not_passed_off_as_sent(store, session):
     def swap(event):
         if isinstance(event, BeforeModel):

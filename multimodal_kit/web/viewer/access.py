@@ -19,8 +19,8 @@ EVERYONE: Final = _Everyone.EVERYONE
 class Access:
     """The sessions and traces of one user, or of `EVERYONE`.
 
-    An asset for which `media` is false shows as "not permitted", with all that was made from it
-    for a model: pages, frames, transcripts.
+    An asset for which `media` is false shows as "not permitted", and so do its renditions.
+    Text that is in the messages themselves is still shown.
     """
 
     user: str | _Everyone

@@ -89,3 +89,8 @@ def absent(why: Absence, *detail: Child) -> Html:
 
 def gone(key: str) -> Html:
     return absent("deleted", tag("code", key), " was deleted or has expired.")
+
+
+def altered() -> Html:
+    cause = "The application changed this request's media after it was prepared."
+    return absent("not-captured", cause, " What it sent instead is not kept.")

@@ -1,16 +1,18 @@
 """What one model call was shown of each asset, beside the original."""
 
-from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any
 
 from multimodal_kit.assets import Asset, Derived
 from multimodal_kit.context.forms.keeping import Manifest
 from multimodal_kit.messages import Sighting
+from multimodal_kit.tracing import Span
+from multimodal_kit.web.viewer import figures
 from multimodal_kit.web.viewer.figures import absent, badge, counted
 from multimodal_kit.web.viewer.gallery import Gallery
 from multimodal_kit.web.viewer.markup import Child, Html, tag
+from multimodal_kit.web.viewer.visit import link
 
+_LABELS = 20  # a long session has thousands
 _CAPTION = 40  # a shorter text before a file, such as a frame's time, is kept with it
 _FORMS = {
     "original": "sent as it is",
@@ -20,15 +22,21 @@ _FORMS = {
 }
 
 
-async def what_was_sent(gallery: Gallery, attributes: Mapping[str, Any]) -> Child:
-    sightings = [Sighting.model_validate(seen) for seen in attributes.get("media", ())]
+async def what_was_sent(gallery: Gallery, span: Span) -> Child:
+    sightings = [Sighting.model_validate(seen) for seen in span.attributes.get("media", ())]
     sightings.reverse()  # the newest is the likeliest to matter
-    sightings.sort(key=lambda seen: seen.form == "label")
-    altered = bool(attributes.get("media_altered"))
-    cards = [await _card(gallery, seen, altered) for seen in sightings]
+    labels = [seen for seen in sightings if seen.form == "label"]
+    listed = labels if gallery.visit.asked("labels") else labels[:_LABELS]
+    shown = [seen for seen in sightings if seen.form != "label"] + listed
+    altered = bool(span.attributes.get("media_altered"))
+    cards = [await _card(gallery, seen, altered) for seen in shown]
     if altered:
-        cause = "The application changed this request's media after it was prepared."
-        cards.insert(0, absent("not-captured", cause, " What it sent instead is not kept."))
+        cards.insert(0, figures.altered())
+    if older := len(labels) - len(listed):
+        everything = link("trace", id=span.trace.id, span=span.id, labels="all")
+        cards.append(
+            tag("h3", tag("a", f"Show {older:,} more that were not sent", href=everything))
+        )
     return [tag("h3", "What the model saw"), cards or tag("p.quiet", "No media was in this call.")]
 
 

@@ -69,7 +69,7 @@ async def _detail(gallery: Gallery, span: Span, messages: Sequence[Message]) -> 
         [_degradation(each) for each in attributes.get("degradations", ())],
     ]
     if span.kind == "model":
-        shown.append(await what_was_sent(gallery, attributes))
+        shown.append(await what_was_sent(gallery, span))
     if keys := attributes.get("assets") or [*filter(None, [attributes.get("key")])]:
         shown += [tag("h3", "Given"), tag("div.parts", [await gallery.show(key) for key in keys])]
     if span.kind == "tool":

@@ -38,7 +38,7 @@ def media_badges(sightings: list[dict[str, Any]]) -> list[Html]:
             return "not sent", "plain"
         return seen["kind"] + " as text" * (seen["form"] == "text"), seen["kind"]
 
-    counts = Counter(map(words, sightings))
+    counts = Counter(map(words, sorted(sightings, key=lambda seen: seen["form"] == "label")))
     return [badge(text + f" ×{n}" * (n > 1), tone) for (text, tone), n in counts.items()]
 
 
