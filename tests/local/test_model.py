@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from PIL import Image
 
+from multimodal_kit import Store
 from multimodal_kit.adapters.local import LocalModel
 from multimodal_kit.errors import ConfigurationError, ContextOverflowError, UnsupportedMediaError
 from multimodal_kit.events import TextDelta
@@ -39,6 +41,17 @@ asyncio.run(ask("What is the capital of France?", 8))
 def listens(base_url):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", urlsplit(base_url).port)) == 0
+
+
+async def test_a_picture_stays_in_view_twenty_pictures_later(default_model):
+    async with Store() as store:
+        session = store.session("album", user="ada")
+        for shade in range(21):
+            picture = await session.assets.add(Image.new("RGB", (64, 48), (shade, 0, 0)))
+            await session.append(Message.user("Look.", picture), Message.assistant("I see."))
+        await session.append(Message.user("What was the first picture?"))
+        request = await session.prepare(default_model)
+    assert len(request.media) == 21
 
 
 async def test_the_receipts_total_streams_and_a_follow_up_still_sees_it(default_model):
