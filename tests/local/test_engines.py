@@ -66,6 +66,16 @@ async def test_ocr_reads_each_line_of_a_long_screenshot_once(ocr):
     assert reading.text.splitlines() == list(places.values())
 
 
+async def test_ocr_finds_a_few_small_lines_on_a_large_blank_page(ocr):
+    lines = [f"Copper garden {number}" for number in (5, 42, 79, 116)]
+    sheet = Image.new("RGB", (2000, 1500), "wheat")
+    font = ImageFont.load_default(15)
+    ImageDraw.Draw(sheet).multiline_text((700, 600), "\n".join(lines), "black", font, spacing=15)
+    reading = await ocr.read(png(sheet))
+    assert reading.text.splitlines() == lines
+    assert reading.segments[0].box == pytest.approx((0.35, 0.4, 0.41, 0.41), abs=0.01)
+
+
 async def test_ocr_reads_a_transparent_strip_and_finds_nothing_in_a_blank(ocr):
     strip = page((900, 30), {(5, 2): "Gate 14"}, "RGBA", (0, 0, 0, 0))
     assert (await ocr.read(png(strip))).text == "Gate 14"

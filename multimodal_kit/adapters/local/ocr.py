@@ -21,6 +21,7 @@ _MAX_SIDE = 2000  # RapidOCR shrinks anything larger
 _OVERLAP = 200  # between the bands of a long screenshot; more than a line's height
 _TILT_SAMPLES = 30_000
 _MIN_SIDE = 736  # RapidOCR enlarges the shorter side to this
+_MARGIN = 64
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,27 @@ def _decode(image: Attachment) -> "Image":
     return page
 
 
-def _find_cells(engine: Any, picture: "Image") -> Iterator[_Cell]:
+def _without_margins(picture: "Image") -> tuple[int, int, int, int]:
+    """Where the content is. The detector misses a few small lines in a wide expanse of one colour."""
+    from PIL import Image, ImageChops
+
+    paper = picture.crop((0, 0, 1, 1)).resize(picture.size, Image.Resampling.NEAREST)
+    content = ImageChops.difference(picture, paper).getbbox() or (0, 0, 1, 1)
+
+    def widened(start: int, end: int, limit: int) -> tuple[int, int]:
+        length = min(max(end - start + 2 * _MARGIN, _MIN_SIDE + 1), limit)
+        start = min(max((start + end - length) // 2, 0), limit - length)
+        return start, start + length
+
+    left, right = widened(content[0], content[2], picture.width)
+    top, bottom = widened(content[1], content[3], picture.height)
+    return left, top, right, bottom
+
+
+def _find_cells(engine: Any, page: "Image") -> Iterator[_Cell]:
     """Read a tall picture in bands, as shrinking it whole would blur its text."""
+    region = _without_margins(page)
+    picture = page.crop(region)
     width, height = picture.size
     band = height if height <= 2 * width else max(_MAX_SIDE, width)
     for top in range(0, max(1, height - _OVERLAP), max(1, band - _OVERLAP)):
@@ -112,9 +132,9 @@ def _find_cells(engine: Any, picture: "Image") -> Iterator[_Cell]:
         first = top + _OVERLAP / 2 if top else -math.inf
         last = bottom - _OVERLAP / 2 if bottom < height else math.inf
         for index, text in enumerate(getattr(found, "txts", None) or ()):
-            corners = [(x, y + top) for x, y in found.boxes[index].tolist()]
+            corners = [(x + region[0], y + region[1] + top) for x, y in found.boxes[index].tolist()]
             cell = _Cell(text.strip(), float(found.scores[index]), corners)
-            if cell.text and first <= cell.level() < last:
+            if cell.text and first <= cell.level() - region[1] < last:
                 yield cell
 
 
