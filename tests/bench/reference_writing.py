@@ -26,7 +26,7 @@ CROP = ToolSpec(
 INSTRUCTIONS = (
     "Answer each request with a call to the crop tool, as JSON. Copy the reference exactly."
 )
-GREEDY = ModelSettings(temperature=0, max_output_tokens=600)
+GREEDY = ModelSettings(temperature=0, max_output_tokens=600, stop=["}"])
 STYLES = ("keys", "URLs", "keys, with the adapter's grammar")
 OUTCOMES = ("right", "another picture", "no such reference")
 
@@ -50,8 +50,9 @@ def pictures(chance, style, count):
     return dict(zip(names, urls if style == "URLs" else keys, strict=True))
 
 
-def labels(references):
-    return "\n".join(f'[image {ref} 1024x768, file "{name}"]' for name, ref in references.items())
+def listing(references):
+    """Quotes show where a reference ends. Without them the model runs on past the end of a URL."""
+    return "\n".join(json.dumps({"file": name, "image": ref}) for name, ref in references.items())
 
 
 def example(style):
@@ -61,7 +62,7 @@ def example(style):
     )
     calls = {name: json.dumps({"tool": "crop", "image": ref}) for name, ref in shown.items()}
     return [
-        Message.user(f"{INSTRUCTIONS}\n{labels(shown)}\nCrop cake.jpg"),
+        Message.user(f"{INSTRUCTIONS}\n{listing(shown)}\nCrop cake.jpg"),
         Message.assistant(calls["cake.jpg"]),
         Message.user("Crop map.jpg"),
         Message.assistant(calls["map.jpg"]),
@@ -70,9 +71,10 @@ def example(style):
 
 def request_for(style, references, name):
     if "grammar" in style:
-        message = Message.user(*labels(references).splitlines(), f"Crop {name}")
+        labels = [f'[image {key} 1024x768, file "{file}"]' for file, key in references.items()]
+        message = Message.user(*labels, f"Crop {name}")
         return GenerateRequest([message], tools=[CROP], settings=ModelSettings(tool_choice="crop"))
-    message = Message.user(f"{labels(references)}\nCrop {name}")
+    message = Message.user(f"{listing(references)}\nCrop {name}")
     return GenerateRequest([*example(style), message], settings=GREEDY)
 
 
@@ -119,11 +121,11 @@ async def main(name, sets):
     trials = defaultdict(list)
     async with LocalModel(name, threads=1) as model:
         for style in STYLES:
-            await model.generate(
+            await model.generate(  # so that the example is in the prompt cache
                 request_for(style, pictures(random.Random("warm"), style, 2), "it")
             )
-            for seed in range(1, sets + 1):
-                references = pictures(random.Random(seed), style, 4)
+            for number in range(sets):
+                references = pictures(random.Random(f"set {number}"), style, 4)
                 for wanted in references:
                     trials[style].append(await attempt(model, style, references, wanted))
     report(trials)

@@ -12,7 +12,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["tokens", "writing"], help="by default, both")
     parser.add_argument("--model", help="the local model that writes")
-    parser.add_argument("--sets", type=int, default=10, help="of four pictures and four trials")
+    parser.add_argument("--sets", type=int, default=8, help="of four pictures and four trials")
     given = parser.parse_args()
     if given.part != "writing":
         asyncio.run(reference_tokens.main())
