@@ -58,7 +58,7 @@ async def serve(arguments: argparse.Namespace) -> None:
             lifespan="off",
             timeout_graceful_shutdown=2,
         )
-        with _listener(arguments.host, arguments.port) as listener:
+        with listening(arguments.host, arguments.port) as listener:
             host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
             # A token from the environment stays out of whatever keeps this output.
             shown = f"${_TOKEN}" if _TOKEN in os.environ else token
@@ -85,11 +85,14 @@ def _gateway(agent: Agent, store: Store, user: str, token: str) -> "Gateway":
     )
 
 
-def _listener(host: str, port: int) -> socket.socket:
+def listening(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise ConfigurationError(
             f"Cannot listen on {host}, port {port} ({error}). Choose another with --port."
         ) from error
+    # asyncio does this only for its own sockets. Without it each response waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener

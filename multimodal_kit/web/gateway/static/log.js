@@ -14,7 +14,7 @@ export class Log {
     Object.assign(this, { root, link, reuse, known: {}, reply: null });
   }
 
-  show({ messages, assets }) {
+  show({ messages, assets, pending }) {
     this.root.replaceChildren();
     this.known = assets;
     for (const message of messages) {
@@ -22,7 +22,8 @@ export class Log {
       const said = message.parts.filter((part) => part.type === "text").map((part) => part.text);
       const keys = parts.filter((part) => part.key).map((part) => part.key);
       this.message(message.role, said.join(message.role === "user" ? "\n" : "").trim(), keys);
-      parts.filter((part) => part.type === "tool_call").forEach((call) => this.note(describe(call)));
+      const made = (part) => part.type === "tool_call" && !pending.some(({ id }) => id === part.id);
+      parts.filter(made).forEach((call) => this.note(describe(call)));
       if (message.interrupted) this.note("Interrupted.");
     }
   }
@@ -73,7 +74,7 @@ export class Log {
   }
 
   withMedia(text) {
-    return text.split(REFERENCE).map((piece, index) => (index % 2 ? this.figure(piece) : piece));
+    return text.split(REFERENCE).map((piece, index) => (index % 2 ? this.figure(piece) : piece.trimStart()));
   }
 
   // Resolves with a decision for each call, once all are made.
@@ -134,4 +135,7 @@ function preview(asset, url, fresh) {
   return [player];
 }
 
-const describe = (call) => `${call.name}(${JSON.stringify(call.arguments).slice(1, -1)})`;
+function describe(call) {
+  const given = Object.entries(call.arguments).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
+  return `${call.name}(${given.join(", ")})`;
+}
