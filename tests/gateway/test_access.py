@@ -2,9 +2,14 @@
 
 import asyncio
 import io
+import json
 import time
+from base64 import b64encode, encodebytes, urlsafe_b64encode
+from hashlib import sha256
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from starlette.responses import Response
 
@@ -12,6 +17,8 @@ from multimodal_kit import Agent, Message, Store
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.web import GatewayLimits
+from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.gateway.forms import StreamForm, parsed
 from tests.gateway.hosting import (
     LOGO,
     MEDIA,
@@ -129,7 +136,7 @@ async def test_bad_requests_are_named_and_leave_nothing(tmp_path):
         (form({"type": "tool_result", "call_id": "1"}), "tool_result"),
         (form({"type": "url", "url": own.as_uri()}), "http://"),
         (form({"type": "url", "url": str(own)}), "http://"),
-        (form({"type": "base64", "data": "%%"}), "base64"),
+        (form("a", output_modalities=["audio"]), "can hold: text."),
         (form(" "), "empty"),
         (form("a", conversation="a/b"), "conversation id"),
         (form("a", conversation=""), "conversation id"),
@@ -145,12 +152,34 @@ async def test_bad_requests_are_named_and_leave_nothing(tmp_path):
             assert (await client.post("/stream", content=content)).status_code == 400
         assert refusal(await client.send_parts(key(str(own)))) == (404, "asset_not_found")
         assert refusal(await client.send_parts(inline(LOGO), inline(LOGO[:60]))) == (422, "media")
+        assert refusal(await client.send_parts({"type": "base64", "data": "%%"})) == (422, "media")
         assert refusal(await client.upload(b"")) == (422, "media")
         as_form = await client.post("/conversations/c/assets", files={"file": LOGO})
         assert refusal(as_form) == (415, "unsupported_media")
         assert refusal(await client.get("/stream")) == (405, "method_not_allowed")
         assert refusal(await client.get("/conversations?after=x")) == (400, "bad_request")
         assert await client.history() == {"messages": [], "start": 0, "assets": {}, "pending": []}
+
+
+@given(st.text('",\\a', max_size=6))
+def test_a_flood_of_values_is_refused_whatever_the_text_beside_it(letters):
+    said = letters * 2000
+    assert parsed(StreamForm, json.dumps(form(said)), PATIENT).parts[0].text == said
+    for value in 1, letters:
+        with pytest.raises(Refusal, match="too many values"):
+            parsed(StreamForm, json.dumps(form(said, more=[value] * 5000)), PATIENT)
+
+
+async def test_base64_is_taken_as_tools_and_browsers_write_it():
+    written = (
+        encodebytes(LOGO),
+        urlsafe_b64encode(LOGO),
+        b"data:image/png;base64," + b64encode(LOGO),
+    )
+    async with serving(gateway()) as client:
+        events = await client.say(*({"type": "base64", "data": data.decode()} for data in written))
+    digests = [event.asset.digest for event in events if event.type == "asset_added"]
+    assert digests == [sha256(LOGO).hexdigest()] * 3
 
 
 async def test_a_url_part_does_not_reach_a_server_on_loopback():

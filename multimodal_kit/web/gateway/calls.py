@@ -17,7 +17,7 @@ from multimodal_kit._value import Value
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.events import TurnError, TurnStart
 from multimodal_kit.web.gateway.failures import Refusal, described, masked
-from multimodal_kit.web.gateway.forms import Decisions, Parts, checking_form, prompt_of
+from multimodal_kit.web.gateway.forms import Decisions, Part, parsed, prompt_of
 from multimodal_kit.web.gateway.relay import line
 from multimodal_kit.web.gateway.visit import REQUEST_ID, Visit, from_client, json_response
 
@@ -38,7 +38,7 @@ class Start(Value):
 
 class Typed(Value):
     type: Literal["send", "attach"]
-    parts: Parts
+    parts: list[Part]
 
 
 class Played(Value):
@@ -92,8 +92,7 @@ class _Call:
 
     async def run(self) -> None:
         gateway = self._gateway
-        with checking_form():
-            start = Start.model_validate_json(await self._receive(_START_SECONDS))
+        start = parsed(Start, await self._receive(_START_SECONDS), self._limits)
         match gateway.signer.verify(start.ticket):
             case ["voice", user, conversation] if gateway.voice:
                 gateway.allowances.requests.take(user)
@@ -157,8 +156,7 @@ class _Call:
                 await self.send(described(error, self._visit.request_id))
 
     async def _obey(self, message: str) -> None:
-        with checking_form():
-            command = Command.model_validate_json(message).root
+        command = parsed(Command, message, self._limits).root
         voice = self._voice
         if isinstance(command, Played):
             voice.played(command.reply, command.seconds)

@@ -1,10 +1,9 @@
 """What a client may send. No form has a user, a role or a path, and unknown fields are refused."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, StrictBool, ValidationError, field_validator
+from pydantic import BaseModel, Field, StrictBool, ValidationError, field_validator
 
 from multimodal_kit._value import Value
 from multimodal_kit.assets import Asset, Media
@@ -13,6 +12,8 @@ from multimodal_kit.sessions import Session
 from multimodal_kit.web.gateway.failures import Refusal
 from multimodal_kit.web.gateway.limits import GatewayLimits
 
+Form = TypeVar("Form", bound=BaseModel)
+_SPARE_VALUES = 1000
 Name = Annotated[str, Field(min_length=1, max_length=255)]
 Decisions = dict[Name, StrictBool | Annotated[str, Field(max_length=2000)]]
 
@@ -41,16 +42,13 @@ class Url(Value):
 
 
 class Base64(Value):
-    model_config = ConfigDict(val_json_bytes="base64")
-
     type: Literal["base64"]
-    data: bytes = Field(repr=False)
+    data: str = Field(repr=False)
     filename: Name | None = None
     mime_type: Name | None = None
 
 
 Part = Annotated[Text | Key | Url | Base64, Field(discriminator="type")]
-Parts = Annotated[list[Part], Field(fail_fast=True)]
 
 
 class TurnForm(Value):
@@ -60,24 +58,36 @@ class TurnForm(Value):
 
 
 class StreamForm(TurnForm):
-    parts: Parts
+    parts: list[Part]
 
 
 class ResumeForm(TurnForm):
     decisions: Decisions
 
 
-@contextmanager
-def checking_form() -> Iterator[None]:
-    """Name the first faults of a form, without quoting its values."""
+def parsed(kind: type[Form], json: str | bytes, limits: GatewayLimits) -> Form:
+    """The form, or a refusal that names its first faults without quoting its values."""
+    json = json.encode() if isinstance(json, str) else json
+    if _has_more_values(json, _SPARE_VALUES + 5 * limits.max_parts):
+        raise Refusal(
+            "too_large", "The request has too many values (GatewayLimits.max_parts). Send fewer."
+        )
     try:
-        yield
+        return kind.model_validate_json(json)
     except ValidationError as error:
         faults = (
             f"{'.'.join(map(str, fault['loc']))[:80] or 'body'}: {fault['msg'][:200]}"
             for fault in error.errors(include_input=False)[:3]
         )
         raise Refusal("bad_request", f"The request is not valid. {'; '.join(faults)}") from None
+
+
+def _has_more_values(json: bytes, most: int) -> bool:
+    """Counts the commas outside strings. To validate millions of values would stall the worker."""
+    if json.count(b",") <= most:
+        return False
+    pieces = json.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * most)
+    return sum(piece.count(b",") for piece in pieces[::2]) > most
 
 
 async def prompt_of(
@@ -108,4 +118,6 @@ async def _input(part: Part, session: Session) -> str | Media | Asset:
         case Url():
             return Media.from_url(part.url, filename=part.filename)
         case Base64():
-            return Media(part.data, filename=part.filename, mime_type=part.mime_type)
+            # A browser's FileReader gives the data: URL already.
+            url = part.data if part.data.startswith("data:") else f"data:;base64,{part.data}"
+            return Media.from_url(url, filename=part.filename, mime_type=part.mime_type)

@@ -5,6 +5,7 @@ from starlette.responses import Response
 from multimodal_kit.agent import TurnStream
 from multimodal_kit.agent.run import RunOptions
 from multimodal_kit.sessions import Session
+from multimodal_kit.web.gateway.failures import Refusal
 from multimodal_kit.web.gateway.forms import ResumeForm, StreamForm, TurnForm, prompt_of
 from multimodal_kit.web.gateway.relay import Relay
 from multimodal_kit.web.gateway.speech import turn_events
@@ -45,6 +46,12 @@ def abort_turns(visit: Visit, conversation: str | None) -> int:
 
 
 async def _options(visit: Visit, form: TurnForm) -> RunOptions:
+    router = visit.gateway.agent.router
+    offered = {"text"}.union(*(model.capabilities.output_modalities for model in router.models))
+    if any(map(router.speaker_for, router.models)):
+        offered.add("audio")
+    if not offered.issuperset(form.output_modalities):
+        raise Refusal("bad_request", f"output_modalities can hold: {', '.join(sorted(offered))}.")
     return RunOptions(
         deps=await visit.deps(),
         output_modalities=form.output_modalities,

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
@@ -15,13 +14,12 @@ from starlette.responses import Response
 from multimodal_kit._tasks import resolved
 from multimodal_kit.sessions import Session
 from multimodal_kit.web.gateway.failures import Refusal
-from multimodal_kit.web.gateway.forms import checking_form
+from multimodal_kit.web.gateway.forms import Form, parsed
 
 if TYPE_CHECKING:
     from multimodal_kit.web.gateway.app import Gateway
 
 T = TypeVar("T")
-Form = TypeVar("Form", bound=BaseModel)
 REQUEST_ID = "multimodal_kit.request_id"
 _CONVERSATION = re.compile(r"(?!\.\.?\Z)[^/\x00-\x1f]{1,200}")  # it must fit in a route
 
@@ -70,8 +68,7 @@ class Visit:
     async def form(self, kind: type[Form]) -> Form:
         remedy = "Upload large files first, and send their keys."
         body = b"".join([chunk async for chunk in self.body("max_request_bytes", remedy)])
-        with checking_form():
-            return kind.model_validate_json(body)
+        return parsed(kind, body, self.gateway.limits)
 
     async def body(self, setting: str, remedy: str) -> AsyncIterator[bytes]:
         """The body's chunks. One that says that it is too large is refused before it is read."""
