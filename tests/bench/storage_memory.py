@@ -14,8 +14,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from multimodal_kit import Store
-from tests.storage.worker import make_agent
+from multimodal_kit import Agent, Capabilities, ContextPolicy, GenerateResponse, Message, Store
+
+
+class Model:
+    id, capabilities = "instant", Capabilities()
+
+    async def generate(self, request):
+        return GenerateResponse(Message.assistant("It is sunny."))
 
 
 def megabytes(field):
@@ -23,10 +29,10 @@ def megabytes(field):
 
 
 async def turns(store, each):
-    agent, sizes = make_agent(), []
+    agent, sizes = Agent(Model(), context_policy=ContextPolicy(max_input_tokens=4000)), []
     for number in range(1, 10_001):
         await agent.run(
-            f"say {number}", session=store.session(f"{each}-{number // each}", user="a")
+            f"say {number}", session=store.session(f"{each}-{(number - 1) // each}", user="a")
         )
         if number in (1000, 4000, 7000, 10_000):
             sizes.append(megabytes("VmRSS"))
@@ -58,7 +64,7 @@ def main(backends):
         with path.open("wb") as file:
             file.writelines(b"\0" + os.urandom(2**20 - 1) for _ in range(1024))
         jobs = [(name, "large_file", str(path)) for name in backends]
-        jobs += [(backends[0], "turns", each) for each in (10, 10_001)]
+        jobs += [(backends[0], "turns", each) for each in (10, 10_000)]
         for name, *job in jobs:
             with tempfile.TemporaryDirectory() as place:
                 task = json.dumps([name, arguments_for(name, Path(place)), *job])
