@@ -22,11 +22,10 @@ async def split(
     return [call for call in calls if call not in asked], asked
 
 
-async def pause(run: Run) -> None:
-    if run.pending:
-        ids = tuple(call.id for call in run.pending)
-        await run.session.record(ApprovalEntry(call_ids=ids))
-        run.finish_reason = "approval"
+async def pause(run: Run, asked: Sequence[ToolCallPart]) -> None:
+    if asked:
+        run.pending, run.finish_reason = asked, "approval"
+        await run.session.record(ApprovalEntry(call_ids=tuple(call.id for call in asked)))
 
 
 async def decide(run: Run, decisions: Decisions) -> list[ToolCallPart]:

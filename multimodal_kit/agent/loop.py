@@ -55,7 +55,9 @@ async def from_inputs(run: Run, inputs: Sequence[str | Media]) -> Events:
 
 
 async def from_decisions(run: Run, decisions: approval.Decisions) -> Events:
-    async with aclosing(ToolRound(run).events(await approval.decide(run, decisions))) as events:
+    calls = await approval.decide(run, decisions)
+    run.tools = requests.offer(run, run.model)
+    async with aclosing(ToolRound(run, approved=decisions).events(calls)) as events:
         async for event in events:
             yield event
 
@@ -91,11 +93,11 @@ async def _round(run: Run, plan: Plan) -> Events:
     if not calls or response.finish_reason in ("length", "refusal"):
         await conclude(run, response)
         return
-    ready, run.pending = await approval.split(run, calls)
+    ready, asked = await approval.split(run, calls)
     async with aclosing(ToolRound(run).events(ready)) as results:
         async for result in results:
             yield result
-    await approval.pause(run)
+    await approval.pause(run, asked)
 
 
 async def _store(run: Run, response: GenerateResponse) -> list[Event]:

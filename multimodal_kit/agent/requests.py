@@ -42,9 +42,9 @@ async def request(
 ) -> GenerateRequest:
     if start := getattr(model, "start", None):
         await start()  # only then does a local model know what it can do
-    run.tools = _offer(run, model)
+    run.tools = offer(run, model)
     made = await _prepare(run, model, capabilities)
-    if (tools := _offer(run, model)) != run.tools:
+    if (tools := offer(run, model)) != run.tools:
         # The window has just moved, which is the cheapest moment for the tools to change too.
         run.tools, first = tools, made.degradations
         made = await _prepare(run, model, capabilities)
@@ -54,7 +54,7 @@ async def request(
     return (await run.hook(BeforeModel(run.context, model.id, made))).request
 
 
-def _offer(run: Run, model: ModelAdapter) -> dict[str, Tool]:
+def offer(run: Run, model: ModelAdapter) -> dict[str, Tool]:
     own = run.agent.tools
     builtin = run.agent.builtins.offer(run.session, model)
     return {**own, **{tool.name: tool for tool in builtin if tool.name not in own}}

@@ -1,7 +1,7 @@
 """Running the calls of one round."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +47,8 @@ class _Done:
 class ToolRound:
     """Calls run together, and their results are stored in call order, each as soon as it can be."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._tools = run, run.tools
+    def __init__(self, run: Run, approved: Collection[str] = ()) -> None:
+        self._run, self._tools, self._approved = run, run.tools, approved
 
     async def events(self, calls: Sequence[ToolCallPart]) -> AsyncGenerator[Event, None]:
         for batch in self._batches(calls):
@@ -87,6 +87,9 @@ class ToolRound:
             try:
                 tool = self._tool(call)
                 arguments, inputs = await tool.parse(call.arguments, self._run.scene())
+                if tool.options.get("needs_approval") and call.id not in self._approved:
+                    # Nobody was asked, because it named an asset that this round had yet to make.
+                    raise ToolError("Not run: it needs approval. Call it again, by itself.")
                 span.attributes["assets"] = [asset.key for asset in inputs]
                 span.call, span.assets = call, inputs
                 before = await self._run.hook(

@@ -197,3 +197,37 @@ async def test_valid_references_are_replaced_with_addresses(session):
     await session.assets.add(picture())
     replaced = await replace_references(TEXT, session.assets, lambda asset: f"/media/{asset.key}")
     assert replaced == TEXT.replace("asset:user", "/media/user")
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_a_call_on_an_asset_of_its_own_round_does_not_slip_past_approval(session, pauses):
+    published = []
+
+    @tool(needs_approval=True)
+    def publish(image: ImageAsset):
+        published.append(image.key)
+
+    first = [call("publish", image="user_upload_001")] * pauses
+    rest = [
+        call("draw"),
+        call("view_asset", key="gen_v1_draw"),
+        call("publish", image="gen_v1_draw"),
+    ]
+    draw = tool(lambda: picture(), name="draw", sequential=True)
+    agent = Agent(ScriptedModel(first + rest, "Done"), tools=[draw, publish])
+    reply = await agent.run("Go", picture(), session=session)
+    if pauses:
+        await agent.resume(session, {reply.pending[0].id: True})
+    *_, look, refusal = (r for message in await session.messages() for r in message.tool_results)
+    assert published == ["user_upload_001"] * pauses
+    assert not look.is_error
+    assert "needs approval" in refusal.text
+
+
+async def test_a_turn_that_is_aborted_before_its_pause_has_nothing_pending(session):
+    agent, _ = shop([call("pay", amount=5), call("look")])
+    async with agent.stream("Buy", session=session) as events:
+        async for event in events:
+            if event.type == "tool_started":
+                events.abort()
+    assert (event.finish_reason, event.pending, await session.pending()) == ("abort", (), [])
