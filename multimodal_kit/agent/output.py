@@ -3,17 +3,24 @@
 import re
 from typing import Any
 
+from pydantic import PydanticUserError
 from pydantic_core import from_json
 
 from multimodal_kit.agent.shapes import Scene, Shape, record
-from multimodal_kit.errors import ToolError
+from multimodal_kit.errors import ConfigurationError, ToolError
 
 _CODE_BLOCK = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 class Output:
     def __init__(self, annotation: Any) -> None:
-        self._shape = Shape(annotation)
+        try:
+            self._shape = Shape(annotation)
+        except PydanticUserError as error:
+            raise ConfigurationError(
+                f"The output_type {annotation!r} has no JSON Schema. Use JSON types, pydantic "
+                "models, dataclasses or asset types."
+            ) from error
         # Providers take only an object with named fields at the top.
         self._wrapped = "properties" not in self._shape.schema
         if self._wrapped:

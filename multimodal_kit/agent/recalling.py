@@ -82,10 +82,11 @@ async def _all_assets(run: RunContext) -> list[Asset]:
 
 
 def _message_shelves(run: RunContext) -> list[Shelf]:
-    """Earlier turns, in blocks. Vectors are kept for each block once it is full."""
+    """Earlier turns and what was cut from this one, in blocks. A full block keeps its vectors."""
     history, session = run.session.log.history, run.session
     keep = partial(session.store.vault.derived.get_or_make, session.space.id)
-    rows, keys = history.rows[: history.turn], dict[int, dict[str, None]]()
+    end = max([history.turn, *(window.start for window in history.windows.values())])
+    rows, keys = history.rows[:end], dict[int, dict[str, None]]()
     for row in rows:
         keys.setdefault(row.turn, {}).update({slot.key: None for slot in row.slots})
     blocks = [rows[start : start + _ROWS_A_SHELF] for start in range(0, len(rows), _ROWS_A_SHELF)]

@@ -1,6 +1,6 @@
 """From what a tool returns to what enters history."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -59,11 +59,21 @@ def _parts(value: Any, stored: Mapping[int, AnyMediaPart]) -> list[Any]:
         isinstance(p, TextPart | MediaPart) for p in parts
     ):
         return parts
-    plain = _swapped(value, lambda item: stored[id(item)].key) if stored else value
+    plain = _swapped(value, stored) if stored else value
     return [
-        TextPart(text=to_json(plain, fallback=str, inf_nan_mode="strings").decode()),
+        TextPart(text=to_json(plain, fallback=_plain, inf_nan_mode="strings").decode()),
         *stored.values(),
     ]
+
+
+def _plain(value: Any) -> Any:
+    """What JSON lacks. The `str` of a table or an array would leave out most of it."""
+    for method in ("to_csv", "to_dicts", "tolist"):  # pandas, Polars and NumPy
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if hasattr(value, "keys"):  # a database's row
+        return dict(value)
+    return list(value) if isinstance(value, ValuesView) else str(value)
 
 
 def _limited(part: ResultPart, limit: int) -> ResultPart:
@@ -72,7 +82,7 @@ def _limited(part: ResultPart, limit: int) -> ResultPart:
     text = part.text.encode(errors="replace").decode() or "(empty)"
     if len(text) > limit:
         raise ToolError(
-            f"The tool ran, but its output of {len(text):,} characters is over the limit of "
+            f"The output of {len(text):,} characters is over the limit of "
             f"{limit:,} (Agent's max_tool_output). Ask for less."
         )
     return TextPart(text=text)
@@ -82,18 +92,16 @@ def _media_in(value: object, depth: int) -> list[Any]:
     if value is None or isinstance(value, str | int | float):
         return []
     if is_media(value):
-        return [value]
+        return [] if value == b"" else [value]  # such as a command's empty stderr
     if depth > _MAX_DEPTH:
-        raise ToolError(
-            f"The tool ran, but its result is nested over {_MAX_DEPTH} deep, or in a circle."
-        )
+        raise ToolError(f"The result is nested over {_MAX_DEPTH} deep, or in a circle.")
     inside = _public_fields(value).values() if isinstance(value, BaseModel) else children(value)
     return [item for child in inside for item in _media_in(child, depth + 1)]
 
 
-def _swapped(value: Any, swap: Callable[[Any], str]) -> Any:
-    if is_media(value):
-        return swap(value)
+def _swapped(value: Any, stored: Mapping[int, AnyMediaPart]) -> Any:
+    if id(value) in stored:
+        return stored[id(value)].key
     if not _media_in(value, 0):
         return value
     if isinstance(value, BaseModel):
@@ -101,8 +109,8 @@ def _swapped(value: Any, swap: Callable[[Any], str]) -> Any:
     elif is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
-        return {name: _swapped(child, swap) for name, child in value.items()}
-    return [_swapped(child, swap) for child in value]
+        return {name: _swapped(child, stored) for name, child in value.items()}
+    return [_swapped(child, stored) for child in value]
 
 
 def _public_fields(model: BaseModel) -> dict[str, Any]:

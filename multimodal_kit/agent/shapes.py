@@ -1,6 +1,7 @@
 """Types that a model fills in: their schemas, and validation that resolves keys and places."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -63,6 +64,8 @@ class Shape:
         except ValidationError as error:
             hints = [await scene.assets.explain_missing(*miss) for miss in misses[:3]]
             raise ToolError(" ".join([_problems(error), *hints])) from error
+        except Exception as error:  # pydantic lets a validator's KeyError and the like through
+            raise ToolError(f"Invalid: {error!r}.") from error
         if context["places"]:
             places = await Places.of(scene.assets, scene.shown_sizes, scene.current_keys, found)
             _map_places(value, None, context["places"], places)
@@ -89,7 +92,7 @@ def _explain_keys(schema: object) -> None:
 def children(value: object) -> Sequence[Any]:
     if isinstance(value, Mapping):
         return list(value.values())
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | deque | ValuesView):
         return list(value)
     if isinstance(value, BaseModel):
         return list(value.__dict__.values())

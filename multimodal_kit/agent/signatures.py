@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired, get_origin, get_type_hints
 
 from pydantic import Field, PydanticUserError
@@ -31,19 +32,19 @@ class Signature:
 
 
 def read_signature(function: Callable[..., Any], name: str) -> Signature:
-    plain = _underlying(function)
-    doc = inspect.getdoc(plain) or inspect.getdoc(function) or ""
+    doc = _docstring(function)
     notes = "\n".join(_ARGUMENT_SECTIONS.findall(doc))
     bound = function.keywords if isinstance(function, partial) else ()
     fields, injected = {}, {}
     try:
-        hints = get_type_hints(plain, include_extras=True)
         for parameter in inspect.signature(function).parameters.values():
             _check_kind(parameter, name)
-            hint = hints.get(parameter.name, Any)
+            if parameter.name in bound:
+                continue
+            hint = _hint(parameter, function)
             if (get_origin(hint) or hint) in (RunContext, Session):
                 injected[parameter.name] = get_origin(hint) or hint
-            elif parameter.name not in bound:
+            else:
                 fields[parameter.name] = _field(parameter, hint, _note(notes, parameter.name))
         shape = Shape(record("Arguments", fields))
     except (NameError, PydanticUserError) as error:
@@ -56,7 +57,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    named = function.func if isinstance(function, partial) else function
+    named = _unbound(function)
     return str(getattr(named, "__name__", type(named).__name__))
 
 
@@ -64,13 +65,37 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(_underlying(function))
 
 
+def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _unbound(function.func) if isinstance(function, partial) else function
+
+
 def _underlying(function: Callable[..., Any]) -> Callable[..., Any]:
-    if isinstance(function, partial):
-        return _underlying(function.func)
-    return function if inspect.isroutine(function) else function.__call__  # type: ignore[operator]
+    named = _unbound(function)
+    return named if inspect.isroutine(named) else named.__call__  # type: ignore[operator]
+
+
+def _docstring(function: Callable[..., Any]) -> str:
+    """The author's words, never those that Python has for `partial` or `__call__`."""
+    named, plain = _unbound(function), _underlying(function)
+    if plain is named:
+        return inspect.getdoc(named) or ""
+    return inspect.cleandoc((inspect.ismethod(plain) and plain.__doc__) or named.__doc__ or "")
+
+
+def _hint(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    """One at a time, since the return type may be imported for type checkers alone."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    names = getattr(inspect.unwrap(_underlying(function)), "__globals__", {})
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    return get_type_hints(holder, names, include_extras=True)["it"]
 
 
 def _check_kind(parameter: inspect.Parameter, tool: str) -> None:
+    if parameter.name == "self":
+        raise ConfigurationError(
+            f"The tool {tool!r} is a method with no object. Pass tool(instance.method, ...)."
+        )
     if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         raise ConfigurationError(
             f"A model passes arguments by name, so the tool {tool!r} cannot take {parameter}. "

@@ -125,6 +125,11 @@ class ToolRound:
         except Exception as error:  # the model may be able to work around it
             if not deadline.expired():
                 return AfterTool(context, call, None, error)
+        except (SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # The tool's own, as from argparse: it must not end the turn or the event loop.
+            return AfterTool(context, call, None, ToolError(f"The tool stopped with {error!r}."))
         late = LimitError(
             f"The tool timed out after {seconds:g} seconds (tool_timeout). It may still have taken effect."
         )
@@ -132,20 +137,22 @@ class ToolRound:
 
     async def _store(self, call: ToolCallPart, done: _Done) -> list[Event]:
         session, new = self._run.context.session, list[Asset]()
-        try:
-            if done.error is not None:
-                raise ToolError(done.error)
-            parts, new = await result_parts(
-                done.value,
-                session.assets,
-                tool=call.name,
-                parents=done.inputs,
-                replaces=self._last_result(call.name),
-                max_characters=self._run.agent.max_tool_output,
-            )
-            message = Message.tool(call, *parts)
-        except _UNSTORABLE as error:
-            message = Message.tool(call, _describe(error), is_error=True)
+        if done.error is not None:
+            message = Message.tool(call, done.error, is_error=True)
+        else:
+            try:
+                parts, new = await result_parts(
+                    done.value,
+                    session.assets,
+                    tool=call.name,
+                    parents=done.inputs,
+                    replaces=self._last_result(call.name),
+                    max_characters=self._run.agent.max_tool_output,
+                )
+                message = Message.tool(call, *parts)
+            except _UNSTORABLE as error:
+                text = f"The tool ran, but its result was not kept. {_describe(error)}"
+                message = Message.tool(call, text, is_error=True)
         await session.append(message)
         self._run.assets += new
         return [

@@ -1,7 +1,7 @@
 """Tools: plain typed functions, with what the loop must know about them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from functools import partial
 from typing import Any, TypedDict, Unpack, overload
 
@@ -69,16 +69,22 @@ class Tool:
             for name, kind in self._signature.injected.items()
         }
         call = partial(self.function, **arguments, **given)
-        # A thread cannot be stopped; after a timeout it runs on, and its result is dropped.
-        return await resolved(
-            call() if self._is_async else await to_thread.run_sync(call, abandon_on_cancel=True)
-        )
+        if self._is_async:
+            result = call()
+        else:  # a thread cannot be stopped; after a timeout it runs on, and its result is dropped
+            result = await to_thread.run_sync(lambda: _drained(call()), abandon_on_cancel=True)
+        result = _drained(await resolved(result))
+        return [item async for item in result] if isinstance(result, AsyncGenerator) else result
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
+
+
+def _drained(result: Any) -> Any:
+    return list(result) if isinstance(result, Generator) else result
 
 
 @overload

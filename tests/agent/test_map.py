@@ -1,5 +1,6 @@
 import asyncio
 from decimal import Decimal
+from io import BytesIO
 
 import pandas as pd
 import pytest
@@ -90,3 +91,24 @@ async def test_an_error_that_every_input_would_meet_ends_the_job(files):
     assert len(model.requests) <= 3
     with pytest.raises(TypeError, match="Path"):
         await agent.map("Label it", [str(path) for path in files])
+
+
+async def test_an_input_that_is_not_media_spoils_only_its_own_row(files):
+    agent, _ = labeller()
+    rows = await agent.map("Label it", [files[0], None, files[2]], concurrency=1)
+    assert [row.get("red") for row in rows] == [0, None, 2]
+    with pytest.raises(TypeError, match="Path"):
+        await agent.map("Label it", [str(path) for path in files])
+
+
+async def test_an_open_file_in_the_prompt_is_read_once_for_all_inputs(files, tmp_path):
+    class Pipe(BytesIO):
+        def seekable(self):
+            return False
+
+    agent, model = labeller()
+    for _ in range(2):
+        prompt = ["Compare with", Pipe(numbered(99))]
+        rows = await agent.map(prompt, files, store=Store(tmp_path / "job"))
+        assert [row.get("red") for row in rows] == [99] * 20
+    assert len(model.requests) == 20

@@ -1,10 +1,17 @@
 import asyncio
+import sqlite3
+import sys
+from collections import deque
+from contextlib import closing
 from functools import partial
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
+import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from multimodal_kit import (
     Agent,
@@ -64,9 +71,29 @@ def test_a_function_that_cannot_be_a_tool_is_refused_at_once():
 
     def odd(lock: asyncio.Lock): ...
 
-    for function in spread, odd, lambda: 1:
+    def method(self): ...
+
+    for function in spread, odd, method, lambda: 1:
         with pytest.raises(ConfigurationError):
             tool(function)
+    with pytest.raises(ConfigurationError, match="output_type"):
+        Agent(ScriptedModel(), output_type=asyncio.Lock)
+
+
+def test_any_callable_is_described_by_its_own_words_and_parameters():
+    def bare(count: "int", client: "NotImported") -> "NotImported": ...  # noqa: F821
+
+    class Counter:
+        """Count."""
+
+        def __call__(self, count: int): ...
+
+    class Order(BaseModel):
+        count: int
+
+    specs = [tool(each).spec for each in (partial(bare, client=None), Counter(), Order)]
+    assert [spec.description for spec in specs] == ["", "Count.", ""]
+    assert all(spec.parameters["properties"] == {"count": {"type": "integer"}} for spec in specs)
 
 
 class Layer(BaseModel):
@@ -269,3 +296,41 @@ async def test_an_output_need_not_be_an_object_and_retries_are_bounded():
     ).output == [1, 2]
     with pytest.raises(OutputError, match="3 tries"):
         await Agent(ScriptedModel("no", repeat=True), output_type=Found).run("Go")
+
+
+def database_rows():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.row_factory = sqlite3.Row
+        yield from database.execute("select 1 as id")
+
+
+async def pictures():
+    yield {"made": picture()}
+
+
+@pytest.mark.parametrize(
+    ("function", "told"),
+    [
+        (lambda: pd.DataFrame({"n": range(100)}), r"50,50"),
+        (lambda: np.arange(2000), ",1000,"),
+        (lambda: {"score": np.float32(0.5), "stderr": b""}, '{"score":0.5,"stderr":""}'),
+        (database_rows, '[{"id":1}]'),
+        (pictures, '[{"made":"gen_v1_it"}]'),
+        (lambda: deque([{1: picture()}.values()]), '[["gen_v1_it"]]'),
+        (lambda: Path("no such file"), "The tool ran, but"),
+    ],
+)
+async def test_tables_arrays_and_generators_reach_the_model_whole(function, told):
+    assert told in (await result_of(function)).text
+
+
+async def test_a_tool_that_exits_or_is_cancelled_from_within_is_an_error_for_the_model():
+    async def waits():
+        (future := asyncio.Future()).cancel()
+        await future
+
+    def checks(size: Annotated[str, AfterValidator(lambda size: {"S": 1}[size])]): ...
+
+    assert "SystemExit(2)" in (await result_of(lambda: sys.exit(2))).text
+    assert "CancelledError" in (await result_of(waits)).text
+    assert "KeyError('XL')" in (await result_of(checks, size="XL")).text

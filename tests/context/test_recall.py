@@ -92,3 +92,13 @@ async def test_built_in_tools_come_when_they_can_help_and_then_stay():
     assert offers == sorted(offers, key=len)
     await Agent(model, builtin_tools=()).run("Go on", session=session)
     assert not model.requests[-1].tools
+
+
+async def test_what_was_cut_from_a_long_turn_is_found_in_that_turn():
+    def read(page: int):
+        return "zebra " * (page == 0) + "word " * 600
+
+    steps = [*(call("read", page=n) for n in range(8)), call("search_history", query="zebra"), "ok"]
+    model, policy = ScriptedModel(*steps), ContextPolicy(max_input_tokens=3000)
+    await Agent(model, tools=[read], context_policy=policy).run("Read it all")
+    assert "zebra word" in last_result(model.requests[-1]).text

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
+from dataclasses import replace
 from decimal import Decimal
 from importlib.util import find_spec
 from itertools import count
@@ -14,7 +15,9 @@ from multimodal_kit.agent.batch.identity import fingerprint, name_of
 from multimodal_kit.agent.batch.pace import Pace
 from multimodal_kit.agent.inputs import Prompt, gather_inputs
 from multimodal_kit.agent.reply import Reply, plain
-from multimodal_kit.assets import Media
+from multimodal_kit.agent.results import as_media
+from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.assets.source import Url, is_picture
 from multimodal_kit.context.entries import Outcome
 from multimodal_kit.errors import (
     AuthenticationError,
@@ -60,6 +63,7 @@ class Job:
         self._store = options.get("store", agent.store)
         self._pace = Pace(self._workers, options.get("max_cost"))
         self._fatal: Exception | None = None
+        self._misuse: TypeError | None = None
         instructions = getattr(agent.instructions, "__qualname__", agent.instructions)
         models, schema = [m.id for m in agent.router.models], agent.output and agent.output.schema
         self._task = repr((instructions, models, agent.settings, schema, list(agent.tools)))
@@ -69,6 +73,7 @@ class Job:
             raise TypeError("map takes many inputs, such as Path(folder).glob('*.jpg').")
         rows: dict[int, dict[str, Any]] = {}
         waiting = enumerate(inputs)
+        self._prompt = [await _read_once(item) for item in self._prompt]
 
         async def work(advance: Callable[[], object]) -> None:
             for index, item in waiting:
@@ -77,8 +82,8 @@ class Job:
 
         with self._progress(len(inputs) if isinstance(inputs, Sized) else None) as advance:
             await together(work(advance) for _ in range(self._workers))
-        if self._fatal and all(row["error"] for row in rows.values()):
-            raise self._fatal
+        if (cause := self._fatal or self._misuse) and all(row["error"] for row in rows.values()):
+            raise cause
         return [rows[index] for index in range(len(rows))]
 
     async def _row(self, item: Any) -> dict[str, Any]:
@@ -96,6 +101,8 @@ class Job:
         except Exception as error:  # one input's failure must not lose the others' rows
             if _spoils_the_job(error):
                 self._fatal = self._fatal or error
+            elif isinstance(error, TypeError):
+                self._misuse = self._misuse or error
             failed = _columns(name, getattr(error, "usage", None) or Usage.zero())
             return {**failed, "error": redact(f"{type(error).__name__}: {error}")}
 
@@ -154,10 +161,21 @@ class Job:
             yield bar.update
 
 
+async def _read_once(item: Any) -> Any:
+    """Turns cannot share an open file or a PIL image, and a link may expire while the job runs."""
+    media = as_media(item)
+    source = media.source
+    is_file = hasattr(source, "read") and not isinstance(source, Asset)
+    if not (is_file or is_picture(source) or isinstance(source, Url)):
+        return item
+    kept = Media(source, filename=media.filename, mime_type=media.mime_type)
+    return replace(media, source=await AssetRegistry().add(kept))
+
+
 def _spoils_the_job(error: Exception) -> bool:
     """Whether every other input would fail the same way."""
     no_quota = isinstance(error, RateLimitError) and not error.retryable
-    set_up = isinstance(error, AuthenticationError | ConfigurationError | TypeError)
+    set_up = isinstance(error, AuthenticationError | ConfigurationError)
     return no_quota or (set_up and not isinstance(error, MissingExtraError))
 
 
