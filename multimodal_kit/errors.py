@@ -18,7 +18,7 @@ def redact(text: str) -> str:
     """Remove passwords, URL signatures and API keys from text that others will read."""
     for pattern, replacement in _SECRETS:
         text = re.sub(pattern, replacement, text)
-    return text
+    return text.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
 
 
 class MultimodalKitError(Exception):

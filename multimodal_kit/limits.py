@@ -58,3 +58,12 @@ STALL_TIMEOUT = 120.0  # of silence in a stream
 MAX_RETRIES = 2
 MAX_RETRY_WAIT = 60.0  # a longer Retry-After is an error, not a wait
 MAX_EVENT_BYTES = 64 * MB
+
+# Of a spoken conversation.
+MAX_UTTERANCE = 120.0  # seconds; longer speech is recognised in parts, and stays one turn
+MAX_AUDIO_AHEAD = 10.0  # seconds of unplayed speech at which synthesis waits for the player
+MAX_UNREAD_EVENTS = 10_000
+
+# Of MCP and A2A.
+MAX_INLINE_BYTES = MAX_EVENT_BYTES // 2  # of one file, which base64 makes a third larger
+MAX_LINKS = 20  # that are followed in one result

@@ -2,13 +2,12 @@
 
 import argparse
 import secrets
-import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from multimodal_kit._imports import needs_extra
+from multimodal_kit.cli.serve import listening
 from multimodal_kit.cli.upkeep import add_store_arguments, existing_store
-from multimodal_kit.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -38,7 +37,7 @@ async def view(arguments: argparse.Namespace) -> None:
             ws="none",
             timeout_graceful_shutdown=1,
         )
-        with _listener(arguments.port) as listener:
+        with listening("127.0.0.1", arguments.port) as listener:
             print(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/", flush=True)
             await uvicorn.Server(config).serve([listener])
 
@@ -57,15 +56,3 @@ def _behind(token: str, store: "Store") -> "ASGIApp":
 
     hint = PlainTextResponse("Open the whole address that `multimodal-kit view` printed.", 403)
     return Router([Route("/", hint), Mount("/{token}", Viewer(store, access=rule))])
-
-
-def _listener(port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except (OSError, OverflowError) as error:
-        raise ConfigurationError(
-            f"Port {port} cannot be used ({error}). Leave out --port to get a free one."
-        ) from error
-    # asyncio does this only for its own sockets. Without it each response waits 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return listener

@@ -17,7 +17,7 @@ from multimodal_kit.agent.tools import ToolOptions
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError, ProviderError, ToolError
 from multimodal_kit.interop import exchange
-from multimodal_kit.limits import CONNECT_TIMEOUT, REQUEST_TIMEOUT, Limits
+from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_LINKS, REQUEST_TIMEOUT, Limits
 from multimodal_kit.net import Call, Service
 from multimodal_kit.sessions import Session
 
@@ -162,7 +162,7 @@ class _RemoteAgent:
             name, mime_type = part.filename or None, part.media_type or None
             if not part.HasField("url"):
                 items.append(a2a_parts.inline(part))
-            elif (links := links + 1) > exchange.MAX_LINKS:
+            elif (links := links + 1) > MAX_LINKS:
                 items.append(exchange.unfetched(name or part.url, "It is one of many."))
             else:
                 items.append(

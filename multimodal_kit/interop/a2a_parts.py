@@ -9,11 +9,12 @@ from pydantic_core import to_json
 
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.interop import exchange
+from multimodal_kit.limits import MAX_INLINE_BYTES
 
 
 async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[Part]:
     """Files go as bytes while they fit in one message together, and otherwise by URL."""
-    parts, room = [], exchange.MAX_INLINE_BYTES
+    parts, room = [], MAX_INLINE_BYTES
     for asset in assets:
         part = Part(
             media_type=asset.mime_type, filename=asset.filename or exchange.file_name(asset)

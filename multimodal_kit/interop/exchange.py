@@ -8,13 +8,9 @@ from dataclasses import dataclass, field
 from multimodal_kit import net
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
-from multimodal_kit.limits import MAX_EVENT_BYTES, Limits
+from multimodal_kit.limits import MAX_EVENT_BYTES, MAX_INLINE_BYTES, Limits
 
 MAX_MESSAGE_BYTES = MAX_EVENT_BYTES
-MAX_INLINE_BYTES = MAX_MESSAGE_BYTES // 2
-"""Of one file, which base64 makes a third larger."""
-MAX_LINKS = 20
-"""That are followed in one result."""
 
 _ASSET_URI = re.compile(r"asset:(?://)?")
 

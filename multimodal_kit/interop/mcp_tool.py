@@ -22,7 +22,7 @@ from multimodal_kit.errors import ToolError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.fields import replace_fields
 from multimodal_kit.interop.mcp_forms import Form, with_keys
-from multimodal_kit.limits import Limits
+from multimodal_kit.limits import MAX_LINKS, Limits
 
 if TYPE_CHECKING:
     from multimodal_kit.interop.mcp_client import McpClient
@@ -96,7 +96,7 @@ class McpTool(Tool):
     async def _contents(self, result: types.CallToolResult, limits: Limits) -> list[str | Media]:
         blocks = [block for block in result.content if not (block.meta or {}).get(PREVIEW)]
         links = [block for block in blocks if isinstance(block, types.ResourceLink)]
-        followed = [] if result.is_error else links[: exchange.MAX_LINKS]
+        followed = [] if result.is_error else links[:MAX_LINKS]
         copies = iter(await together(self._follow(link, limits) for link in followed))
         items: list[str | Media] = []
         for block in blocks:

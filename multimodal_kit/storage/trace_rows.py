@@ -55,3 +55,16 @@ def insert(
 def find(db: Connection, trace_id: str, owner_id: str | None) -> bytes | None:
     row = one(db, "SELECT data, owner FROM traces WHERE id = ?", trace_id)
     return row[0] if row and owner_id in (None, row[1]) else None
+
+
+def library_seen(db: Connection, trace_id: str) -> tuple[str | None] | None:
+    """The owner of the library that a turn saw, or `None` if there is no such trace.
+
+    A library that was erased and begun again has given its keys to other files, and does not count.
+    """
+    sql = (
+        "SELECT s.owner_name FROM traces t LEFT JOIN spaces s"
+        " ON s.id = t.library AND s.created_at <= t.ended_at WHERE t.id = ?"
+    )
+    row = db.execute(sql, (trace_id,)).fetchone()
+    return (row[0],) if row else None

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.limits import MAX_UTTERANCE
 from multimodal_kit.protocols.voice import FRAME_BYTES, SAMPLE_RATE
-from multimodal_kit.voice.limits import MAX_UTTERANCE
 from multimodal_kit.voice.utterance import Utterance
 
 _FRAME = FRAME_BYTES / 2 / SAMPLE_RATE  # seconds

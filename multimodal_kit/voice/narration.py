@@ -10,9 +10,9 @@ from multimodal_kit.adapters.speech.pcm import seconds_of
 from multimodal_kit.agent.speech import speakable
 from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.events import AudioDelta
+from multimodal_kit.limits import MAX_AUDIO_AHEAD
 from multimodal_kit.voice.clauses import Clause, ClauseSplitter
 from multimodal_kit.voice.events import ReplyAudio
-from multimodal_kit.voice.limits import MAX_AUDIO_AHEAD
 from multimodal_kit.voice.playback import Playback
 from multimodal_kit.voice.synthesis import Synthesis
 from multimodal_kit.voice.waiting import Signal

@@ -5,9 +5,9 @@ from collections import deque
 
 from multimodal_kit.errors import LimitError, MultimodalKitError
 from multimodal_kit.events import Degraded, ReasoningDelta, TextDelta, TurnError
+from multimodal_kit.limits import MAX_UNREAD_EVENTS
 from multimodal_kit.messages import Degradation
 from multimodal_kit.voice.events import ReplyAudio, StopPlayback, VoiceEvent
-from multimodal_kit.voice.limits import MAX_UNREAD_EVENTS
 from multimodal_kit.voice.waiting import Signal
 
 _BEHIND = 200  # unread events from which text deltas are joined

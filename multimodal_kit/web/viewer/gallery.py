@@ -10,7 +10,7 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.assets.keys import LIBRARY_PREFIX
 from multimodal_kit.messages import Attachment, Kind, Measures
 from multimodal_kit.sessions import Session
-from multimodal_kit.storage.database import one
+from multimodal_kit.storage import trace_rows
 from multimodal_kit.web.viewer import figures
 from multimodal_kit.web.viewer.figures import absent
 from multimodal_kit.web.viewer.markup import Child, Html, tag
@@ -21,9 +21,6 @@ SIDES = {"small": 256, "medium": 1024, "large": 4096}
 """Of thumbnails. Each is kept with its asset, so there are few."""
 _PLAYED_OR_DRAWN: tuple[Kind, ...] = ("image", "audio", "video")
 _BROWSERS_SHOW = ("image/jpeg", "image/png", "image/webp", "image/gif")
-# A library that was erased and begun again has given its keys to other files.
-_LIBRARY_OF_TRACE = """SELECT s.owner_name FROM traces t LEFT JOIN spaces s
-    ON s.id = t.library AND s.created_at <= t.ended_at WHERE t.id = ?"""
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Gallery:
     @classmethod
     async def of(cls, visit: Visit, session: Session, trace_id: str | None) -> Self:
         store = visit.store
-        row = await store.vault.db.read(one, _LIBRARY_OF_TRACE, trace_id) if trace_id else None
+        row = await store.vault.db.read(trace_rows.library_seen, trace_id) if trace_id else None
         if row is None:
             return cls(visit, session, None)
         return cls(visit, store.session(session.id, user=session.user, library=row[0]), trace_id)
