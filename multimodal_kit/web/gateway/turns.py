@@ -1,5 +1,7 @@
 """The routes that start and stop turns."""
 
+from itertools import chain
+
 from starlette.responses import Response
 
 from multimodal_kit.agent import TurnStream
@@ -47,8 +49,9 @@ def abort_turns(visit: Visit, conversation: str | None) -> int:
 
 async def _options(visit: Visit, form: TurnForm) -> RunOptions:
     router = visit.gateway.agent.router
-    offered = {"text"}.union(*(model.capabilities.output_modalities for model in router.models))
-    if any(map(router.speaker_for, router.models)):
+    models = [*router.models, *chain.from_iterable(router.intents.values())]
+    offered = {"text"}.union(*(model.capabilities.output_modalities for model in models))
+    if any(map(router.speaker_for, models)):
         offered.add("audio")
     if not offered.issuperset(form.output_modalities):
         raise Refusal("bad_request", f"output_modalities can hold: {', '.join(sorted(offered))}.")
