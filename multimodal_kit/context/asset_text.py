@@ -1,7 +1,7 @@
 """All the text of assets, with where each piece is, for searching."""
 
 from multimodal_kit.assets import Asset
-from multimodal_kit.context.forms.reading import ocr_of, pages_of, reading_name, transcript_of
+from multimodal_kit.context.forms.reading import Pdf, ocr_of, pages_of, reading_name, transcript_of
 from multimodal_kit.context.forms.recording import timed_lines
 from multimodal_kit.context.labels import clock
 from multimodal_kit.context.policy import Meter
@@ -34,8 +34,9 @@ class AssetText:
                     for n in range(1, (asset.info.pages or 1) + 1)
                 ]
             elif asset.kind == "document":
+                pdf = Pdf(asset)
                 for number, page in enumerate(await pages_of(asset), 1):
-                    scan = await self._scan(asset, number) if page.scanned else ""
+                    scan = await self._scan(asset, number, pdf) if page.scanned else ""
                     found.append((f"{asset.key} page {number}", scan or page.text))
             elif asset.kind == "audio" or asset.info.has_audio:
                 found += await self._speech(asset)
@@ -43,9 +44,9 @@ class AssetText:
             self.unreadable += 1
         return found
 
-    async def _scan(self, asset: Asset, page: int) -> str:
+    async def _scan(self, asset: Asset, page: int, pdf: Pdf | None = None) -> str:
         if await self._may_read(self._ocr, asset, page) and self._ocr:
-            return (await ocr_of(asset, self._ocr, self._meter, page)).text
+            return (await ocr_of(asset, self._ocr, self._meter, page, pdf=pdf)).text
         return ""
 
     async def _speech(self, asset: Asset) -> list[tuple[str, str]]:

@@ -1,6 +1,9 @@
 """Making the selected media fit the provider's hard limits and the token budget."""
 
+from bisect import bisect
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from math import ceil
 from typing import Literal
 
 from multimodal_kit._tasks import together
@@ -22,7 +25,12 @@ from multimodal_kit.messages import Degradation, View
 _SCALES = (1, 0.7, 0.5, 0.35, 0.25)
 _WHOLE = View()
 _UNSHOWABLE = (MediaError, MissingExtraError, AssetNotFoundError, ProviderError)
-_TOO_MANY, _TOO_LONG, _TOO_LARGE = "max_images", "the token budget", "max_request_bytes"
+_TOO_MANY = "max_images"
+_FIELDS = {
+    _TOO_MANY: 1,
+    "the token budget": 0,
+    "max_request_bytes": 2,
+}  # of a Cost, in checking order
 
 
 class Fitting:
@@ -38,7 +46,8 @@ class Fitting:
         inline_bytes: int,
     ) -> None:
         self._history, self._selection, self._assets = history, selection, assets
-        self._target, self._tokens, self._bytes = target, tokens, inline_bytes
+        self._target = target
+        self._room = Cost(max(tokens, 0), target.capabilities.max_images, max(inline_bytes, 0))
         self._scale, self._max_side = 1.0, target.capabilities.max_image_side
         self._costs: dict[Slot, Cost] = {}
         self.showings: dict[Slot, Showing] = {}
@@ -109,11 +118,7 @@ class Fitting:
 
     def _limit_passed(self) -> str | None:
         total = self._total()
-        if total.images > self._target.capabilities.max_images:
-            return _TOO_MANY
-        if total.tokens > max(self._tokens, 0):
-            return _TOO_LONG
-        return _TOO_LARGE if total.inline_bytes > max(self._bytes, 0) else None
+        return next((name for name, at in _FIELDS.items() if total[at] > self._room[at]), None)
 
     def _meet_crowd_limit(self) -> bool:
         """Lower the longest side if there are many images. True if that changed anything."""
@@ -131,15 +136,16 @@ class Fitting:
         counted = self._counted(selection.required, limit)
         in_pieces = any(self._costs[slot].images > 1 for slot in counted)
         if spare:
-            leaving = spare[: 1 if self._target.keeps_all else (len(spare) + 1) // 2]
+            leaving = spare[: ceil(len(spare) * self._target.media_step)]
             selection.drop(leaving, reason)
         elif self._scale > _SCALES[-1] and (limit != _TOO_MANY or in_pieces):
             self._scale = _SCALES[_SCALES.index(self._scale) + 1]
             self._start_again()
             return
         elif len(counted) > 1 or not self._is_owed(counted[0]):
-            leaving = counted[-1:]
-            selection.leave_out(leaving[0], reason)
+            leaving = self._surplus(counted, limit)
+            for slot in leaving:
+                selection.leave_out(slot, reason)
         else:
             raise ContextOverflowError(
                 f"{counted[0].key} does not fit {limit} for {self._target.model}, even shrunk. "
@@ -150,8 +156,13 @@ class Fitting:
 
     def _counted(self, slots: Sequence[Slot], limit: str) -> list[Slot]:
         """Those whose leaving would help with this limit."""
-        field = (_TOO_LONG, _TOO_MANY, _TOO_LARGE).index(limit)
-        return [slot for slot in slots if self._costs[slot][field]]
+        return [slot for slot in slots if self._costs[slot][_FIELDS[limit]]]
+
+    def _surplus(self, slots: list[Slot], limit: str) -> list[Slot]:
+        """The last of them, which are over the limit. The first goes only when it is alone."""
+        at = _FIELDS[limit]
+        totals = list(accumulate(self._costs[slot][at] for slot in slots))
+        return slots[max(bisect(totals, self._room[at]), 1) :] or slots
 
     def _start_again(self) -> None:
         self._costs.clear()

@@ -33,6 +33,10 @@ class ContextPolicy:
     def __post_init__(self) -> None:
         if self.media not in ("window", "current_turn"):
             raise ConfigurationError(f"media is 'window' or 'current_turn', not {self.media!r}.")
+        if isinstance(self.summarizer, str):
+            raise ConfigurationError(
+                "The summarizer is an adapter, not a name. Pass adapters.resolve_model(name)."
+            )
         for name in ("max_input_tokens", "max_image_side", "max_frames", "frame_interval"):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ConfigurationError(f"ContextPolicy.{name} must be above zero, not {value}.")
@@ -74,6 +78,11 @@ class Target:
         """A model that cannot ask to look again keeps all that fits."""
         can_ask = self.capabilities.tools and (self.capabilities.builtin_tools or self.can_view)
         return not can_ask
+
+    @property
+    def media_step(self) -> float:
+        """The share of earlier media that goes at once, so that the cached prefix then stands."""
+        return 1 / 4 if self.keeps_all else 1 / 2
 
     @property
     def media_budget(self) -> int:

@@ -70,13 +70,13 @@ class MediaWindow:
         return selection
 
     def step(self, selection: Selection, tokens: Mapping[Slot, int]) -> None:
-        """Over budget, drop to half of it at once, so that the prefix then stands for a while."""
+        """Over budget, drop well below it at once, so that the prefix then stands for a while."""
         budget, reason = self._target.media_budget, "over the media budget"
         if not self.may_move or sum(tokens[slot] for slot in selection.optional) <= budget:
             return
         selection.drop([slot for slot in selection.optional if tokens[slot] > budget], reason)
         total = sum(tokens[slot] for slot in selection.optional)
-        goal = budget if total <= budget or self._target.keeps_all else budget / 2
+        goal = budget if total <= budget else budget * (1 - self._target.media_step)
         # The newest result and the upload behind it are worth keeping if they fit at all.
         while total > (goal if len(selection.optional) > 2 else budget):
             total -= tokens[selection.optional[0]]

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
 from multimodal_kit.media._checks import decoding
-from multimodal_kit.media._recordings import Span, opened, start_of
+from multimodal_kit.media._recordings import Span, opened, sound_frames, start_of
 from multimodal_kit.messages import Attachment
 
 with needs_extra("av", "Reading audio or video"):
@@ -111,7 +111,7 @@ def _decoded(file: BinaryIO, sample_rate: int, start: float) -> Iterator[tuple[f
         if start > 1:
             container.seek(int((origin + start - 1) * av.time_base))
         resampler = av.AudioResampler("s16", "mono", sample_rate)
-        for frame in container.decode(container.streams.audio[0]):
+        for frame in sound_frames(container):
             time = (frame.time or origin) - origin
             yield time, _pcm(resampler.resample(frame))
         yield time, _pcm(resampler.resample(None))

@@ -1,14 +1,16 @@
 """Any document as numbered pages of text."""
 
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from multimodal_kit.limits import Limits
 from multimodal_kit.media._checks import check_limit
 from multimodal_kit.media._page import Page
-from multimodal_kit.media._types import OFFICE, PDF
+from multimodal_kit.media._types import HEAD_BYTES, OFFICE, PDF
 
 _PAGE_CHARACTERS = 3000
+_WIDE = re.compile(rb"\A\xff\xfe|\A\0{0,2}\xfe\xff|(?:[^\0]\0){4}")  # UTF-16 or UTF-32
 # Unicode, and the code pages of Windows that can be told apart even in a short file.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
@@ -47,6 +49,8 @@ def document_pages(file: BinaryIO, mime_type: str) -> list[Page]:
 def _text_pages(data: bytes) -> list[Page]:
     import chardet
 
+    if not _WIDE.search(data, 0, HEAD_BYTES):
+        data = data.replace(b"\0", b"")  # an export's padding
     encoding = str(
         chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]
         or "utf-8"

@@ -83,18 +83,21 @@ def render_image(
     """One rendition for each cut: upright, opaque, in sRGB, without metadata and one of `types`.
 
     Each has its cut's size unless `max_bytes`, measured as base64, forces a smaller one. `page`
-    picks a TIFF's page or an animation's frame.
+    picks an animation's frame or a TIFF's page, which is padded to the shape of the first.
     """
     if not cuts:
         return []
-    with opened(data, page) as source:
-        turn, full = orientation(source), source.size
+    with opened(data, page) as source, opened(data) as first:
+        turn, full = orientation(source), first.size
         boxes = [_stored_box(cut, full, turn) for cut in cuts]
         sizes = [upright_size(cut.size, turn) for cut in cuts]
         shrink = _draft(source, boxes, sizes)
         source.load()
         profile, was_jpeg = source.info.get("icc_profile"), source.format == "JPEG"
         image = flatten(eight_bit(source))
+        if source.format == "TIFF" and image.size != full:
+            image = _padded(image, full)
+            shrink = image.width / full[0], image.height / full[1]
     del source
     renditions = []
     for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):
@@ -103,6 +106,13 @@ def render_image(
         piece = _turned(to_srgb(_resized(image, size, box), profile), turn)
         renditions.append(fit(piece, lossless=lossless, types=types, max_bytes=max_bytes))
     return renditions
+
+
+def _padded(page: Image.Image, shape: Size) -> Image.Image:
+    """The page in that shape. It keeps its pixels unless that would take a huge sheet."""
+    zoom = min(max(page.width / shape[0], page.height / shape[1]), 2)
+    sheet = ceil(shape[0] * zoom), ceil(shape[1] * zoom)
+    return ImageOps.pad(page, sheet, color="white", centering=(0, 0))
 
 
 def _turned(image: Image.Image, turn: int) -> Image.Image:

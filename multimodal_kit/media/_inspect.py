@@ -40,7 +40,10 @@ def inspect(
 
 
 def _identify(file: BinaryIO, claimed: str) -> str:
-    if (found := _types.content_type(file)) in _types.READABLE:
+    found = _types.content_type(file)
+    if found == _types.SVG and claimed in ("text/markdown", "text/html"):  # it opens with a logo
+        return claimed
+    if found in _types.READABLE:
         return found
     head = file.read(_types.HEAD_BYTES)
     file.seek(0)
@@ -51,12 +54,16 @@ def _identify(file: BinaryIO, claimed: str) -> str:
         )
     if found or claimed in _types.RECORDINGS:  # some recordings start with no signature
         return found or claimed
+    if claimed == _types.PDF and b"%PDF-" in head[:1024]:  # viewers skip what a server put first
+        return claimed
     if claimed in _types.READABLE:
         raise MediaError(
             f"The file is called {claimed}, but its content is not. It may be damaged, or an "
             "error page. Save or download it again."
         )
-    if _types.is_text(head):
+    if _types.is_text_type(claimed):
+        head = head.replace(b"\0", b"")  # padding in an export, or UTF-16 with no mark
+    if head and _types.is_text(head):
         return claimed if claimed in _types.TEXTS.values() else "text/plain"
     return _types.UNKNOWN if _types.is_text_type(claimed) else claimed
 

@@ -19,6 +19,7 @@ Span = tuple[float, float]
 
 # Playlists and scripts are formats too, and would have the decoder open other files and addresses.
 _SAFE = {"format_whitelist": "mov,matroska,ogg,wav,mp3,flac,aac,aiff,amr,avi,mpeg,mpegts"}
+_MAX_SKIPPED = 40  # about a second
 _AS_AUDIO = {
     "video/mp4": "audio/mp4",
     "video/quicktime": "audio/mp4",
@@ -51,6 +52,17 @@ def video_stream(container: Any) -> Any:
     return next((s for s in container.streams.video if not s.disposition & cover), None)
 
 
+def sound_frames(container: Any) -> Iterator[Any]:
+    """As a player does, skip a few packets that are not sound: tags, padding, a join of two files."""
+    skipped = 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if (skipped := skipped + 1) > _MAX_SKIPPED:
+                raise
+
+
 def start_of(container: Any) -> float:
     return float(container.start_time or 0) / av.time_base
 
@@ -62,7 +74,7 @@ def measure_recording(file: BinaryIO, mime_type: str, limits: Limits) -> Measure
             raise MediaError("The file holds neither sound nor video. Save or download it again.")
         if video:
             check_limit(video.width * video.height, "pixels", limits, "max_pixels")
-        first = next(container.decode(video or container.streams.audio[0]))
+        first = next(container.decode(video) if video else sound_frames(container))
         duration = _duration(container)
         if video is None:
             return Measures(
@@ -107,8 +119,15 @@ def without_place(file: BinaryIO, mime_type: str) -> bytes:
     if mime_type not in _WITH_PLACES:
         file.seek(0)
         return file.read()
+    try:
+        return _copy(file, _WITH_PLACES[mime_type])
+    except MediaError:  # MP4 has no place for some codecs, such as a phone's AMR
+        return _copy(file, "mov")
+
+
+def _copy(file: BinaryIO, format: str) -> bytes:
     out = BytesIO()
-    with opened(file) as source, av.open(out, "w", _WITH_PLACES[mime_type]) as copy:
+    with opened(file) as source, av.open(out, "w", format) as copy:
         kept = [stream for stream in (video_stream(source), *source.streams.audio[:1]) if stream]
         copies = {stream.index: copy.add_stream_from_template(stream) for stream in kept}
         for packet in source.demux(kept):

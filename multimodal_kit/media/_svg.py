@@ -1,23 +1,21 @@
 """Draw an SVG using nothing but its own bytes and the system's fonts."""
 
 import re
-import sys
+from contextlib import suppress
+from functools import cache
 from math import sqrt
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import cast
 from xml.etree import ElementTree
+
+from PIL import ImageFont
 
 from multimodal_kit._imports import needs_extra
 
 _NAMESPACE = "http://www.w3.org/2000/svg"
 _PIXELS_PER_UNIT = {"": 1, "px": 1, "pt": 4 / 3, "pc": 16, "mm": 3.78, "cm": 37.8, "in": 96}
 _MIN_SIDE, _MAX_SIDE, _MAX_PIXELS = 1024, 16_000, 16_000_000
-# The renderer's own choices are those of Windows and macOS; without them it would draw no text.
-_LINUX_FONTS = {
-    "serif_family": "DejaVu Serif",
-    "sans_serif_family": "DejaVu Sans",
-    "monospace_family": "DejaVu Sans Mono",
-}
-_FONTS: dict[str, Any] = _LINUX_FONTS if sys.platform == "linux" else {}
 _EMBEDDED = re.compile(r"data:[\w/+;= -]*,")
 _FRAGMENT = re.compile(r"#[^/\\]*\Z")
 
@@ -33,9 +31,37 @@ def rasterise(data: bytes) -> bytes:
     _drop_outside_links(root)
     width, height = _pixel_size(root)
     source = ElementTree.tostring(root, encoding="unicode")
-    return bytes(
-        resvg_py.svg_to_bytes(svg_string=source, width=width, height=height, dpi=96, **_FONTS)
-    )
+    with TemporaryDirectory() as folder:
+        # Pillow's own font is for machines that have none, as slim containers do.
+        spare = Path(folder, "spare.ttf")
+        spare.write_bytes(_spare_font().font_bytes)
+        sans = _installed("Arial", "arial", "LiberationSans-Regular", "DejaVuSans")
+        return resvg_py.svg_to_bytes(
+            svg_string=source,
+            width=width,
+            height=height,
+            dpi=96,
+            font_files=[str(spare)],
+            font_family=sans,
+            sans_serif_family=sans,
+            serif_family=_installed(
+                "Times New Roman", "times", "LiberationSerif-Regular", "DejaVuSans"
+            ),
+            monospace_family=_installed("Courier New", "cour", "DejaVuSansMono"),
+        )
+
+
+def _spare_font() -> ImageFont.FreeTypeFont:
+    return cast(ImageFont.FreeTypeFont, ImageFont.load_default(12))
+
+
+@cache
+def _installed(*files: str) -> str | None:
+    """The family of the first font found. The renderer drops text whose font is missing."""
+    for name in files:
+        with suppress(OSError):
+            return ImageFont.truetype(f"{name}.ttf").getname()[0]
+    return _spare_font().getname()[0]
 
 
 def _drop_outside_links(root: ElementTree.Element) -> None:

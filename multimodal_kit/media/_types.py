@@ -24,6 +24,7 @@ RECORDINGS = {
 }
 TEXTS = {
     ".txt": "text/plain",
+    ".log": "text/plain",
     ".md": "text/markdown",
     ".markdown": "text/markdown",
     ".csv": "text/csv",
@@ -54,13 +55,13 @@ _SPELLINGS = {
     SVG: ".svg",
 }
 _ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_BINARY = re.compile(rb"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # a terminal's log has bells and backspaces
 _SVG_START = re.compile(
     rb"(?:\xef\xbb\xbf|\s|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*(?:\[.*?\]\s*)?>)*+<(?:\w+:)?svg[\s>]",
     re.DOTALL,
 )
 _HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
-_WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff")  # UTF-16, which also looks like an MP3 frame
+_WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # UTF-16 also looks like an MP3 frame
 HEAD_BYTES = 8192
 
 
@@ -81,12 +82,8 @@ def claimed_type(filename: str | None, mime_type: str | None) -> str:
     return declared if re.fullmatch(r"[\w.+-]{1,60}/[\w.+-]{1,100}", declared, re.A) else UNKNOWN
 
 
-def is_binary(head: bytes) -> bool:
-    return _BINARY.search(head) is not None
-
-
 def is_text(head: bytes) -> bool:
-    return head.startswith(_WIDE_MARKS) or not is_binary(head)
+    return head.startswith(_WIDE_MARKS) or not _BINARY.search(head)
 
 
 def is_text_type(mime_type: str) -> bool:

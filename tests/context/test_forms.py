@@ -4,7 +4,9 @@ import pytest
 
 from multimodal_kit import (
     Agent,
+    Asset,
     Capabilities,
+    ConfigurationError,
     ContextPolicy,
     Media,
     Message,
@@ -203,3 +205,18 @@ async def test_a_result_that_cannot_be_shown_is_said_to_be_unseen():
     request, _, reply = await ask(script=[call("record"), "ok"], tools=[record])
     assert "not shown: it cannot be sent" in last_result(request).text
     assert steps(reply) == ["omitted"]
+
+
+@pytest.mark.parametrize("able", [None, BLIND])
+async def test_a_scanned_pdf_is_not_read_again_for_each_page(tmp_path, monkeypatch, able):
+    readings, process = [], Asset.process
+    monkeypatch.setattr(Asset, "process", lambda *given: readings.append(1) or process(*given))
+    scans = make.pdf([make.quadrants()] * 6)
+    request, _, _ = await ask(scans, able=able, ocr=Ocr(), store=Store(tmp_path))
+    assert "page 6" in text_of(request)
+    assert len(readings) == 2  # for its text, and for its pictures
+
+
+def test_a_summarizer_by_name_is_refused_before_it_is_needed():
+    with pytest.raises(ConfigurationError, match="resolve_model"):
+        ContextPolicy(summarizer="openai:gpt-5")

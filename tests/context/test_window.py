@@ -141,6 +141,25 @@ async def test_a_model_that_cannot_call_tools_keeps_all_that_fits(session):
     assert len(kept) == 12
 
 
+@pytest.mark.parametrize(("tokens", "images"), [(1200, 100), (None, 13)])
+async def test_a_full_model_that_cannot_call_tools_drops_in_batches_too(session, tokens, images):
+    options = {
+        "capabilities": Capabilities(tools=False, max_images=images),
+        "context_policy": ContextPolicy(max_media_tokens=tokens),
+    }
+    kept = [await attached(session, numbered(n, SIZE), **options) for n in range(25)]
+    assert min(map(len, kept[12:])) >= 9
+    assert 1 <= sum(before[0] != after[0] for before, after in pairwise(kept)) <= 4
+
+
+async def test_what_is_over_the_most_images_in_one_turn_is_labelled_and_reported(session):
+    pictures = [numbered(number) for number in range(30)]
+    model, reply = await ask(session, *pictures, capabilities=Capabilities(max_images=7))
+    keys = [f"user_upload_{number:03}" for number in range(1, 31)]
+    assert list(model.requests[0].media) == keys[:7]
+    assert [degradation.key for degradation in reply.degradations] == keys[7:]
+
+
 async def test_a_region_is_cut_from_the_original_at_full_resolution(session):
     image = Image.new("RGB", (4000, 3000), "white")
     ImageDraw.Draw(image).rectangle((2000, 1500, 4000, 3000), fill="blue")

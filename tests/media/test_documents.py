@@ -29,6 +29,9 @@ def pages(data, filename=None):
             for e in ("utf-8", "utf-8-sig", "utf-16", "cp1252")
         ),
         ("Total: £12.50\n", "cp1252"),
+        *(("name,city\nJosé,Zürich\n", e) for e in ("utf-16-le", "utf-16-be", "utf-32")),
+        ("\ufeffname,city\n", "utf-32-be"),
+        ("10%\b\b\b20%\a\n", "ascii"),
         ("BMI,age\n22,40\n", "ascii"),
         ("姓名,城市\n张三,北京\n", "gbk"),
         ("Имя;Город\nИван;Москва\n", "cp1251"),
@@ -36,7 +39,9 @@ def pages(data, filename=None):
     ],
 )
 def test_text_reads_the_same_however_it_was_saved(text, encoding):
-    assert pages(text.replace("\n", "\r\n").encode(encoding), "table.csv")[0].text == text
+    assert pages(text.replace("\n", "\r\n").encode(encoding), "table.csv")[0].text == text.lstrip(
+        "\ufeff"
+    )
 
 
 @given(st.text("ab \né漢", min_size=1), st.integers(1, 900))
@@ -123,3 +128,32 @@ def test_whatever_has_a_picture_has_a_thumbnail():
     ):
         small = media.thumbnail(BytesIO(data), media.inspect(BytesIO(data)), max_side=100)
         assert 98 <= max(small.width, small.height) <= 100 if has_one else small is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("padding", [1, 40])
+def test_an_export_that_is_padded_with_nul_is_text(encoding, padding):
+    text = "name,city\nJosé{},Zürich\n"
+    assert pages(text.format("\0" * padding).encode(encoding), "a.csv")[0].text == text.format("")
+
+
+def test_what_comes_first_in_a_file_does_not_hide_its_type():
+    assert pages(b"Warning: headers sent\n" + make.pdf(["Total"]), "a.pdf")[0].text == "Total"
+    assert "# Title" in pages(make.svg("") + b"\n# Title", "README.md")[0].text
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [
+        (12, '0"%"', "12%"),
+        (12.5, r"0.0\%", "12.5%"),
+        (1234567890123450, "0", "1234567890123450"),
+        (datetime.timedelta(hours=30, seconds=5), "[h]:mm:ss", "30:00:05"),
+        ("=A1*2", "General", "=A1*2"),
+    ],
+)
+def test_a_cell_is_neither_misread_nor_lost(value, number_format, shown):
+    book = openpyxl.Workbook()
+    book.active.append([1, value])
+    book.active["B1"].number_format = number_format
+    assert pages(make.office(book))[0].text == f"## Sheet\n1,{shown}\n"

@@ -259,3 +259,38 @@ def test_an_svg_shows_embedded_pictures_but_no_local_file(tmp_path):
 def test_importing_the_package_loads_no_decoder():
     code = "import sys; from multimodal_kit.media import Cut; print('PIL' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_tiff_page_of_another_shape_is_not_squeezed():
+    wide = make.quadrants((400, 200))
+    data = saved(make.quadrants((200, 400)), "TIFF", save_all=True, append_images=[wide])
+    page = seen(data, page=2)
+    colours = [page.getpixel(at) for at in ((50, 25), (150, 75), (100, 300))]
+    assert colours == [near(RED), near(YELLOW), near((255, 255, 255))]
+
+
+def test_svg_text_is_drawn_on_a_machine_with_no_fonts():
+    script = """
+import functools, sys, resvg_py
+from PIL import ImageFont
+from multimodal_kit import media
+
+def only_from_bytes(font, *args, load=ImageFont.truetype, **options):
+    if isinstance(font, str):
+        raise OSError("no such font")
+    return load(font, *args, **options)
+
+ImageFont.truetype = only_from_bytes
+resvg_py.svg_to_bytes = functools.partial(resvg_py.svg_to_bytes, skip_system_fonts=True)
+assert media.open_image(sys.stdin.buffer.read()).getbbox()
+"""
+    drawing = make.svg('<text y="50" font-family="Helvetica">Hello</text>')
+    subprocess.run([sys.executable, "-c", script], input=drawing, check=True)
+
+
+def test_a_48_megapixel_photo_is_measured_shrunk_and_cut_upright():
+    data = make.phone_photo(make.quadrants((6000, 8000)))
+    assert (inspect(data).width, inspect(data).height) == (6000, 8000)
+    assert seen(data, size=(600, 800)).getpixel((450, 200)) == near(GREEN)
+    detail = seen(data, region=(2900, 3900, 3100, 4100), size=(200, 200))
+    assert [detail.getpixel(at) for at in ((80, 80), (120, 120))] == [near(RED), near(YELLOW)]

@@ -150,3 +150,21 @@ def test_a_playlist_is_not_followed_and_a_long_recording_is_refused(tmp_path):
         inspect(f"ffconcat version 1.0\nfile '{tmp_path}/private.wav'\n".encode(), filename="a.mp4")
     with pytest.raises(MediaLimitError, match="max_duration"):
         inspect((tmp_path / "private.wav").read_bytes(), limits=Limits(max_duration=1))
+
+
+def test_padding_tags_and_joins_in_an_mp3_are_skipped_but_much_damage_is_an_error():
+    one = make.recording("mp3", audio="libmp3lame", pcm=make.tone(2))
+    data = one + one + bytes(3000)
+    assert inspect(data).duration == pytest.approx(4, abs=0.5)
+    assert media.encode_audio(BytesIO(data), "audio/wav").duration == pytest.approx(4, abs=0.5)
+    sound = make.recording("ipod", audio="aac", pcm=make.tone(20))
+    damaged = sound[:5000] + b"\xff" * 20_000 + sound[25_000:]
+    with pytest.raises(MediaError, match="damaged"):
+        media.encode_audio(BytesIO(damaged), "audio/wav")
+
+
+def test_sound_in_a_codec_that_mp4_lacks_still_loses_its_place():
+    data = make.recording("mov", audio="adpcm_ima_qt", pcm=make.tone(2))
+    copy = media.without_place(BytesIO(data), inspect(data).mime_type)
+    assert b"48.8583" not in copy
+    assert loudness(copy, (0.5, 1.5)) > 5000

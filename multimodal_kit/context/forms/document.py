@@ -1,11 +1,10 @@
 """A document: as a PDF, or page by page as text, with images of the pages that need them."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from multimodal_kit import media
 from multimodal_kit.context.forms.keeping import Draft, kept
-from multimodal_kit.context.forms.reading import ADD_OCR, ocr_of, pages_of
+from multimodal_kit.context.forms.reading import ADD_OCR, Pdf, ocr_of, pages_of
 from multimodal_kit.context.forms.showing import Ask, Cost, Showing
 from multimodal_kit.context.labels import fenced
 from multimodal_kit.messages import Attachment
@@ -30,9 +29,10 @@ async def _build(draft: Draft) -> None:
             draft.notes.append(f"pages {ranges(numbers)}")
             return
     pages, shown, unseen = await pages_of(ask.asset), list[int](), list[int]()
+    pdf = Pdf(ask.asset)
     for number in numbers:
         page = pages[number - 1]
-        items = await _page_items(draft, number, page)
+        items = await _page_items(draft, pdf, number, page)
         if not draft.fits(ask.cost_of(items)):
             break
         draft.add(*items)
@@ -41,7 +41,7 @@ async def _build(draft: Draft) -> None:
             unseen.append(number)
     if not shown:  # not even one page fits whole
         shown = numbers[:1]
-        draft.add_text(await _words(draft, shown[0], pages[shown[0] - 1]), "text")
+        draft.add_text(await _words(draft, pdf, shown[0], pages[shown[0] - 1]), "text")
     _report(draft, pages, shown, unseen)
 
 
@@ -74,19 +74,20 @@ def _report(
         draft.step_down("omitted", f"Pages {ranges(left_out)} did not fit.", note=note)
 
 
-async def _page_items(draft: Draft, number: int, page: "media.Page") -> list[str | Attachment]:
+async def _page_items(
+    draft: Draft, pdf: Pdf, number: int, page: "media.Page"
+) -> list[str | Attachment]:
     ask, items = draft.ask, list[str | Attachment]()
-    is_pdf, words = ask.asset.mime_type == _PDF, await _words(draft, number, page)
+    is_pdf, words = ask.asset.mime_type == _PDF, await _words(draft, pdf, number, page)
     where = f"page {number}" if (ask.asset.info.pages or 1) > 1 else "text"
     if is_pdf and ask.sees and (page.pictured or ask.view.pages):
-        draw = partial(
-            media.render_page,
-            number=number,
+        image = await pdf.draw(
+            number,
             size=ask.frame.fit,
             types=ask.image_types,
             max_bytes=ask.target.capabilities.max_image_bytes,
         )
-        items += [f"[page {number}]", await ask.asset.process(draw)]
+        items += [f"[page {number}]", image]
     if words:
         items.append(
             fenced(words, ask.asset.key, "ocr" if words != page.text and where == "text" else where)
@@ -96,11 +97,11 @@ async def _page_items(draft: Draft, number: int, page: "media.Page") -> list[str
     ]
 
 
-async def _words(draft: Draft, number: int, page: "media.Page") -> str:
+async def _words(draft: Draft, pdf: Pdf, number: int, page: "media.Page") -> str:
     ask = draft.ask
     if not (page.scanned and ask.target.ocr and ask.wants_ocr):
         return page.text
-    reading = await ocr_of(ask.asset, ask.target.ocr, ask.target.meter, number)
+    reading = await ocr_of(ask.asset, ask.target.ocr, ask.target.meter, number, pdf=pdf)
     draft.doubt(reading.doubts)
     return reading.text or page.text
 

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from io import BytesIO
+from typing import Any, BinaryIO
 
 from pydantic_core import from_json, to_json
 
@@ -62,16 +64,30 @@ async def pages_of(document: Asset) -> "list[media.Page]":
     return await asyncio.to_thread(lambda: [media.Page(*page) for page in from_json(text)])
 
 
+class Pdf:
+    """Draws pages from one reading of the file, which may be large and far away."""
+
+    def __init__(self, asset: Asset) -> None:
+        self._asset, self._data = asset, b""
+
+    async def draw(self, page: int, **options: Any) -> Attachment:
+        self._data = self._data or await self._asset.read()
+        return await asyncio.to_thread(media.render_page, BytesIO(self._data), page, **options)
+
+
 async def ocr_of(
-    asset: Asset, ocr: OcrEngine, meter: Meter, page: int = 1, region: Region | None = None
+    asset: Asset,
+    ocr: OcrEngine,
+    meter: Meter,
+    page: int = 1,
+    region: Region | None = None,
+    pdf: Pdf | None = None,
 ) -> Reading:
-    """The text in an image, or on a page of a TIFF or a PDF."""
+    """The text in an image, or on a page of a TIFF or of `pdf`."""
 
     async def read() -> Reading:
-        if asset.kind == "document":
-            return await ocr.read(
-                await asset.process(lambda f: media.render_page(f, page, size=FOR_OCR.fit))
-            )
+        if pdf:
+            return await ocr.read(await pdf.draw(page, size=FOR_OCR.fit))
         layout = FOR_OCR.lay_out(region or whole(asset), 4 * MAX_TILES)
         tiles = await render(asset, layout, ["image/jpeg", "image/png"], 8 * MB, [page])
         return _joined_tiles([await ocr.read(tile) for tile in tiles])
@@ -131,8 +147,13 @@ async def render(
     cuts = [
         media.Cut(None if region == whole(asset) else region, size) for region, size in layout.tiles
     ]
-    draw = partial(media.render_image, await asset.read(), cuts, types=types, max_bytes=max_bytes)
-    return await asyncio.to_thread(lambda: [tile for page in pages for tile in draw(page=page)])
+
+    def draw(file: BinaryIO) -> list[Attachment]:
+        # Read in the thread, so that the originals that wait for one take no memory.
+        tiles = partial(media.render_image, file.read(), cuts, types=types, max_bytes=max_bytes)
+        return [tile for page in pages for tile in tiles(page=page)]
+
+    return await asset.process(draw)
 
 
 def whole(image: Asset) -> Region:
