@@ -29,7 +29,7 @@ class Output:
 
     async def load(self, text: str, scene: Scene) -> Any:
         """A `ToolError` tells the model what is wrong."""
-        block = None if text.lstrip().startswith("{") else _CODE_BLOCK.search(text)
+        block = None if text.lstrip().startswith(("{", "[")) else _CODE_BLOCK.search(text)
         try:
             data = from_json(block[1] if block else text)
         except ValueError as error:

@@ -9,6 +9,7 @@ from multimodal_kit.errors import ToolError
 from multimodal_kit.messages import Box, Point, Size
 
 _SLACK = 0.05  # models overshoot an edge a little; more means they used other coordinates
+_TINY = 16  # in a smaller image, a place within the first pixel may be meant
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Places:
         xs, ys = (
             (("x",), ("y",)) if isinstance(place, Point) else (("left", "right"), ("top", "bottom"))
         )
+        numbers = [getattr(place, name) for name in (*xs, *ys)]
+        if (
+            min(shown) > _TINY
+            and max(numbers) <= 1
+            and (len(numbers) > 2 or any(n % 1 for n in numbers))
+        ):
+            raise ToolError(f"Use pixels within {shown[0]}x{shown[1]}, not fractions.")
         for names, seen, real in zip((xs, ys), shown, (image.width, image.height), strict=True):
             values = [getattr(place, name) for name in names]
             inside = isinstance(place, Point) or (values[0] < seen and values[1] > 0)

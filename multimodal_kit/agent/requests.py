@@ -27,6 +27,7 @@ async def plan(run: Run) -> Plan:
         history.rows[history.turn].message.text,
         [info for slot, info in infos.items() if slot.row >= history.turn],
         output_modalities=run.modalities,
+        tools=bool(run.agent.tools),
         earlier=list(infos.values()),
         charge=run.turn.charge,
     )

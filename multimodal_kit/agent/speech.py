@@ -65,7 +65,10 @@ async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
                 TextPart(text=words if spoken else labels.fenced(words, part.key, "transcript"))
             )
             if agent.keep_audio:
-                heard.append(part if hears else AudioPart(key=part.key, view=View(label_only=True)))
+                as_sound = hears and not (part.view and part.view.as_text)
+                heard.append(
+                    part if as_sound else AudioPart(key=part.key, view=View(label_only=True))
+                )
             reasons = [] if hears and agent.keep_audio else ["The model got the transcript."]
             for reason in [*reasons, *reading.doubts]:
                 notes += run.degraded(Degradation(kind="text", reason=reason, key=part.key))

@@ -53,7 +53,9 @@ class Row:
         self.turn = turn
         """The index of its turn's first message."""
         self.sent = message
-        if message.interrupted or not message.parts:
+        if message.interrupted or all(
+            p.type == "text" and not p.text.strip() for p in message.parts
+        ):
             marker = _INTERRUPTED if message.interrupted else TextPart(text="[no answer]")
             self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
         self.tokens = message_tokens(self.sent)

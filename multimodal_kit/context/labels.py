@@ -13,8 +13,11 @@ REPEATED = "it appears again below"
 _MAX_FILENAME = 80
 _MAX_DESCRIPTION = 300
 _MAX_PARENTS = 4
-_LABEL_START = re.compile(r"\[(?=\s{0,9}(?:image|audio|video|document|file|earlier)\s)", re.I)
-_FENCE = re.compile(r"<(?=[\s/]{0,9}content\b)", re.I)
+_GAP = r"[\s/\u00ad\u200b-\u200f\u2060\ufeff]{0,9}"  # with characters that cannot be seen
+_KINDS = "image|audio|video|document|file|earlier|pinned"
+# Source code is left alone where it can be: `[file for file in files]`.
+_LABEL_START = re.compile(rf"\[(?={_GAP}(?:{_KINDS})\s(?!for \w+ in ))", re.I)
+_FENCE = re.compile(rf"<(?={_GAP}content\b)", re.I)
 
 
 def label(info: AssetInfo, note: str = "") -> str:

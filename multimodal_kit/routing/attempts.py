@@ -55,6 +55,7 @@ class Attempts:
         self._pieces: list[str] = []
         self._has_spoken = False
         self._sent: GenerateRequest | None = None
+        self._outage: ProviderError | None = None
 
     @property
     def delivered(self) -> str:
@@ -79,6 +80,8 @@ class Attempts:
             except (ProviderError, UnsupportedMediaError, ContextOverflowError) as error:
                 following = await self._after(attempt, error)
                 if following is None:
+                    if self._outage and not isinstance(error, ProviderError):
+                        raise self._outage from error  # no backup could stand in; it may pass
                     raise
                 reason = f"{attempt.model.id} failed: {error}"
             finally:
@@ -166,6 +169,7 @@ class Attempts:
                 return retry
             if _is_outage(error):
                 self._router.rest(model, error.retry_after)
+                self._outage = error
             elif not isinstance(error, MediaRejectedError | ContextOverflowError):
                 return None
         return _Attempt(self._backups.pop(0), self._streamed) if self._backups else None

@@ -54,14 +54,20 @@ class ModalityRouter:
         media: Sequence[AssetInfo] = (),
         *,
         output_modalities: Sequence[Modality] = ("text",),
+        tools: bool = False,
         earlier: Sequence[AssetInfo] = (),
         charge: Callable[[Usage], None] | None = None,
     ) -> Plan:
-        """What would run. `earlier` media, which a follow-up may be about, only sways the choice."""
+        """What would run. `earlier` media, which a follow-up may be about, only sways the choice.
+
+        With `tools`, models that cannot call them are passed over.
+        """
         intent = await self._intent(text, charge) if self.intents and text.strip() else None
         listed = list(
             {id(m): m for m in [*self.intents.get(intent or "", ()), *self.models]}.values()
         )
+        if tools:
+            listed = [model for model in listed if model.capabilities.tools] or listed
         models = sorted(
             listed, key=lambda model: shortfall(model, media or earlier, output_modalities)
         )

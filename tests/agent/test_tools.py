@@ -334,3 +334,16 @@ async def test_a_tool_that_exits_or_is_cancelled_from_within_is_an_error_for_the
     assert "SystemExit(2)" in (await result_of(lambda: sys.exit(2))).text
     assert "CancelledError" in (await result_of(waits)).text
     assert "KeyError('XL')" in (await result_of(checks, size="XL")).text
+
+
+@pytest.mark.parametrize("place", [[0.1, 0.1, 0.6, 0.6], [0, 0, 1, 1], {"x": 0.5, "y": 0.5}])
+async def test_a_place_in_fractions_is_asked_for_again(place):
+    def mark(image: ImageAsset, place: Box | Point): ...
+
+    told = await result_of(mark, picture(), image="user_upload_001", place=place)
+    assert "not fractions" in told.text
+
+
+async def test_a_bare_list_may_hold_a_code_block():
+    reply = await Agent(ScriptedModel('["```ls```"]'), output_type=list[str]).run("Go")
+    assert reply.output == ["```ls```"]

@@ -215,3 +215,10 @@ async def test_a_failed_turn_with_a_key_is_taken_up_where_it_stopped(session):
     reply = await agent.run("Draw", session=session, idempotency_key="k")
     assert [asset.key for asset in reply.assets] == ["gen_v1_draw"]
     assert len(await session.messages()) == 4
+
+
+@pytest.mark.parametrize("answer", ["", " \n"])
+async def test_a_blank_answer_does_not_spoil_later_turns(session, answer):
+    agent = Agent(ScriptedModel(answer, "Hello."))
+    await agent.run("Hi", session=session)
+    assert (await agent.run("Hi?", session=session)).text == "Hello."

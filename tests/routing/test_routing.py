@@ -203,3 +203,18 @@ async def test_below_the_threshold_the_outcome_is_the_stated_one():
     assert "below the threshold" in reasons
     with pytest.raises(LowConfidenceError):
         await arbitrated(*engines, below="raise")
+
+
+async def test_a_backup_that_cannot_carry_the_turn_does_not_hide_the_outage():
+    first = ScriptedModel(RateLimitError("Slow down", status=429), id="first:model")
+    with pytest.raises(RateLimitError) as raised:
+        await Agent([first, ScriptedModel(capabilities=BLIND)]).run("Look", picture())
+    assert "LocalOcr" in str(raised.value.__cause__)
+
+
+async def test_an_agent_with_tools_passes_over_a_model_that_cannot_call_them():
+    def look(): ...
+
+    sighted = ScriptedModel(capabilities=Capabilities(tools=False), id="sighted:model")
+    agent = Agent([ScriptedModel("Read.", capabilities=BLIND), sighted], tools=[look], ocr=Ocr())
+    assert (await agent.run("Look", picture())).text == "Read."
