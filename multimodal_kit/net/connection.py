@@ -13,6 +13,7 @@ import httpcore
 import httpx
 from anyio.abc import ByteStream
 
+_SMALL_WRITE = 64 * 1024
 _LOST = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
@@ -74,8 +75,11 @@ class _Stream(httpcore.AsyncNetworkStream):
     def __init__(self, socket: _Socket) -> None:
         self._socket = socket
         self._stream: ByteStream = socket
+        self._unsent = b""
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._unsent:
+            await self._flush()
         try:
             return await self._stream.receive(max_bytes)
         except anyio.EndOfStream:
@@ -84,9 +88,15 @@ class _Stream(httpcore.AsyncNetworkStream):
             raise httpcore.ReadError(str(error)) from error
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        """Small writes wait for the next read, so that headers and body go in one packet."""
+        self._unsent += buffer
+        if len(self._unsent) > _SMALL_WRITE:
+            await self._flush()
+
+    async def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
         try:
-            if buffer:
-                await self._stream.send(buffer)
+            await self._stream.send(data)
         except _LOST as error:
             raise httpcore.WriteError(str(error)) from error
 

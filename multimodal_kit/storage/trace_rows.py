@@ -66,5 +66,5 @@ def library_seen(db: Connection, trace_id: str) -> tuple[str | None] | None:
         "SELECT s.owner_name FROM traces t LEFT JOIN spaces s"
         " ON s.id = t.library AND s.created_at <= t.ended_at WHERE t.id = ?"
     )
-    row = db.execute(sql, (trace_id,)).fetchone()
+    row = one(db, sql, trace_id)
     return (row[0],) if row else None
