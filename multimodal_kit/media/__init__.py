@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from multimodal_kit.media._images import encode_image, open_image, render_image
     from multimodal_kit.media._inspect import inspect
     from multimodal_kit.media._page import Page
-    from multimodal_kit.media._pdf import render_page, sub_pdf
+    from multimodal_kit.media._pdf import cut_page, render_page, sub_pdf
     from multimodal_kit.media._recordings import without_place
     from multimodal_kit.media._thumbnail import thumbnail
     from multimodal_kit.media._types import PDF, canonical_type
@@ -37,7 +37,7 @@ else:
             "_images": "encode_image open_image render_image",
             "_inspect": "inspect",
             "_page": "Page",
-            "_pdf": "render_page sub_pdf",
+            "_pdf": "cut_page render_page sub_pdf",
             "_recordings": "without_place",
             "_thumbnail": "thumbnail",
             "_types": "PDF canonical_type",
@@ -54,6 +54,7 @@ __all__ = [
     "Page",
     "Resampler",
     "canonical_type",
+    "cut_page",
     "decode_audio",
     "document_pages",
     "encode_audio",

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
 from multimodal_kit.media._checks import check_page, decoding
+from multimodal_kit.media._cut import Cut
 from multimodal_kit.media._page import Page
 from multimodal_kit.messages import Attachment, Size
 
@@ -57,19 +58,45 @@ def render_page(
     max_bytes: int = 2**30,
 ) -> Attachment:
     """One page as an image. `size` gives its size from the largest that is useful."""
+    return cut_page(
+        file, number, lambda full: [Cut(None, size(full))], types=types, max_bytes=max_bytes
+    )[0]
+
+
+def cut_page(
+    file: BinaryIO,
+    number: int,
+    cuts: Callable[[Size], Sequence[Cut]],
+    *,
+    types: Collection[str],
+    max_bytes: int,
+) -> list[Attachment]:
+    """One page in tiles of one scale. `cuts` gives them from the largest size that is useful."""
     from multimodal_kit.media._images import fit, is_graphic
 
     with _opened(file) as document:
         check_page(number, len(document))
         with closing(document[number - 1]) as page:
             width, height = page.get_size()
-            wanted = size(
-                (max(int(width * _PIXELS_PER_POINT), 1), max(int(height * _PIXELS_PER_POINT), 1))
-            )
-            scale = min((wanted[0] - 0.01) / width, (wanted[1] - 0.01) / height)
-            with closing(page.render(scale)) as bitmap:
-                picture = bitmap.to_pil().convert("RGB")
-    return fit(picture, lossless=is_graphic(picture), types=types, max_bytes=max_bytes)
+            full = max(int(width * _PIXELS_PER_POINT), 1), max(int(height * _PIXELS_PER_POINT), 1)
+            tiles = [_draw(page, cut, full) for cut in cuts(full)]
+    return [
+        fit(tile, lossless=is_graphic(tile), types=types, max_bytes=max_bytes) for tile in tiles
+    ]
+
+
+def _draw(page: Any, cut: Cut, full: Size) -> Any:
+    left, top, right, bottom = cut.region or (0, 0, *full)
+    width, height = page.get_size()
+    margins = left, full[1] - bottom, full[0] - right, top
+    crop = [margin / _PIXELS_PER_POINT for margin in margins]
+    # A hair smaller, because pdfium rounds sizes up.
+    scale = min(
+        (cut.size[0] - 0.01) / (width - crop[0] - crop[2]),
+        (cut.size[1] - 0.01) / (height - crop[1] - crop[3]),
+    )
+    with closing(page.render(scale, crop=crop)) as bitmap:
+        return bitmap.to_pil().convert("RGB")
 
 
 def sub_pdf(file: BinaryIO, numbers: Sequence[int]) -> bytes:

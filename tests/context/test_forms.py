@@ -1,5 +1,6 @@
 from io import BytesIO
 
+import pypdfium2 as pdfium
 import pytest
 
 from multimodal_kit import (
@@ -232,3 +233,24 @@ async def test_a_voice_note_as_text_is_sent_once():
     note = Media(WAV, as_text=True)
     request, types, _ = await ask(prompt=note, able=TAKES_ALL, transcriber=Ears())
     assert (text_of(request).count("spoken words"), types) == (1, [])
+
+
+async def test_a_scan_is_shown_under_a_budget_that_its_first_page_overfills():
+    request, types, reply = await ask(
+        make.pdf([make.quadrants()] * 2), context_policy=ContextPolicy(max_input_tokens=1500)
+    )
+    assert len(types) == 1
+    assert request.estimated_tokens <= 1500
+    assert "Pages 2 did not fit." in [step.reason for step in reply.degradations]
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+async def test_a_very_long_pdf_page_goes_in_readable_tiles(rotation):
+    with pdfium.PdfDocument(make.pdf([make.quadrants()], size=(600, 6000))) as document:
+        document[0].set_rotation(rotation)
+        document.save(out := BytesIO())
+    request, _, _ = await ask(out.getvalue())
+    first, *_, last = (opened(tile).convert("RGB") for tile in request.media.values())
+    assert min(*first.size, *last.size) > 700
+    corners = [first.getpixel((9, 9)), last.getpixel((last.width - 9, last.height - 9))]
+    assert corners == ([make.BLUE, make.GREEN] if rotation else [make.RED, make.YELLOW])

@@ -115,17 +115,17 @@ def slides(texts, each, size=(320, 180)):
         yield from [image] * each
 
 
-def pdf(pages, password=None):
+def pdf(pages, password=None, size=A4):
     """Each page is text, or an image that fills it, as a scan does."""
     out = BytesIO()
-    canvas = Canvas(out, encrypt=password)
+    canvas = Canvas(out, size, encrypt=password)
     for page in pages:
         if isinstance(page, str):
             lines = canvas.beginText(50, 780)
             lines.textLines(page)
             canvas.drawText(lines)
         else:
-            canvas.drawImage(ImageReader(page), 0, 0, *A4)
+            canvas.drawImage(ImageReader(page), 0, 0, *size)
         canvas.showPage()
     canvas.save()
     return out.getvalue()

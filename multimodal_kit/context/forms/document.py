@@ -32,16 +32,23 @@ async def _build(draft: Draft) -> None:
     pdf = Pdf(ask.asset)
     for number in numbers:
         page = pages[number - 1]
-        items = await _page_items(draft, pdf, number, page)
-        if not draft.fits(ask.cost_of(items)):
+        pictures, words = (
+            await _pictures(ask, pdf, number, page),
+            await _words(draft, pdf, number, page),
+        )
+        items = _page_items(ask, number, page, pictures, words)
+        if whole := draft.fits(ask.cost_of(items)):
+            draft.add(*items)
+        elif shown:
             break
-        draft.add(*items)
+        else:  # the first page goes in any case; its pictures shrink with the request if they must
+            draft.add(*pictures)
+            draft.add_text(words, "text", tokens=max(draft.tokens_left, ask.tokens // 2))
         shown.append(number)
-        if page.pictured and not any(isinstance(item, Attachment) for item in items):
+        if page.pictured and not pictures:
             unseen.append(number)
-    if not shown:  # not even one page fits whole
-        shown = numbers[:1]
-        draft.add_text(await _words(draft, pdf, shown[0], pages[shown[0] - 1]), "text")
+        if not whole:
+            break
     _report(draft, pages, shown, unseen)
 
 
@@ -74,27 +81,22 @@ def _report(
         draft.step_down("omitted", f"Pages {ranges(left_out)} did not fit.", note=note)
 
 
-async def _page_items(
-    draft: Draft, pdf: Pdf, number: int, page: "media.Page"
+async def _pictures(ask: Ask, pdf: Pdf, number: int, page: "media.Page") -> list[str | Attachment]:
+    if not (ask.asset.mime_type == _PDF and ask.sees and (page.pictured or ask.view.pages)):
+        return []
+    max_bytes = ask.target.capabilities.max_image_bytes
+    return [f"[page {number}]", *await pdf.draw(number, ask.lay_out, ask.image_types, max_bytes)]
+
+
+def _page_items(
+    ask: Ask, number: int, page: "media.Page", pictures: list[str | Attachment], words: str
 ) -> list[str | Attachment]:
-    ask, items = draft.ask, list[str | Attachment]()
-    is_pdf, words = ask.asset.mime_type == _PDF, await _words(draft, pdf, number, page)
-    where = f"page {number}" if (ask.asset.info.pages or 1) > 1 else "text"
-    if is_pdf and ask.sees and (page.pictured or ask.view.pages):
-        image = await pdf.draw(
-            number,
-            size=ask.frame.fit,
-            types=ask.image_types,
-            max_bytes=ask.target.capabilities.max_image_bytes,
-        )
-        items += [f"[page {number}]", image]
-    if words:
-        items.append(
-            fenced(words, ask.asset.key, "ocr" if words != page.text and where == "text" else where)
-        )
-    return items or [
-        f"[page {number} {'is a scan that could not be read' if page.scanned else 'is blank'}]"
-    ]
+    if not words:
+        state = "is a scan that could not be read" if page.scanned else "is blank"
+        return pictures or [f"[page {number} {state}]"]
+    via = "text" if words == page.text else "ocr"
+    via = f"page {number}" if (ask.asset.info.pages or 1) > 1 else via
+    return [*pictures, fenced(words, ask.asset.key, via)]
 
 
 async def _words(draft: Draft, pdf: Pdf, number: int, page: "media.Page") -> str:

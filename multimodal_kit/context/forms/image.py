@@ -7,7 +7,7 @@ from multimodal_kit.assets import Derived
 from multimodal_kit.context.forms.keeping import Draft
 from multimodal_kit.context.forms.reading import ADD_OCR, ocr_of, render, whole
 from multimodal_kit.context.forms.showing import Ask, Cost, Showing
-from multimodal_kit.context.layout import MAX_TILES, Layout
+from multimodal_kit.context.layout import Layout
 from multimodal_kit.messages import Attachment, Size
 from multimodal_kit.messages.capabilities import scaled
 
@@ -115,8 +115,7 @@ def _captioned(
 
 
 def _layout(ask: Ask) -> Layout:
-    allowed = min(MAX_TILES, ask.target.capabilities.max_images)
-    return ask.frame.lay_out(ask.view.region or whole(ask.asset), max(1, int(allowed * ask.scale)))
+    return ask.lay_out(ask.view.region or whole(ask.asset))
 
 
 def _tokens(ask: Ask, layout: Layout) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from io import BytesIO
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from pydantic_core import from_json, to_json
 
@@ -14,7 +14,7 @@ from multimodal_kit.context.layout import MAX_TILES, Frame, Layout, Region
 from multimodal_kit.context.policy import Meter
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.limits import MB
-from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading
+from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading, Size
 from multimodal_kit.protocols import Engine, OcrEngine, Transcriber
 from multimodal_kit.usage import Usage
 
@@ -70,9 +70,18 @@ class Pdf:
     def __init__(self, asset: Asset) -> None:
         self._asset, self._data = asset, b""
 
-    async def draw(self, page: int, **options: Any) -> Attachment:
+    async def draw(
+        self, page: int, lay_out: Callable[[Region], Layout], types: Sequence[str], max_bytes: int
+    ) -> list[Attachment]:
+        """The page's image, or its tiles if it is very long."""
+
+        def cuts(size: Size) -> list[media.Cut]:
+            return [media.Cut(*tile) for tile in lay_out((0, 0, *size)).tiles]
+
         self._data = self._data or await self._asset.read()
-        return await asyncio.to_thread(media.render_page, BytesIO(self._data), page, **options)
+        return await asyncio.to_thread(
+            media.cut_page, BytesIO(self._data), page, cuts, types=types, max_bytes=max_bytes
+        )
 
 
 async def ocr_of(
@@ -86,10 +95,14 @@ async def ocr_of(
     """The text in an image, or on a page of a TIFF or of `pdf`."""
 
     async def read() -> Reading:
+        lay_out, types = (
+            partial(FOR_OCR.lay_out, max_tiles=4 * MAX_TILES),
+            ["image/jpeg", "image/png"],
+        )
         if pdf:
-            return await ocr.read(await pdf.draw(page, size=FOR_OCR.fit))
-        layout = FOR_OCR.lay_out(region or whole(asset), 4 * MAX_TILES)
-        tiles = await render(asset, layout, ["image/jpeg", "image/png"], 8 * MB, [page])
+            tiles = await pdf.draw(page, lay_out, types, 8 * MB)
+        else:
+            tiles = await render(asset, lay_out(region or whole(asset)), types, 8 * MB, [page])
         return _joined_tiles([await ocr.read(tile) for tile in tiles])
 
     return await read_with(ocr, asset, meter, (page, *region) if region else page, read)

@@ -6,7 +6,7 @@ from math import ceil
 from typing import Literal, NamedTuple
 
 from multimodal_kit.assets import Asset
-from multimodal_kit.context.layout import Frame
+from multimodal_kit.context.layout import MAX_TILES, Frame, Layout, Region
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.errors import UnsupportedMediaError
@@ -81,6 +81,10 @@ class Ask:
     @property
     def how_to_see_more(self) -> str:
         return ", use view_asset for more" if self.target.can_view else ""
+
+    def lay_out(self, region: Region) -> Layout:
+        allowed = min(MAX_TILES, self.target.capabilities.max_images)
+        return self.frame.lay_out(region, max(1, int(allowed * self.scale)))
 
     def native_cost(self, mime_type: str, tokens: int, size: int) -> Cost | None:
         """The cost of sending a file as it is, or `None` if the model cannot take it so."""
