@@ -55,9 +55,12 @@ async def test_steps_pass_the_newest_key_along(default_model):
     assert calls(await ask(default_model, *messages)) == [("blur", {"image": "gen_v1_recolor"})]
 
 
-async def test_a_file_is_found_by_its_name(default_model):
-    message = Message.user("Blur cat.png", *LABELS, '[image user_upload_003 8x8, file "dog.png"]')
-    assert calls(await ask(default_model, message)) == [("blur", {"image": "user_upload_001"})]
+async def test_each_file_is_found_by_its_name(default_model):
+    keys = {"market.jpg": "user_upload_002", "tower.jpg": "gen_v2_crop", "beach.jpg": "gen_v3_crop"}
+    labels = [f'[image {key} 8x8, file "{name}"]' for name, key in keys.items()]
+    for name, key in keys.items():
+        response = await ask(default_model, Message.user(*labels, f"Blur {name}"), choice="blur")
+        assert calls(response) == [("blur", {"image": key})]
 
 
 async def test_a_key_cannot_be_made_up(text_model):

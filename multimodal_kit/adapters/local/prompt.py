@@ -66,7 +66,9 @@ def plain_messages(messages: Sequence[Message], note: str = "") -> list[Message]
     return plain
 
 
-def asset_kinds(messages: Sequence[Message], words: str) -> dict[str, str]:
+def asset_kinds(
+    messages: Sequence[Message], words: str, *, only_named: bool = False
+) -> dict[str, str]:
     """The kind of each asset in the request, by key, as a tiny model should be offered them.
 
     It tends to take the first, so those that `words` name lead, and then the newest.
@@ -83,7 +85,7 @@ def asset_kinds(messages: Sequence[Message], words: str) -> dict[str, str]:
         places = [re.search(rf"(?<!\w){re.escape(n)}(?!\w)", words) for n in entry[1:] if n]
         return min([place.start() for place in places if place], default=len(words))
 
-    found.reverse()
+    found = [entry for entry in reversed(found) if not only_named or mention(entry) < len(words)]
     kinds: dict[str, str] = {}
     for kind, key, _ in sorted(found, key=mention):
         kinds.setdefault(key, kind)

@@ -24,6 +24,12 @@ def lacks_asset(schema: Mapping[str, Any], kinds: Mapping[str, str]) -> bool:
     return any(_keys_for(fields.get(name), kinds) == [] for name in schema.get("required", ()))
 
 
+def takes_just_one_of(schema: Mapping[str, Any], kinds: Mapping[str, str]) -> bool:
+    """Whether it has a single place for an asset, which one of `kinds` can fill."""
+    fits = any(_keys_for(field, kinds) for field in schema.get("properties", {}).values())
+    return fits and len(_KEY_FIELD.findall(str(schema))) == 1
+
+
 def describe_fields(schema: Mapping[str, Any]) -> str:
     """For example `city (its English name), unit (C or F)`."""
     described = []

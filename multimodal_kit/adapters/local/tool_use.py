@@ -8,7 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from multimodal_kit.adapters.local.prompt import as_text, asset_kinds, exchanges, plain_messages
-from multimodal_kit.adapters.local.schemas import describe_fields, lacks_asset, with_known_keys
+from multimodal_kit.adapters.local.schemas import (
+    describe_fields,
+    lacks_asset,
+    takes_just_one_of,
+    with_known_keys,
+)
 from multimodal_kit.adapters.local.tool_choice import ToolMatcher
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import (
@@ -114,7 +119,7 @@ class GuidedCall:
         return next((tool for tool in tools if tool.name == name), None)
 
     async def _call(self, step: str, tool: ToolSpec) -> GenerateResponse:
-        schema = with_known_keys(tool.parameters, asset_kinds(self._request.messages, step))
+        schema = with_known_keys(tool.parameters, self._candidates(step, tool))
         text, cut_off = "{}", False
         if schema.get("properties"):
             answer = await self._ask(self._argument_prompt(step, tool, schema), schema)
@@ -132,6 +137,13 @@ class GuidedCall:
             usage=self.usage,
             model=self._chat.id,
         )
+
+    def _candidates(self, step: str, tool: ToolSpec) -> dict[str, str]:
+        """A tiny model often passes over the asset that the user named, so it gets no other."""
+        named = asset_kinds(self._request.messages, step, only_named=True)
+        if self._matcher and takes_just_one_of(tool.parameters, named):
+            return named
+        return asset_kinds(self._request.messages, step)
 
     def _argument_prompt(
         self, step: str, tool: ToolSpec, schema: Mapping[str, Any]
