@@ -27,7 +27,7 @@ INSTRUCTIONS = (
     "Answer each request with a call to the crop tool, as JSON. Copy the reference exactly."
 )
 GREEDY = ModelSettings(temperature=0, max_output_tokens=600, stop=["}"])
-STYLES = ("keys", "URLs", "keys, with the adapter's grammar")
+STYLES = ("keys", "URLs", "guided")
 OUTCOMES = ("right", "another picture", "no such reference")
 
 
@@ -70,7 +70,7 @@ def example(style):
 
 
 def request_for(style, references, name):
-    if "grammar" in style:
+    if style == "guided":  # the adapter's own way to a call, under a grammar
         labels = [f'[image {key} 1024x768, file "{file}"]' for file, key in references.items()]
         message = Message.user(*labels, f"Crop {name}")
         return GenerateRequest([message], tools=[CROP], settings=ModelSettings(tool_choice="crop"))
@@ -113,14 +113,14 @@ def report(trials):
         reading, writing = fmean(t.reading for t in made), fmean(t.writing for t in made)
         cells = [*(counts[outcome] for outcome in OUTCOMES), f"{fmean(t.tokens for t in made):.0f}"]
         # A guided call arrives whole, so its time cannot be split.
-        cells += ["", ""] if "grammar" in style else [f"{reading:.2f}", f"{writing:.2f}"]
+        cells += ["", ""] if style == "guided" else [f"{reading:.2f}", f"{writing:.2f}"]
         print(f"| {style} | {' | '.join(map(str, cells))} | {reading + writing:.2f} |")
 
 
-async def main(name, sets):
+async def main(name, sets, only=None):
     trials = defaultdict(list)
     async with LocalModel(name, threads=1) as model:
-        for style in STYLES:
+        for style in [only] if only else STYLES:
             await model.generate(  # so that the example is in the prompt cache
                 request_for(style, pictures(random.Random("warm"), style, 2), "it")
             )

@@ -13,8 +13,9 @@ if __name__ == "__main__":
     parser.add_argument("part", nargs="?", choices=["tokens", "writing"], help="by default, both")
     parser.add_argument("--model", help="the local model that writes")
     parser.add_argument("--sets", type=int, default=8, help="of four pictures and four trials")
+    parser.add_argument("--style", choices=reference_writing.STYLES, help="by default, each")
     given = parser.parse_args()
     if given.part != "writing":
         asyncio.run(reference_tokens.main())
     if given.part != "tokens":
-        asyncio.run(reference_writing.main(given.model, given.sets))
+        asyncio.run(reference_writing.main(given.model, given.sets, given.style))
