@@ -51,6 +51,8 @@ class Run:
             self.turn.reading = asyncio.Semaphore(_PARALLEL_READERS)
         self.context = RunContext(session, options.get("deps"), self.turn)
         self.modalities = options.get("output_modalities", ("text",))
+        if "output_modalities" in options:
+            agent.router.check_outputs(self.modalities)
         self.ceilings = Ceilings(
             options.get("max_tokens", agent.max_tokens), options.get("max_cost", agent.max_cost)
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from multimodal_kit.messages import AssetInfo, Capabilities, Modality
+from multimodal_kit.messages import AssetInfo, Capabilities
 from multimodal_kit.protocols import ModelAdapter
 
 StepKind = Literal["asr", "ocr", "llm", "tts"]
@@ -45,10 +45,6 @@ def readers_needed(info: AssetInfo, capabilities: Capabilities) -> list[StepKind
     return needed
 
 
-def shortfall(
-    model: ModelAdapter, inputs: Sequence[AssetInfo], outputs: Sequence[Modality]
-) -> tuple[bool, int]:
-    """How far a model is from doing the job by itself. Less is better."""
-    able = model.capabilities
-    cannot_draw = "image" in outputs and "image" not in able.output_modalities
-    return cannot_draw, sum(len(readers_needed(info, able)) for info in inputs)
+def shortfall(model: ModelAdapter, inputs: Sequence[AssetInfo]) -> int:
+    """How far a model is from taking the inputs by itself. Less is better."""
+    return sum(len(readers_needed(info, model.capabilities)) for info in inputs)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Self
 
 from multimodal_kit import adapters, tracing
@@ -68,18 +69,20 @@ class ModalityRouter:
         )
         if tools:
             listed = [model for model in listed if model.capabilities.tools] or listed
-        models = sorted(
-            listed, key=lambda model: shortfall(model, media or earlier, output_modalities)
-        )
-        first = models[0]
+        givers = self._givers(listed, output_modalities)
+        givers.sort(key=lambda model: shortfall(model, media or earlier))
+        first = givers[0]
         if first is not listed[0]:
             reason = f"{listed[0].id} cannot take or give this media as it is"
         else:
             reason = f"the intent is {intent}" if intent else "the first model"
-        stages = self._stages(first, media, output_modalities)
-        if "image" in output_modalities:
-            models = [model for model in models if "image" in model.capabilities.output_modalities]
-        return Plan(stages, models, reason, intent)
+        # Text can stand in for speech, as a last resort, but not for an image.
+        rest = [] if "image" in output_modalities else [m for m in listed if m not in givers]
+        return Plan(self._stages(first, media, output_modalities), givers + rest, reason, intent)
+
+    def check_outputs(self, output_modalities: Sequence[Modality]) -> None:
+        """Raise `ConfigurationError` if no model, with its speaker, can give these."""
+        self._givers([*self.models, *chain(*self.intents.values())], output_modalities)
 
     def transcriber_for(self, model: ModelAdapter) -> Transcriber | None:
         return self.transcriber or getattr(model, "transcriber", None)
@@ -124,6 +127,22 @@ class ModalityRouter:
             )
         return model
 
+    def _givers(
+        self, models: Sequence[ModelAdapter], outputs: Sequence[Modality]
+    ) -> list[ModelAdapter]:
+        if givers := [model for model in models if not self._lacks(model, outputs)]:
+            return givers
+        missing = " or ".join(self._lacks(models[0], outputs))
+        raise ConfigurationError(
+            f"{models[0].id} cannot give {missing} output. For audio, add "
+            "speaker=adapters.LocalSpeaker() to Agent(...); for images, use an image tool."
+        )
+
+    def _lacks(self, model: ModelAdapter, outputs: Sequence[Modality]) -> list[Modality]:
+        own = model.capabilities.output_modalities
+        missing = [wanted for wanted in outputs if wanted != "text" and wanted not in own]
+        return [wanted for wanted in missing if not (wanted == "audio" and self.speaker_for(model))]
+
     def _stages(
         self, model: ModelAdapter, media: Sequence[AssetInfo], outputs: Sequence[Modality]
     ) -> tuple[tuple[Step, ...], ...]:
@@ -135,15 +154,9 @@ class ModalityRouter:
         )
         stages = [reads] if self.parallel and reads else [(step,) for step in reads]
         stages.append((Step("llm", model.id),))
-        missing = set(outputs) - model.capabilities.output_modalities - {"text"}
-        if "audio" in missing and (speaker := self.speaker_for(model)):
+        needs_voice = "audio" in outputs and "audio" not in model.capabilities.output_modalities
+        if needs_voice and (speaker := self.speaker_for(model)):
             stages.append((Step("tts", speaker.id),))
-            missing.remove("audio")
-        if missing:
-            raise ConfigurationError(
-                f"{model.id} cannot give {' or '.join(sorted(missing))} output. For audio, add "
-                "speaker=adapters.LocalSpeaker() to Agent(...); for images, use an image tool."
-            )
         return tuple(stages)
 
     async def _intent(self, text: str, charge: Callable[[Usage], None] | None) -> str | None:

@@ -157,9 +157,18 @@ async def test_a_picture_and_its_follow_up_go_to_the_model_that_can_see():
     assert [reply.model for reply in [first, *later]] == ["text", "vision", "vision"]
 
 
-async def test_output_that_nothing_can_give_is_an_error():
+async def test_output_that_nothing_can_give_is_an_error_before_anything_is_stored():
+    session = Store().session("chat", user="alice")
     with pytest.raises(ConfigurationError, match="speaker="):
-        await Agent(ScriptedModel()).run("Speak", output_modalities=["audio"])
+        await Agent(ScriptedModel()).run("Speak", session=session, output_modalities=["audio"])
+    assert await session.messages() == []
+
+
+async def test_a_model_that_can_speak_goes_first_when_speech_is_wanted():
+    mute = ScriptedModel(id="mute")
+    voiced = ScriptedModel(capabilities=Capabilities(output_modalities=frozenset({"audio"})))
+    plan = await ModalityRouter([mute, voiced]).plan(output_modalities=["audio"])
+    assert plan.models == [voiced, mute]
 
 
 @pytest.mark.parametrize(
