@@ -20,7 +20,7 @@ from multimodal_kit.storage.asset_rows import Content
 from multimodal_kit.storage.places import create_private, failing_as
 
 _LONGEST = 7 * 24 * 3600  # the most that S3 signs for
-_INERT = re.compile(r"(image|audio|video)/[a-z0-9-]+|application/pdf")  # no +xml runs as a page
+INERT_TYPE = re.compile(r"(image|audio|video)/[a-z0-9-]+|application/pdf")  # no +xml runs as a page
 
 
 def file_name(asset: Asset) -> str:
@@ -73,7 +73,9 @@ def _within_life(asset: Asset, seconds: int) -> int:
 
 def _direct(asset: Asset, content: Content, seconds: int) -> str | None:
     vault, location = asset.registry.vault, asset.location
-    mime_type = asset.mime_type if _INERT.fullmatch(asset.mime_type) else "application/octet-stream"
+    mime_type = (
+        asset.mime_type if INERT_TYPE.fullmatch(asset.mime_type) else "application/octet-stream"
+    )
     if location is None:
         return vault.blobs.sign(content.blob.name or "", seconds, mime_type)
     if is_web(location):

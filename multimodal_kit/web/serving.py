@@ -16,7 +16,7 @@ from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
 from multimodal_kit.assets import Asset
-from multimodal_kit.assets.addresses import file_name
+from multimodal_kit.assets.addresses import INERT_TYPE, file_name
 from multimodal_kit.assets.derived import Derived
 from multimodal_kit.errors import ConfigurationError
 
@@ -27,8 +27,6 @@ with needs_extra("web", "Serving over HTTP"):
 
 _CHUNK = 512 * 1024
 _SHORTEST_SECRET = 16
-# No "+": a browser runs any type that ends in +xml as a document.
-_INERT = re.compile(r"(image|audio|video)/[a-z0-9-]+|application/pdf")
 _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII | re.IGNORECASE)
 
 
@@ -158,7 +156,7 @@ def _headers(mime_type: str, filename: str | None) -> dict[str, str]:
         "cache-control": "private, no-cache",  # so that a deleted asset is gone at once
         "referrer-policy": "no-referrer",
     }
-    if not _INERT.fullmatch(mime_type):
+    if not INERT_TYPE.fullmatch(mime_type):
         headers |= {
             "content-type": "application/octet-stream",
             "content-disposition": "attachment",
