@@ -42,7 +42,7 @@ async def search_history(
     reader = AssetText(
         router.ocr_for(router.models[0]), router.transcriber_for(router.models[0]), run.turn
     )
-    shelves = [] if key else _message_shelves(run)
+    shelves = [] if key else await _message_shelves(run)
     for asset in [key] if key else await _all_assets(run):
         passages = [Passage(where, text) for where, text in await reader.passages(asset)]
         shelves.append(Shelf([cut for passage in passages for cut in _cut(passage)], asset.derive))
@@ -81,9 +81,9 @@ async def _all_assets(run: RunContext) -> list[Asset]:
     return [*library, *await run.assets.list()][::-1]
 
 
-def _message_shelves(run: RunContext) -> list[Shelf]:
+async def _message_shelves(run: RunContext) -> list[Shelf]:
     """Earlier turns and what was cut from this one, in blocks. A full block keeps its vectors."""
-    history, session = run.session.log.history, run.session
+    history, session = await run.session.log.whole(), run.session
     keep = partial(session.store.vault.derived.get_or_make, session.space.id)
     end = max([history.turn, *(window.start for window in history.windows.values())])
     rows, keys = history.rows[:end], dict[int, dict[str, None]]()

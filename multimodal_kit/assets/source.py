@@ -62,6 +62,10 @@ class Media:
     label_only: bool = False
     """Tell the model that it exists, but do not show it unless the model asks."""
 
+    def __post_init__(self) -> None:
+        if self.max_side is not None and self.max_side < 1:
+            raise ConfigurationError(f"Media's max_side must be above zero, not {self.max_side}.")
+
     @classmethod
     def from_url(cls, url: str, *, allow_private: bool = False, **options: Any) -> Self:
         """An http(s) or `data:` URL, copied when it is added. The URL itself is never kept.

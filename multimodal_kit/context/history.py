@@ -68,11 +68,20 @@ class Row:
         return Slot(self.index, number, part, message.role, looked_at, spoken)
 
 
+_RELEASE_BATCH = 1000
+
+
+class ReleasedError(Exception):
+    """Rows that were let go are needed. The log must be read again."""
+
+
 class History:
     """Built by applying entries in order."""
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
+        self.released = 0
+        """Rows before this one may be blanks. `Log.whole` gives them all."""
         self.system_rows: list[int] = []
         self.turn = 0
         """The index of the latest turn's first message."""
@@ -121,6 +130,17 @@ class History:
                 self._count(entry.usage)
             case "receipt":
                 self.receipts[entry.key] = entry.outcome
+
+    def release(self) -> None:
+        """Let go of the rows that every model's window has passed, so that memory stays flat."""
+        end = min((window.start for window in self.windows.values()), default=0)
+        end = min(end, self.summary.end if self.summary else end, len(self.rows) - 1)
+        if end - self.released < _RELEASE_BATCH:
+            return
+        end, blank = self.rows[end].turn, Row(-1, Message(role="user", parts=()), 0, None)
+        kept = {*self.system_rows, *(row for w in self.windows.values() for row, _ in w.carried)}
+        self.rows[:end] = [row if row.index in kept else blank for row in self.rows[:end]]
+        self.released = end
 
     def slot(self, at: SlotId) -> Slot:
         return self.rows[at[0]].slots[at[1]]

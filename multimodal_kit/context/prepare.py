@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import inf
 
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import Entry, SummaryEntry, WindowEntry
 from multimodal_kit.context.fitting import Fitting
 from multimodal_kit.context.forms import Showing
-from multimodal_kit.context.history import History, Row, Slot
+from multimodal_kit.context.history import History, ReleasedError, Row, Slot
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rendering import Rendering
 from multimodal_kit.context.summary import summarize, summary_tokens
@@ -69,6 +70,12 @@ class _Preparation:
         self._fixed = self._fixed_tokens()
         self._room = int(target.budget / self._correction) - self._fixed
         self._summary = history.summary if target.policy.summarizer else None
+        summarized = self._summary.end if self._summary else 0
+        if (
+            min(self._window.start, summarized if target.policy.summarizer else inf)
+            < history.released
+        ):
+            raise ReleasedError
         self._assets: dict[str, Asset] = {}
         self._selection = Selection()
         self._showings: dict[Slot, Showing] = {}

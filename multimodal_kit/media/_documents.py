@@ -40,10 +40,13 @@ def document_pages(file: BinaryIO, mime_type: str) -> list[Page]:
     file.seek(0)
     if mime_type not in OFFICE:
         return _text_pages(file.read())
-    from multimodal_kit.media._office import sections
+    from multimodal_kit.media._office import has_drawings, sections
 
     pages = [page for text in sections(file, mime_type) for page in _paged(text)] or [""]
-    return [Page(page, pictured="![" in page) for page in pages]
+    unplaced = has_drawings(file) and not any("![" in page for page in pages)
+    return [
+        Page(page, pictured="![" in page or (unplaced and not n)) for n, page in enumerate(pages)
+    ]
 
 
 def _text_pages(data: bytes) -> list[Page]:

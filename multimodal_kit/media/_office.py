@@ -23,6 +23,14 @@ def unpacked_size(file: BinaryIO) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
+def has_drawings(file: BinaryIO) -> bool:
+    with zipfile.ZipFile(file) as archive:
+        return any(
+            name.startswith(("word/media/", "xl/media/", "xl/charts/"))
+            for name in archive.namelist()
+        )
+
+
 def sections(file: BinaryIO, mime_type: str) -> list[str]:
     """A document as Markdown, each slide as Markdown, or each sheet as CSV."""
     if mime_type == XLSX:

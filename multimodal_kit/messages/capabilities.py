@@ -116,6 +116,8 @@ class Capabilities:
     max_upload_bytes: int = 0
     """The largest file that the adapter can send through a Files API; 0 without one."""
     max_pages: int = 100
+    max_frames: int = 1_000
+    """For one video. Lower it for a model that is slow to read each."""
     image_tokens: ImageTokens = AreaTokens()
     audio_tokens_per_second: float = 32
     video_tokens_per_second: float = 300

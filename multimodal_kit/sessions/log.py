@@ -40,6 +40,17 @@ class Log:
                 break
         return self.history
 
+    async def whole(self) -> History:
+        """Like `refresh`, with the rows too that have been let go."""
+        if not (await self.refresh()).released:
+            return self.history
+        tail = await self._db.read(log_rows.read_tail, self._space, Position())
+        history = await asyncio.to_thread(_applied, History(), tail, ())
+        with self._lock:
+            if tail.end == self._position:
+                self.history = history
+        return history
+
     async def append(
         self, entries: Sequence[Entry], holder: str | None, assets: AssetRegistry
     ) -> None:
@@ -47,6 +58,9 @@ class Log:
         missed = await self._db.write(log_rows.append, self._space, holder, self._position, rows)
         if missed is None or not self._catch_up(missed, entries):
             await self.refresh()
+        elif entries[-1].type == "window":
+            with self._lock:
+                self.history.release()
 
     def _catch_up(
         self, tail: Tail, own: Sequence[Entry] = (), built: History | None = None

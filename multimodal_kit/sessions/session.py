@@ -53,16 +53,13 @@ class Session:
 
     async def messages(self) -> list[Message]:
         """The whole record, whatever has been trimmed from requests."""
-        history = await self.log.refresh()
-        messages = [row.message for row in history.rows]
+        history, closings = await self.log.whole(), []
         if history.open_calls and not history.awaiting_approval:
             caller = history.rows[-1].trace_id
             if caller and not await self.store.vault.db.read(turn_rows.is_held, self.space, caller):
-                history = await self.log.refresh()  # the turn may just have ended well
-                messages = [row.message for row in history.rows] + appending.closing_results(
-                    history
-                )
-        return messages
+                history = await self.log.whole()  # the turn may just have ended well
+                closings = appending.closing_results(history)
+        return [row.message for row in history.rows] + closings
 
     async def append(self, *items: Message | GenerateResponse) -> list[Message]:
         """Add messages, all or none, and return them as stored. Outside a turn this waits for one."""
@@ -123,7 +120,10 @@ class Session:
             base = GenerateRequest(
                 system, {}, tools, settings, output_modalities, output_schema, turn.trace.request_id
             )
-            prepared = await context.prepare(history, self.assets, target, base)
+            try:
+                prepared = await context.prepare(history, self.assets, target, base)
+            except context.ReleasedError:  # another model or budget starts its window afresh
+                prepared = await context.prepare(await self.log.whole(), self.assets, target, base)
             await self.record(*prepared.entries, turn=turn)
             turn.prepared(adapter.id, prepared)
             return prepared.request

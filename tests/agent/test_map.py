@@ -112,3 +112,12 @@ async def test_an_open_file_in_the_prompt_is_read_once_for_all_inputs(files, tmp
         rows = await agent.map(prompt, files, store=Store(tmp_path / "job"))
         assert [row.get("red") for row in rows] == [99] * 20
     assert len(model.requests) == 20
+
+
+async def test_rows_are_kept_when_the_iterator_fails(files):
+    def listing():
+        yield from files[:3]
+        raise OSError("the disk is gone")
+
+    rows = await labeller()[0].map("Label it", listing())
+    assert [row["error"] for row in rows] == [None, None, None, "OSError: the disk is gone"]

@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 
 import pytest
 from hypothesis import given
@@ -178,3 +180,21 @@ async def play(steps, budget, summarized, able):
 async def test_a_long_session_stays_in_budget_and_its_first_upload_can_be_found(session):
     await long_session.play(session, 300)
     assert len(await session.assets.list()) == 60
+
+
+@pytest.mark.parametrize("summarized", [False, True])
+async def test_old_messages_leave_memory_and_come_back_when_they_are_needed(session, summarized):
+    first = Message.user("The code word is heron.", await session.assets.add(picture()))
+    await session.append(Message.system("Be brief."), first)
+    gone = weakref.ref((await session.append(Message.assistant("Noted.")))[0])
+    summarizer = ScriptedModel("Nothing much.", repeat=True) if summarized else None
+    requests, _ = await chat(session, 700, max_input_tokens=1500, summarizer=summarizer)
+    assert requests[-1].messages[0].text == "Be brief."
+    assert "[image user_upload_001" in text_of(requests[-1])
+    del requests
+    gc.collect()
+    assert gone() is None
+    larger = ScriptedModel("ok", id="scripted:larger")
+    await Agent(larger).run("Word?", session=session)
+    assert "heron" in text_of(larger.requests[0])
+    assert [message.text for message in await session.messages()][2] == "Noted."

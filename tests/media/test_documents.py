@@ -157,3 +157,11 @@ def test_a_cell_is_neither_misread_nor_lost(value, number_format, shown):
     book.active.append([1, value])
     book.active["B1"].number_format = number_format
     assert pages(make.office(book))[0].text == f"## Sheet\n1,{shown}\n"
+
+
+def test_a_sheet_with_a_chart_is_known_to_show_more_than_its_text():
+    book = openpyxl.Workbook()
+    book.active.append([1, 2])
+    assert not pages(make.office(book))[0].pictured
+    book.active.add_chart(openpyxl.chart.BarChart())
+    assert pages(make.office(book))[0].pictured

@@ -198,6 +198,7 @@ def _capabilities(server: LlamaServer) -> Capabilities:
         reads_small_print=able and not server.one_tile,
         context_tokens=server.context_tokens,
         max_output_tokens=server.context_tokens // (8 if server.parameters < _TINY else 4),
+        max_frames=4,
         image_tokens=_ONE_TILE if server.one_tile else _ANY_PROJECTOR,
     )
 

@@ -72,7 +72,7 @@ class Job:
         if isinstance(inputs, str | bytes):
             raise TypeError("map takes many inputs, such as Path(folder).glob('*.jpg').")
         rows: dict[int, dict[str, Any]] = {}
-        waiting = enumerate(inputs)
+        waiting = enumerate(_until_it_fails(inputs))
         self._prompt = [await _read_once(item) for item in self._prompt]
 
         async def work(advance: Callable[[], object]) -> None:
@@ -89,6 +89,8 @@ class Job:
     async def _row(self, item: Any) -> dict[str, Any]:
         name = None
         try:
+            if isinstance(item, Exception):
+                raise item
             own = (
                 gather_inputs(item, ())
                 if isinstance(item, list | tuple)
@@ -170,6 +172,14 @@ async def _read_once(item: Any) -> Any:
         return item
     kept = Media(source, filename=media.filename, mime_type=media.mime_type)
     return replace(media, source=await AssetRegistry().add(kept))
+
+
+def _until_it_fails(inputs: Iterable[Prompt]) -> Iterator[object]:
+    """A failure of the iterator itself is the last row, so that those before it are kept."""
+    try:
+        yield from inputs
+    except Exception as error:
+        yield error
 
 
 def _spoils_the_job(error: Exception) -> bool:

@@ -138,7 +138,7 @@ async def _add_frames(draft: Draft) -> None:
     ask, info, policy = draft.ask, draft.ask.asset.info, draft.ask.target.policy
     able, ocr = ask.target.capabilities, ask.target.ocr if ask.wants_ocr else None
     frame = Frame(able.image_tokens, min(ask.frame.max_side, ask.view.max_side or _FRAME_SIDE))
-    count: float = policy.max_frames
+    count: float = min(policy.max_frames, able.max_frames)
     if ask.sees:
         each = (
             able.image_tokens.count(frame.fit((info.width or 1, info.height or 1)))

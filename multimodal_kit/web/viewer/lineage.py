@@ -38,7 +38,7 @@ async def lineage_page(visit: Visit) -> Page:
 
 async def _nodes(visit: Visit, session: Session) -> dict[str, _Node]:
     """Parents come before their children. Those that are gone, or the library's, are among them."""
-    rows = (await session.log.refresh()).rows
+    rows = (await session.log.whole()).rows
     born = {slot.key: row.trace_id for row in reversed(rows) for slot in row.slots}
     own, nodes = Gallery(visit, session, None), dict[str, _Node]()
 

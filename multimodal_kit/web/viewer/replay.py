@@ -18,7 +18,7 @@ _TABS = {"session": "Replay", "lineage": "Lineage", "traces": "Traces"}
 
 async def session_page(visit: Visit) -> Page:
     session = visit.session()
-    rows = (await session.log.refresh()).rows
+    rows = (await session.log.whole()).rows
     turns = [list(turn) for _, turn in groupby(rows, lambda row: row.trace_id or row.turn)]
     wanted = visit.asked("turn")
     at = next((n for n, turn in enumerate(turns) if wanted and turn[0].trace_id == wanted), 0)

@@ -24,7 +24,7 @@ async def trace_page(visit: Visit) -> Page:
         raise Refusal(404, "No such trace", causes)
     session = visit.store.session(trace.session_id, user=trace.user)
     gallery = await Gallery.of(visit, session, trace.id)
-    rows = [row for row in (await session.log.refresh()).rows if row.trace_id == trace.id]
+    rows = [row for row in (await session.log.whole()).rows if row.trace_id == trace.id]
     messages, root = [row.message for row in rows], trace.spans[0]
     asked = next((span for span in trace.spans if span.id == visit.asked("span")), None)
     chosen = asked or _most_telling(trace)

@@ -11,7 +11,7 @@ export async function request(method, path, options = {}) {
   const response = await fetch(path, { method, headers, ...options });
   if (response.ok) return response;
   const failure = await response.json().catch(() => ({ message: `HTTP ${response.status}` }));
-  throw new Error(failure.message);
+  throw Object.assign(new Error(failure.message), { refused: true });
 }
 
 export const json = async (...call) => (await request(...call)).json();

@@ -62,11 +62,13 @@ async function run(path, form, onEvent = showEvent) {
   working = true;
   refresh();
   try {
-    for await (const event of events(path, form)) onEvent(event);
-    sessionStorage.removeItem(unfinished);
+    for await (const event of events(path, form)) {
+      if (event.type === "turn_end" || event.type === "turn_error") sessionStorage.removeItem(unfinished);
+      onEvent(event);
+    }
   } catch (error) {
-    // A TypeError is the connection breaking, as it does in a reload.
-    if (!(error instanceof TypeError)) sessionStorage.removeItem(unfinished);
+    // Anything but a refusal is the connection breaking, as it does in a reload.
+    if (error.refused) sessionStorage.removeItem(unfinished);
     throw error;
   } finally {
     working = false;
