@@ -59,7 +59,10 @@ class ToolRound:
                 while running:
                     await asyncio.wait([running[0][1]])
                     call, task = running.pop(0)
-                    for event in await uninterrupted(self._store(call, task.result())):
+                    storing = self._store(call, done := task.result())
+                    # Text is one write, which a cancel cannot split; media takes several steps.
+                    is_text = isinstance(done.value, str | int | float | None)
+                    for event in await (storing if is_text else uninterrupted(storing)):
                         yield event
             finally:
                 if running:

@@ -1,11 +1,11 @@
 """What may enter history, so that it stays valid for every provider."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from multimodal_kit.assets import AssetRegistry, Media
 from multimodal_kit.context import History
 from multimodal_kit.errors import AssetNotFoundError, HistoryError
-from multimodal_kit.messages import ContentPart, GenerateResponse, MediaPart, Message
+from multimodal_kit.messages import ContentPart, GenerateResponse, MediaPart, Message, ToolCallPart
 
 INTERRUPTED = "interrupted: it is not known whether this call took effect"
 UNAPPROVED = "denied: the user went on without approving this call"
@@ -21,22 +21,24 @@ _ALLOWED = {
 
 def closing_results(history: History) -> list[Message]:
     """A result for each call that has none."""
+    return _closings(history.open_calls, history)
+
+
+def _closings(calls: Mapping[str, ToolCallPart], history: History) -> list[Message]:
+    paused = not calls.keys().isdisjoint(history.awaiting_approval)
     return [
-        Message.tool(call, UNAPPROVED if history.awaiting_approval else INTERRUPTED, is_error=True)
-        for call in history.open_calls.values()
+        Message.tool(call, UNAPPROVED if paused else INTERRUPTED, is_error=True)
+        for call in calls.values()
     ]
 
 
 def with_closings(history: History, messages: Sequence[Message]) -> list[Message]:
     """The messages, with a result put in for each call that they would leave unanswered."""
-    waiting = {result.tool_results[0].call_id: result for result in closing_results(history)}
-    valid: list[Message] = []
+    waiting, valid = dict(history.open_calls), list[Message]()
     for message in messages:
         if message.role != "tool":
-            valid += waiting.values()
-            waiting = {
-                c.id: Message.tool(c, INTERRUPTED, is_error=True) for c in message.tool_calls
-            }
+            valid += _closings(waiting, history) if waiting else ()
+            waiting = {call.id: call for call in message.tool_calls}
         for result in message.tool_results:
             if waiting.pop(result.call_id, None) is None:
                 raise HistoryError(
