@@ -3,6 +3,8 @@
 import ast
 import inspect
 import json
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -66,7 +68,15 @@ def api_reference():
             if id(value) not in seen:
                 seen.add(id(value))
                 sections.append(entry(name, value))
-    return "".join(sections)
+    command = [
+        sys.executable,
+        "-m",
+        "ruff",
+        "format",
+        "--stdin-filename",
+        Path(__file__).with_name("api.md"),
+    ]
+    return subprocess.check_output(command, input="".join(sections), encoding="utf-8")
 
 
 if __name__ == "__main__":
