@@ -2,6 +2,7 @@
 
 import sqlite3
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from multimodal_kit import Store
 from tests.storage import servers
 
+_CAT = "import sys\nfor path in sys.argv[1:]: sys.stdout.buffer.write(open(path, 'rb').read())"
 KEY = bytes(range(32))
 LASTING = ["folder", "encrypted folder", "servers", "encrypted servers"]
 ALL = ["memory", *LASTING]
@@ -69,7 +71,9 @@ class Backend:
         found = [path.encode() for path in paths]
         if "folder" in self.name:
             # Closing a database's file would release this process's locks on it.
-            return b"\n".join([*found, subprocess.check_output(["cat", *paths])])
+            return b"\n".join(
+                [*found, subprocess.check_output([sys.executable, "-c", _CAT, *paths])]
+            )
         tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'multimodal_kit'")
         values = [
             v for (table,) in tables for row in self.sql(f"SELECT * FROM {table}") for v in row
