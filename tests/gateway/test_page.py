@@ -1,5 +1,6 @@
 """The example page in Chromium. SCREENSHOTS names a folder in which to keep pictures of it."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -142,6 +143,27 @@ async def test_a_reply_is_read_aloud(page):
         await ask(page, "Hi")
         await expect(page.locator("nav")).to_contain_text("1 turn")
     assert await page.evaluate("seconds") == pytest.approx(1.2, abs=0.05)
+
+
+async def test_a_message_sent_while_the_page_still_loads_runs_once(page):
+    typed, posts = asyncio.Event(), []
+
+    async def late(route):
+        await typed.wait()
+        await route.continue_()
+
+    await page.route("**/user", late)
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    model = Paused()
+    async with serving(gateway(Agent(model), page=True)) as client:
+        await page.goto(f"{client.base_url}/#token=alice")
+        await ask(page, "Hi")
+        typed.set()
+        await expect(page.locator("#user")).to_have_text("alice")
+        await expect(page.locator(".message")).to_have_text(["Hi", "First"])
+        model.go.set()
+        await expect(page.locator("nav")).to_contain_text("1 turn")
+    assert len(posts) == 1
 
 
 async def test_a_reload_in_the_middle_of_a_turn_finds_its_result(page):

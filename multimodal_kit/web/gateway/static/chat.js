@@ -13,6 +13,9 @@ const log = new Log($("log"), (key) => json("GET", `${here}/assets/${key}`), att
 const attached = new Map();
 const STATES = { idle: "Listening", listening: "Hearing you…", processing: "Thinking…", speaking: "Speaking" };
 let player, line, heard, callState, working = false, uploads = 0;
+// A message that is sent before the history has come would be taken for one left by a reload.
+let markShown;
+const shown = new Promise((resolve) => (markShown = resolve));
 
 const reporting = (action) => async (...given) => {
   try {
@@ -97,6 +100,7 @@ const approve = reporting(async (calls) => {
 });
 
 async function send() {
+  await shown;
   const text = $("text").value.trim();
   const keys = [...attached.keys()];
   if ($("send").disabled || !(text || keys.length)) return;
@@ -158,6 +162,7 @@ async function start() {
   await listConversations();
   let record = await json("GET", here);
   log.show(record);
+  markShown();
   if (sessionStorage[unfinished]) {
     let last;
     await run(...JSON.parse(sessionStorage[unfinished]), (event) => (last = event));
@@ -195,4 +200,4 @@ $("delete").onclick = reporting(async () => {
   await json("DELETE", here);
   $("new").click();
 });
-reporting(start)();
+reporting(start)().finally(markShown);
