@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from multimodal_kit.agent import Reply
 
 # pydantic's own base64 is the URL-safe kind, which a browser's atob() refuses.
-_Bytes = Annotated[
+Base64Bytes = Annotated[
     bytes,
     BeforeValidator(lambda value: b64decode(value) if isinstance(value, str) else value),
     PlainSerializer(lambda value: b64encode(value).decode(), return_type=str, when_used="json"),
@@ -51,7 +51,7 @@ class AudioDelta(Value):
     """Whole samples of mono, 16-bit little-endian PCM."""
 
     type: Literal["audio_delta"] = "audio_delta"
-    data: _Bytes = Field(repr=False)
+    data: Base64Bytes = Field(repr=False)
     sample_rate: int
     format: Literal["pcm_s16le"] = "pcm_s16le"
 

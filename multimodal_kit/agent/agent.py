@@ -94,7 +94,7 @@ class Agent(Generic[OutputT]):
 
         Without `session` it runs in a new one: in `store`, or else in memory while the reply lives.
         """
-        run = Run(self, session or self._new_session(), options, streamed=False)
+        run = Run(self, session or self.new_session(), options, streamed=False)
         return await _finished(run, loop.from_inputs(run, gather_inputs(prompt, media)))
 
     def run_sync(
@@ -115,7 +115,7 @@ class Agent(Generic[OutputT]):
         **options: Unpack[RunOptions],
     ) -> TurnStream:
         """`run`, as events. The last is `TurnEnd`, which has the reply."""
-        run = Run(self, session or self._new_session(), options, streamed=True)
+        run = Run(self, session or self.new_session(), options, streamed=True)
         return TurnStream(
             run, loop.turn_events(run, loop.from_inputs(run, gather_inputs(prompt, media)))
         )
@@ -161,7 +161,8 @@ class Agent(Generic[OutputT]):
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    def _new_session(self) -> Session:
+    def new_session(self) -> Session:
+        """A session with a new id: in `store`, or else in memory for as long as it is held."""
         return (self.store or Store()).session(new_id(), user="default")
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from multimodal_kit._value import Value
-from multimodal_kit.events import Event, _Bytes
+from multimodal_kit.events import Base64Bytes, Event
 from multimodal_kit.voice.states import Cause, State
 
 
@@ -45,7 +45,7 @@ class ReplyAudio(Value):
 
     type: Literal["reply_audio"] = "reply_audio"
     reply: int
-    data: _Bytes = Field(repr=False)
+    data: Base64Bytes = Field(repr=False)
     sample_rate: int
     format: Literal["pcm_s16le"] = "pcm_s16le"
     end: float

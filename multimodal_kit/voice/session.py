@@ -64,7 +64,7 @@ class VoiceSession:
             raise ConfigurationError("sample_rate and output_rate are in hertz, 8000 to 192000.")
         if unknown := options.keys() - TurnOptions.__annotations__.keys():
             raise TypeError(f"VoiceSession has no option {', '.join(unknown)}.")
-        self.session = session or agent._new_session()
+        self.session = session or agent.new_session()
         if speaker is None:
             voice = voice or (agent.settings.voice if agent.settings else None)
         setup = Setup(
