@@ -31,7 +31,7 @@ def _ssl_context(secure: bool) -> ssl.SSLContext:
     return httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def _route(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
+def route(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
     proxies = {} if url.host in _LOOPBACK else getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     with _loading:
@@ -69,7 +69,7 @@ class Pool:
         origin = url.raw_scheme, url.netloc
         if origin not in self._routes:
             instant = url.scheme == "http" and url.host in _LOOPBACK
-            self._routes[origin] = _route(url) if instant else await asyncio.to_thread(_route, url)
+            self._routes[origin] = route(url) if instant else await asyncio.to_thread(route, url)
         context, proxy = self._routes[origin]
         proxy = None if self._direct else proxy
         if not (self._fast or proxy):

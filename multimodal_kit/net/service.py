@@ -44,15 +44,15 @@ class Service:
         fast: bool = False,
     ) -> None:
         self.name, self._base = name, _base_url(name, base_url)
-        self._headers = {key.lower(): value for key, value in (headers or {}).items()}
-        for key, value in self._headers.items():
+        self.headers = {key.lower(): value for key, value in (headers or {}).items()}
+        for key, value in self.headers.items():
             if not (value.isascii() and value.isprintable() and value == value.strip()):
                 raise ConfigurationError(
                     f"The {key} header for {name} holds a line break, a stray space or a character "
                     "outside ASCII. Copy the API key or value again."
                 )
         if self._base.userinfo:
-            self._headers["authorization"] = basic_auth(self._base)
+            self.headers["authorization"] = basic_auth(self._base)
         if http_client is not None and not isinstance(http_client, httpx.AsyncClient):
             given = f"{type(http_client).__module__}.{type(http_client).__name__}"
             raise ConfigurationError(f"http_client must be an httpx.AsyncClient, not {given}.")
@@ -123,9 +123,9 @@ class Service:
 
     async def exchange(self, call: Call) -> tuple[Exchange, int]:
         """The call, ready to start, and the size of its body."""
-        url = self._url(call.path)
+        url = self.url(call.path)
         at_home = url.netloc == self._base.netloc and url.scheme == self._base.scheme
-        headers = {"user-agent": "multimodal-kit", **(self._headers if at_home else {})}
+        headers = {"user-agent": "multimodal-kit", **(self.headers if at_home else {})}
         if call.request_id:
             headers["x-request-id"] = quote(call.request_id[:200], safe=":/=@+")
         size, body = _body(call, headers)
@@ -143,7 +143,7 @@ class Service:
         )
         return Exchange(request, self._client), size
 
-    def _url(self, path: str) -> httpx.URL:
+    def url(self, path: str) -> httpx.URL:
         last_path, url = self._last_url
         if path == last_path:
             return url

@@ -11,7 +11,7 @@ from multimodal_kit import limits
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait
 from multimodal_kit.errors import ProviderConnectionError, ProviderError, ProviderTimeoutError
-from multimodal_kit.net.pools import _route
+from multimodal_kit.net.pools import route
 from multimodal_kit.net.service import Service
 
 with needs_extra("voice", "Streaming speech"):
@@ -62,12 +62,12 @@ async def converse(service: Service, path: str, outgoing: Outgoing) -> AsyncGene
 
 
 async def _open(service: Service, path: str) -> ClientConnection:
-    url = service._url(path).copy_with(userinfo=b"")
-    context, proxy = await asyncio.to_thread(_route, url)
+    url = service.url(path).copy_with(userinfo=b"")
+    context, proxy = await asyncio.to_thread(route, url)
     try:
         return await _Connect(
             str(url).replace("http", "ws", 1),
-            additional_headers=service._headers,
+            additional_headers=service.headers,
             user_agent_header="multimodal-kit",
             ssl=context if url.scheme == "https" else None,
             proxy=True if proxy else None,
