@@ -109,9 +109,9 @@ class Ingestion:
         if isinstance(source, io.TextIOBase):
             raise TypeError("The file is open in text mode. Open it with 'rb'.")
         if not (hasattr(source, "seekable") and source.seekable()):
-            from tempfile import SpooledTemporaryFile
+            from multimodal_kit._spool import spool
 
-            stream, source = source, stack.enter_context(SpooledTemporaryFile(_CHUNK))  # noqa: SIM115
+            stream, source = source, stack.enter_context(spool())
             for chunk in self._chunks(stream):
                 source.write(chunk)
         file: BinaryIO = source

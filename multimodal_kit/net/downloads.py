@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from email.message import Message as MimeHeaders
-from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, cast
+from typing import BinaryIO
 from urllib.parse import unquote_to_bytes
 
 import httpx
 
+from multimodal_kit._spool import spool
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import CONNECT_TIMEOUT, MB, Limits
 from multimodal_kit.net.exchange import BROKEN, Exchange, basic_auth
@@ -51,8 +51,7 @@ async def download(
     address. `http_client` lends its transport; its credentials and cookies are not sent.
     """
     url = url.strip()
-    with SpooledTemporaryFile(max_size=8 * MB) as spool:
-        file = cast(BinaryIO, spool)
+    with spool() as file:
         if url[:5].lower() == "data:":
             result = await asyncio.to_thread(_decode, url, file, limits)
         else:

@@ -1,13 +1,13 @@
 """Uploads, and media by signed URL."""
 
 import asyncio
-from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
 
+from multimodal_kit._spool import spool
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.limits import MB
@@ -30,7 +30,7 @@ async def upload(visit: Visit) -> Response:
             "unsupported_media",
             "Send the file itself as the body, not a form, with its name in ?filename=.",
         )
-    with SpooledTemporaryFile(MB) as file:
+    with spool() as file:
         unwritten = bytearray()
         async for chunk in visit.body("max_upload_bytes", "Send a smaller file."):
             unwritten += chunk
