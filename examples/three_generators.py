@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from multimodal_kit import Agent, Store
-from multimodal_kit.adapters.images import GeminiImages, OpenAIImages, Seedream
+from multimodal_kit.adapters import GeminiImages, OpenAIImages, Seedream
 from multimodal_kit.agent.image_tools import image_tools
 
 REQUESTS = [

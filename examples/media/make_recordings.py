@@ -8,7 +8,7 @@ import numpy as np
 from make_pictures import HERE, font, landscape, photographed
 from PIL import Image, ImageDraw
 
-from multimodal_kit.adapters.local import LocalSpeaker
+from multimodal_kit.adapters import LocalSpeaker
 
 LETTER = """12 February 2026
 

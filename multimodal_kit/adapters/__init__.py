@@ -9,52 +9,66 @@ if TYPE_CHECKING:
     from multimodal_kit.adapters.catalog import MODELS as MODELS
     from multimodal_kit.adapters.embeddings import OpenAIEmbedder as OpenAIEmbedder
     from multimodal_kit.adapters.gemini import Gemini as Gemini
-    from multimodal_kit.adapters.images import GeminiImages as GeminiImages
-    from multimodal_kit.adapters.images import Jimeng as Jimeng
-    from multimodal_kit.adapters.images import OpenAIImages as OpenAIImages
-    from multimodal_kit.adapters.images import Seedream as Seedream
-    from multimodal_kit.adapters.local import LocalEmbedder as LocalEmbedder
-    from multimodal_kit.adapters.local import LocalModel as LocalModel
-    from multimodal_kit.adapters.local import LocalOcr as LocalOcr
-    from multimodal_kit.adapters.local import LocalSpeaker as LocalSpeaker
-    from multimodal_kit.adapters.local import LocalTranscriber as LocalTranscriber
-    from multimodal_kit.adapters.ocr import AzureRead as AzureRead
-    from multimodal_kit.adapters.ocr import CloudVision as CloudVision
-    from multimodal_kit.adapters.ocr import DocumentAI as DocumentAI
-    from multimodal_kit.adapters.ocr import VideoIntelligence as VideoIntelligence
+    from multimodal_kit.adapters.images.gemini import GeminiImages as GeminiImages
+    from multimodal_kit.adapters.images.jimeng import Jimeng as Jimeng
+    from multimodal_kit.adapters.images.openai import OpenAIImages as OpenAIImages
+    from multimodal_kit.adapters.images.seedream import Seedream as Seedream
+    from multimodal_kit.adapters.local.embedder import LocalEmbedder as LocalEmbedder
+    from multimodal_kit.adapters.local.model import LocalModel as LocalModel
+    from multimodal_kit.adapters.local.ocr import LocalOcr as LocalOcr
+    from multimodal_kit.adapters.local.speaker import LocalSpeaker as LocalSpeaker
+    from multimodal_kit.adapters.local.transcriber import LocalTranscriber as LocalTranscriber
+    from multimodal_kit.adapters.ocr.azure import AzureRead as AzureRead
+    from multimodal_kit.adapters.ocr.cloud_vision import CloudVision as CloudVision
+    from multimodal_kit.adapters.ocr.document_ai import DocumentAI as DocumentAI
+    from multimodal_kit.adapters.ocr.video import VideoIntelligence as VideoIntelligence
     from multimodal_kit.adapters.openai_chat import OpenAIChat as OpenAIChat
     from multimodal_kit.adapters.openai_responses import OpenAIResponses as OpenAIResponses
     from multimodal_kit.adapters.presets import PRESETS as PRESETS
     from multimodal_kit.adapters.presets import Preset as Preset
     from multimodal_kit.adapters.pricing import Price as Price
     from multimodal_kit.adapters.resolve import resolve_model as resolve_model
-    from multimodal_kit.adapters.speech import DeepgramRecognizer as DeepgramRecognizer
-    from multimodal_kit.adapters.speech import DeepgramSpeaker as DeepgramSpeaker
-    from multimodal_kit.adapters.speech import GeminiSpeaker as GeminiSpeaker
-    from multimodal_kit.adapters.speech import LocalRecognizer as LocalRecognizer
-    from multimodal_kit.adapters.speech import OpenAIRealtimeSpeaker as OpenAIRealtimeSpeaker
-    from multimodal_kit.adapters.speech import OpenAIRecognizer as OpenAIRecognizer
-    from multimodal_kit.adapters.speech import OpenAISpeaker as OpenAISpeaker
-    from multimodal_kit.adapters.speech import OpenAITranscriber as OpenAITranscriber
-    from multimodal_kit.adapters.speech import SileroDetector as SileroDetector
+    from multimodal_kit.adapters.speech.deepgram import DeepgramRecognizer as DeepgramRecognizer
+    from multimodal_kit.adapters.speech.deepgram import DeepgramSpeaker as DeepgramSpeaker
+    from multimodal_kit.adapters.speech.gemini import GeminiSpeaker as GeminiSpeaker
+    from multimodal_kit.adapters.speech.local import LocalRecognizer as LocalRecognizer
+    from multimodal_kit.adapters.speech.openai import OpenAISpeaker as OpenAISpeaker
+    from multimodal_kit.adapters.speech.openai import OpenAITranscriber as OpenAITranscriber
+    from multimodal_kit.adapters.speech.realtime import (
+        OpenAIRealtimeSpeaker as OpenAIRealtimeSpeaker,
+    )
+    from multimodal_kit.adapters.speech.realtime import OpenAIRecognizer as OpenAIRecognizer
+    from multimodal_kit.adapters.speech.silero import SileroDetector as SileroDetector
 
 _EXPORTS = {
     "anthropic": "Anthropic",
     "catalog": "MODELS",
     "embeddings": "OpenAIEmbedder",
     "gemini": "Gemini",
-    "images": "GeminiImages Jimeng OpenAIImages Seedream",
-    "local": "LocalEmbedder LocalModel LocalOcr LocalSpeaker LocalTranscriber",
-    "ocr": "AzureRead CloudVision DocumentAI VideoIntelligence",
+    "images.gemini": "GeminiImages",
+    "images.jimeng": "Jimeng",
+    "images.openai": "OpenAIImages",
+    "images.seedream": "Seedream",
+    "local.embedder": "LocalEmbedder",
+    "local.model": "LocalModel",
+    "local.ocr": "LocalOcr",
+    "local.speaker": "LocalSpeaker",
+    "local.transcriber": "LocalTranscriber",
+    "ocr.azure": "AzureRead",
+    "ocr.cloud_vision": "CloudVision",
+    "ocr.document_ai": "DocumentAI",
+    "ocr.video": "VideoIntelligence",
     "openai_chat": "OpenAIChat",
     "openai_responses": "OpenAIResponses",
     "presets": "PRESETS Preset",
     "pricing": "Price",
     "resolve": "resolve_model",
-    "speech": (
-        "DeepgramRecognizer DeepgramSpeaker GeminiSpeaker LocalRecognizer OpenAIRealtimeSpeaker "
-        "OpenAIRecognizer OpenAISpeaker OpenAITranscriber SileroDetector"
-    ),
+    "speech.deepgram": "DeepgramRecognizer DeepgramSpeaker",
+    "speech.gemini": "GeminiSpeaker",
+    "speech.local": "LocalRecognizer",
+    "speech.openai": "OpenAISpeaker OpenAITranscriber",
+    "speech.realtime": "OpenAIRealtimeSpeaker OpenAIRecognizer",
+    "speech.silero": "SileroDetector",
 }
 __all__ = " ".join(_EXPORTS.values()).split()
 __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -7,7 +7,7 @@ from openai.types import CreateEmbeddingResponse, EmbeddingCreateParams
 from pydantic import TypeAdapter
 
 from multimodal_kit import ProviderError
-from multimodal_kit.adapters.embeddings import OpenAIEmbedder
+from multimodal_kit.adapters import OpenAIEmbedder
 
 PARAMS = TypeAdapter(EmbeddingCreateParams)
 

@@ -13,8 +13,7 @@ import httpx
 from PIL import Image
 
 from multimodal_kit import Agent, Asset, Attachment, Media, Store
-from multimodal_kit.adapters.images import OpenAIImages
-from multimodal_kit.adapters.ocr import CloudVision
+from multimodal_kit.adapters import CloudVision, OpenAIImages
 from multimodal_kit.agent.image_tools import image_tools
 from multimodal_kit.interop import McpClient, McpServer, a2a_app, remote_agent
 from multimodal_kit.testing import ScriptedModel, call

@@ -7,7 +7,7 @@ import asyncio
 import sys
 from collections import Counter
 
-from multimodal_kit.adapters.local import LocalModel
+from multimodal_kit.adapters import LocalModel
 from multimodal_kit.messages import GenerateRequest, Message, ModelSettings, ToolSpec
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}

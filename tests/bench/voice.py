@@ -12,7 +12,7 @@ from time import perf_counter
 import numpy as np
 
 from multimodal_kit import Agent, Store
-from multimodal_kit.adapters.speech import SileroDetector
+from multimodal_kit.adapters import SileroDetector
 from multimodal_kit.testing import ScriptedModel
 from multimodal_kit.testing.voice import (
     ScriptedDetector,

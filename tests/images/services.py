@@ -11,7 +11,7 @@ import httpx
 from PIL import Image
 from pydantic import TypeAdapter
 
-from multimodal_kit.adapters.images import GeminiImages, Jimeng, OpenAIImages, Seedream
+from multimodal_kit.adapters import GeminiImages, Jimeng, OpenAIImages, Seedream
 from tests.pictures import numbered
 
 _numbers = count()

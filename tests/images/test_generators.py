@@ -16,8 +16,7 @@ from multimodal_kit import (
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.adapters import Price
-from multimodal_kit.adapters.images import Jimeng, Seedream
+from multimodal_kit.adapters import Jimeng, Price, Seedream
 from multimodal_kit.adapters.images.volcengine import Signer
 from tests.images.services import SERVICES, Ark, Gemini, OpenAI, Visual, phone_photo, saved
 from tests.net.server import serving, status

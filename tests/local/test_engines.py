@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from multimodal_kit import media
-from multimodal_kit.adapters.local import LocalEmbedder
+from multimodal_kit.adapters import LocalEmbedder
 from multimodal_kit.errors import ConfigurationError, MediaError
 from multimodal_kit.messages import Attachment
 from tests.local.models import sample

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from multimodal_kit import Store
-from multimodal_kit.adapters.local import LocalModel
+from multimodal_kit.adapters import LocalModel
 from multimodal_kit.errors import ConfigurationError, ContextOverflowError, UnsupportedMediaError
 from multimodal_kit.events import TextDelta
 from multimodal_kit.messages import GenerateRequest, ImagePart, Message, ModelSettings
@@ -24,7 +24,7 @@ CAPITAL = GenerateRequest(
 )
 SCRIPT = f"""
 import asyncio
-from multimodal_kit.adapters.local import LocalModel
+from multimodal_kit.adapters import LocalModel
 from multimodal_kit.messages import GenerateRequest, Message, ModelSettings
 
 model = LocalModel({TEXT!r}, threads=1)

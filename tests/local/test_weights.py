@@ -8,7 +8,7 @@ from threading import Barrier
 import huggingface_hub
 import pytest
 
-from multimodal_kit.adapters.local import LocalModel
+from multimodal_kit.adapters import LocalModel
 from multimodal_kit.adapters.local.cache import built_once
 from multimodal_kit.adapters.local.weights import find_weights
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, StorageError

@@ -22,7 +22,7 @@ from multimodal_kit import (
     MediaRejectedError,
     ProviderError,
 )
-from multimodal_kit.adapters.ocr import AzureRead, CloudVision, DocumentAI, VideoIntelligence
+from multimodal_kit.adapters import AzureRead, CloudVision, DocumentAI, VideoIntelligence
 from multimodal_kit.testing import ScriptedModel
 from tests.images.services import phone_photo
 from tests.pictures import picture, text_of

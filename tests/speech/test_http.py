@@ -19,7 +19,7 @@ from openai.types.audio import SpeechCreateParams, Transcription, TranscriptionV
 from pydantic import TypeAdapter
 
 from multimodal_kit import Agent
-from multimodal_kit.adapters.speech import (
+from multimodal_kit.adapters import (
     DeepgramSpeaker,
     GeminiSpeaker,
     OpenAISpeaker,

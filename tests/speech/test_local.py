@@ -1,6 +1,6 @@
 import asyncio
 
-from multimodal_kit.adapters.speech import LocalRecognizer
+from multimodal_kit.adapters import LocalRecognizer
 from multimodal_kit.messages import Reading
 from multimodal_kit.testing.voice import sound
 

@@ -14,11 +14,11 @@ from pydantic import TypeAdapter
 from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
-from multimodal_kit.adapters import Price
-from multimodal_kit.adapters.speech import (
+from multimodal_kit.adapters import (
     DeepgramRecognizer,
     OpenAIRealtimeSpeaker,
     OpenAIRecognizer,
+    Price,
 )
 from multimodal_kit.errors import (
     AuthenticationError,

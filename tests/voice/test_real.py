@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from multimodal_kit import Agent, ModelSettings
-from multimodal_kit.adapters import LocalSpeaker
+from multimodal_kit.adapters import LocalRecognizer, LocalSpeaker
 from multimodal_kit.adapters.local.cache import download
-from multimodal_kit.adapters.speech import LocalRecognizer
 from multimodal_kit.adapters.speech.pcm import recording
 from multimodal_kit.testing import ScriptedModel
 from multimodal_kit.testing.voice import ScriptedRecognizer, silence
