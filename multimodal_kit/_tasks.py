@@ -4,10 +4,9 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Coroutine, Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any, TypeVar
-
-import anyio
 
 T = TypeVar("T")
 _starting = threading.Lock()
@@ -16,18 +15,29 @@ _starting = threading.Lock()
 async def uninterrupted(work: Awaitable[T]) -> T:
     """Let `work` finish even if this task is cancelled meanwhile; the cancel is raised after."""
     future = asyncio.ensure_future(work)
-    cancelled: asyncio.CancelledError | None = None
-    with anyio.CancelScope(shield=True):  # anyio's scopes would cancel each new wait again
+    try:
+        await asyncio.wait([future])
+    except asyncio.CancelledError:
+        await outlast(future)
+        raise
+    return future.result()
+
+
+async def outlast(future: asyncio.Future[Any]) -> None:
+    """In a task that has been cancelled, wait for `future` through any further cancels."""
+    with shielded():
         while not future.done():
-            try:
+            with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
-            except asyncio.CancelledError as error:
-                cancelled = error
-    if cancelled is None:
-        return future.result()
     if not future.cancelled():
         future.exception()  # seen, so that asyncio does not log it
-    raise cancelled
+
+
+def shielded() -> AbstractContextManager[object]:
+    """For clean-up after a cancel: anyio's scopes, as in Starlette, cancel each new wait again."""
+    import anyio
+
+    return anyio.CancelScope(shield=True)
 
 
 async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:

@@ -4,9 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
 
-import anyio
-
-from multimodal_kit._tasks import resolved
+from multimodal_kit._tasks import resolved, shielded
 from multimodal_kit.agent import approval, receipts, requests, speech
 from multimodal_kit.agent.conclusion import conclude
 from multimodal_kit.agent.inputs import store_inputs
@@ -114,7 +112,7 @@ async def _keep_partial(run: Run, attempts: Attempts) -> None:
         run.turn.charge(attempts.response.usage)
     if (text := attempts.delivered).strip():
         run.text = text
-        with anyio.CancelScope(shield=True):
+        with shielded():
             await run.session.append(
                 Message.assistant(text).model_copy(update={"interrupted": True})
             )

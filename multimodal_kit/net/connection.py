@@ -22,7 +22,7 @@ class Connection(httpx.AsyncHTTPTransport):
 
     def __init__(self, url: httpx.URL, context: ssl.SSLContext, keep_alive: float) -> None:
         super().__init__(verify=context)
-        self._connection = httpcore.AsyncHTTPConnection(
+        self._connection = _Http(
             httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port).origin,
             ssl_context=context,
             keepalive_expiry=keep_alive,
@@ -33,6 +33,15 @@ class Connection(httpx.AsyncHTTPTransport):
     @property
     def reusable(self) -> bool:
         return self._connection.is_available() and not self._connection.has_expired()
+
+
+class _Http(httpcore.AsyncHTTPConnection):
+    """Taking one of httpcore's locks yields to the loop, three times a request. asyncio's do not."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_connection" and value:
+            value._state_lock = asyncio.Lock()
+        super().__setattr__(name, asyncio.Lock() if name == "_request_lock" else value)
 
 
 class _Backend(httpcore.AsyncNetworkBackend):

@@ -6,8 +6,7 @@ import time
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-import anyio
-
+from multimodal_kit._tasks import shielded
 from multimodal_kit.assets.loans import Loans, current_loans
 from multimodal_kit.context import Prepared
 from multimodal_kit.context.entries import UsageEntry
@@ -169,7 +168,7 @@ class Turn:
             if error is None:
                 await self._finish(None)
             else:
-                with anyio.CancelScope(shield=True):
+                with shielded():
                     await self._finish_failed(error)
         finally:
             self.active = False
