@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
-from typing import Self
+from typing import Self, get_args
 
 from multimodal_kit import adapters, tracing
 from multimodal_kit.errors import ConfigurationError, ProviderError
@@ -133,9 +133,11 @@ class ModalityRouter:
         if givers := [model for model in models if not self._lacks(model, outputs)]:
             return givers
         missing = " or ".join(self._lacks(models[0], outputs))
+        offered = [x for x in get_args(Modality) if not all(self._lacks(m, [x]) for m in models)]
         raise ConfigurationError(
-            f"{models[0].id} cannot give {missing} output. For audio, add "
-            "speaker=adapters.LocalSpeaker() to Agent(...); for images, use an image tool."
+            f"{models[0].id} cannot give {missing} output, and output_modalities can hold: "
+            f"{', '.join(offered)}. For audio, add speaker=adapters.LocalSpeaker() to Agent(...); "
+            "for images, use an image tool."
         )
 
     def _lacks(self, model: ModelAdapter, outputs: Sequence[Modality]) -> list[Modality]:

@@ -1,11 +1,10 @@
 """The routes that start and stop turns."""
 
-from itertools import chain
-
 from starlette.responses import Response
 
 from multimodal_kit.agent import TurnStream
 from multimodal_kit.agent.run import RunOptions
+from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.sessions import Session
 from multimodal_kit.web.gateway.failures import Refusal
 from multimodal_kit.web.gateway.forms import ResumeForm, StreamForm, TurnForm, prompt_of
@@ -48,13 +47,10 @@ def abort_turns(visit: Visit, conversation: str | None) -> int:
 
 
 async def _options(visit: Visit, form: TurnForm) -> RunOptions:
-    router = visit.gateway.agent.router
-    models = [*router.models, *chain.from_iterable(router.intents.values())]
-    offered = {"text"}.union(*(model.capabilities.output_modalities for model in models))
-    if any(map(router.speaker_for, models)):
-        offered.add("audio")
-    if not offered.issuperset(form.output_modalities):
-        raise Refusal("bad_request", f"output_modalities can hold: {', '.join(sorted(offered))}.")
+    try:
+        visit.gateway.agent.router.check_outputs(form.output_modalities)
+    except ConfigurationError as error:  # here it is the client's mistake, not the server's
+        raise Refusal("bad_request", str(error)) from None
     return RunOptions(
         deps=await visit.deps(),
         output_modalities=form.output_modalities,
