@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from multimodal_kit.errors import ConfigurationError
+
 MB = 1024 * 1024
 
 
@@ -44,6 +46,37 @@ class Limits:
     """Seconds after its turn that a trace is erased."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class GatewayLimits:
+    """Pass your own as `Gateway(limits=GatewayLimits(...))`. Rates are for each user and worker."""
+
+    max_request_bytes: int = 32 * MB
+    """A JSON body, with its base64."""
+    max_upload_bytes: int = 512 * MB
+    max_parts: int = 50
+    max_text: int = 200_000
+    """Characters in one message."""
+    requests_per_minute: int = 600
+    turns_per_minute: int = 60
+    downloads_per_minute: int = 3_000
+    """Requests for signed URLs' media, counted against its owner."""
+    max_concurrent: int = 16
+    """Turns, uploads and calls that are under way."""
+    link_seconds: float = 600
+    """The life of a signed URL."""
+    keep_alive: float = 5
+    """Seconds of silence after which a stream gets a space."""
+    client_timeout: float = 60
+    """Seconds that a client may neither send what it owes nor read what it is sent."""
+    max_call_seconds: float = 3600
+    """Of one voice connection, whose user is checked only at its start."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, int | float) and value > 0):
+                raise ConfigurationError(f"GatewayLimits.{name} must be above 0, not {value!r}.")
+
+
 # Settings of `Agent`.
 MAX_ROUNDS = 25
 MAX_GENERATIONS = 8
@@ -67,3 +100,9 @@ MAX_UNREAD_EVENTS = 10_000
 # Of MCP and A2A.
 MAX_INLINE_BYTES = MAX_EVENT_BYTES // 2  # of one file, which base64 makes a third larger
 MAX_LINKS = 20  # that are followed in one result
+KEEP_TASKS = 600.0  # seconds for which a server keeps a task that has ended
+MAX_KEPT_TASK_BYTES = 256 * MB  # of all such tasks
+MAX_WAITING_TASKS = 10_000  # remote tasks whose question one tool remembers
+
+# Of the viewer.
+ADDRESS_SECONDS = 900.0

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import multimodal_kit
+from multimodal_kit import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,3 +77,9 @@ def test_the_generated_pages_are_current():
     )
     published = json.loads((ROOT / "docs" / "events.schema.json").read_text("utf-8"))
     assert published == multimodal_kit.event_schema(), "run: uv run python docs/generate.py"
+
+
+def test_the_limits_page_names_every_setting():
+    page = (ROOT / "docs" / "limits.md").read_text("utf-8")
+    names = [*vars(limits.Limits()), *vars(limits.GatewayLimits())]
+    assert [name for name in names if f"`{name}`" not in page] == []

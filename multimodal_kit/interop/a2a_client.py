@@ -17,7 +17,13 @@ from multimodal_kit.agent.tools import ToolOptions
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError, ProviderError, ToolError
 from multimodal_kit.interop import exchange
-from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_LINKS, REQUEST_TIMEOUT, Limits
+from multimodal_kit.limits import (
+    CONNECT_TIMEOUT,
+    MAX_LINKS,
+    MAX_WAITING_TASKS,
+    REQUEST_TIMEOUT,
+    Limits,
+)
 from multimodal_kit.net import Call, Service
 from multimodal_kit.sessions import Session
 
@@ -33,7 +39,6 @@ with needs_extra("a2a", "A2A"):
 _State = types.TaskState
 _RUNNING = (_State.TASK_STATE_UNSPECIFIED, _State.TASK_STATE_SUBMITTED, _State.TASK_STATE_WORKING)
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
-_MAX_WAITING = 10_000
 
 
 async def remote_agent(
@@ -131,7 +136,7 @@ class _RemoteAgent:
 
     def _remember(self, context: str, task_id: str) -> None:
         self.waiting[context] = task_id
-        if len(self.waiting) > _MAX_WAITING:
+        if len(self.waiting) > MAX_WAITING_TASKS:
             del self.waiting[next(iter(self.waiting))]
 
     async def _send(self, message: types.Message, request_id: str) -> types.Task:

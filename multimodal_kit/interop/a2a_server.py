@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
+from multimodal_kit import limits
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.agent import Agent, Reply, find_references
 from multimodal_kit.agent.reply import plain
@@ -52,8 +53,8 @@ def a2a_app(
     card: dict[str, Any] | None = None,
     deps: Any = None,
     origins: Collection[str] = (),
-    max_request_bytes: int = exchange.MAX_MESSAGE_BYTES,
-    keep_tasks: float = 600,
+    max_request_bytes: int = limits.MAX_EVENT_BYTES,
+    keep_tasks: float = limits.KEEP_TASKS,
 ) -> Starlette:
     """An ASGI app to run or mount at `url`. Its card is public; all else needs `authenticate`.
 

@@ -7,12 +7,11 @@ from a2a.server.context import ServerCallContext
 from a2a.server.tasks import InMemoryTaskStore
 from a2a.types import ListTasksRequest, ListTasksResponse, Task, TaskState
 
-from multimodal_kit.limits import MB
+from multimodal_kit.limits import MAX_KEPT_TASK_BYTES
 from multimodal_kit.sessions import Session
 
 Sessions = Callable[[str, str], Session]
 _RUNNING = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
-_MAX_BYTES = 256 * MB
 
 
 class RecentTasks(InMemoryTaskStore):
@@ -32,7 +31,7 @@ class RecentTasks(InMemoryTaskStore):
             timer = asyncio.get_running_loop().call_later(self._seconds, self._expire, task.id)
             self._ended[task.id] = context, (size := task.ByteSize()), timer
             self._size += size
-        while self._size > _MAX_BYTES and len(self._ended) > 1:
+        while self._size > MAX_KEPT_TASK_BYTES and len(self._ended) > 1:
             self._expire(next(iter(self._ended)))
 
     async def get(self, task_id: str, context: ServerCallContext) -> Task | None:

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from multimodal_kit import net
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
-from multimodal_kit.limits import MAX_EVENT_BYTES, MAX_INLINE_BYTES, Limits
-
-MAX_MESSAGE_BYTES = MAX_EVENT_BYTES
+from multimodal_kit.limits import MAX_INLINE_BYTES, Limits
 
 _ASSET_URI = re.compile(r"asset:(?://)?")
 

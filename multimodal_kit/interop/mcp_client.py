@@ -12,7 +12,7 @@ from multimodal_kit.agent.tools import ToolOptions
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.mcp_forms import Form
-from multimodal_kit.limits import CONNECT_TIMEOUT, STALL_TIMEOUT
+from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_EVENT_BYTES, STALL_TIMEOUT
 
 with needs_extra("mcp", "MCP"):
     import httpx2
@@ -120,7 +120,7 @@ class McpClient:
         return streamable_http_client(
             self._server,
             http_client=await stack.enter_async_context(http),
-            max_sse_event_size=exchange.MAX_MESSAGE_BYTES,
+            max_sse_event_size=MAX_EVENT_BYTES,
             keep_open_on_network_error=True,
         )
 

@@ -72,7 +72,7 @@ class McpServer:
         *,
         authenticate: Authenticate,
         origins: Collection[str] = (),
-        max_request_bytes: int = exchange.MAX_MESSAGE_BYTES,
+        max_request_bytes: int = limits.MAX_EVENT_BYTES,
     ) -> ASGIApp:
         """An ASGI app to run or mount. It keeps no state, so any number of workers can serve it.
 

@@ -17,11 +17,12 @@ from multimodal_kit._tasks import resolved
 from multimodal_kit.agent import Agent
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.storage.blobs import new_id
 from multimodal_kit.web.gateway import calls, files, records, turns
+from multimodal_kit.web.gateway.allowances import Allowances
 from multimodal_kit.web.gateway.failures import Refusal, failure_response
-from multimodal_kit.web.gateway.limits import Allowances, GatewayLimits
 from multimodal_kit.web.gateway.page import page_file
 from multimodal_kit.web.gateway.visit import REQUEST_ID, Abortable, Visit
 from multimodal_kit.web.serving import Signer

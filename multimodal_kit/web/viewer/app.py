@@ -13,6 +13,7 @@ from multimodal_kit.errors import (
     RefusedError,
     redact,
 )
+from multimodal_kit.limits import ADDRESS_SECONDS
 from multimodal_kit.sessions import Store
 
 with needs_extra("web", "The viewer"):
@@ -57,7 +58,7 @@ class Viewer:
         *,
         access: Rule,
         secret: str | bytes | None = None,
-        address_seconds: float = 900,
+        address_seconds: float = ADDRESS_SECONDS,
     ) -> None:
         self._store, self._rule, self._seconds = store, access, address_seconds
         self._signer = Signer(os.urandom(32) if secret is None else secret)

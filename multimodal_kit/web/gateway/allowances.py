@@ -5,42 +5,9 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 
-from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.limits import MB
+from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.web.gateway.failures import Refusal
-
-
-@dataclass(frozen=True, kw_only=True)
-class GatewayLimits:
-    """Pass your own as `Gateway(limits=GatewayLimits(...))`. Rates are for each user and worker."""
-
-    max_request_bytes: int = 32 * MB
-    """A JSON body, with its base64."""
-    max_upload_bytes: int = 512 * MB
-    max_parts: int = 50
-    max_text: int = 200_000
-    """Characters in one message."""
-    requests_per_minute: int = 600
-    turns_per_minute: int = 60
-    downloads_per_minute: int = 3_000
-    """Requests for signed URLs' media, counted against its owner."""
-    max_concurrent: int = 16
-    """Turns, uploads and calls that are under way."""
-    link_seconds: float = 600
-    """The life of a signed URL."""
-    keep_alive: float = 5
-    """Seconds of silence after which a stream gets a space."""
-    client_timeout: float = 60
-    """Seconds that a client may neither send what it owes nor read what it is sent."""
-    max_call_seconds: float = 3600
-    """Of one voice connection, whose user is checked only at its start."""
-
-    def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            if not (isinstance(value, int | float) and value > 0):
-                raise ConfigurationError(f"GatewayLimits.{name} must be above 0, not {value!r}.")
 
 
 class Rate:
