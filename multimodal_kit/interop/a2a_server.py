@@ -1,6 +1,5 @@
 """An agent, served over A2A."""
 
-import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -9,8 +8,7 @@ from multimodal_kit._imports import needs_extra
 from multimodal_kit.agent import Agent, Reply, find_references
 from multimodal_kit.agent.reply import plain
 from multimodal_kit.assets import Asset, Media
-from multimodal_kit.errors import ConfigurationError, MultimodalKitError
-from multimodal_kit.events import TurnError
+from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.interop import exchange
 from multimodal_kit.messages import MediaPart
 from multimodal_kit.sessions import Session, Store
@@ -32,14 +30,15 @@ with needs_extra("a2a", "A2A"):
 
     from multimodal_kit.interop import a2a_parts
     from multimodal_kit.interop.a2a_tasks import RecentTasks, Sessions
-    from multimodal_kit.interop.gate import Authenticate, Gate, user_of
+    from multimodal_kit.interop.gate import Gate, user_of
+    from multimodal_kit.web.admission import Authenticate
+    from multimodal_kit.web.failures import described
 
 _MODES = ["text/plain", "application/json", "image/*", "audio/*", "video/*", "application/pdf"]
 _STATES = {
     "approval": types.TaskState.TASK_STATE_INPUT_REQUIRED,
     "refusal": types.TaskState.TASK_STATE_REJECTED,
 }
-_log = logging.getLogger("multimodal_kit")
 
 
 def a2a_app(
@@ -120,11 +119,8 @@ class _Executor(AgentExecutor):
             session = self._sessions(context.call_context.user.user_name, task.context_id)
             await self._answer(context.message or types.Message(), session, task)
         except Exception as error:
-            if not isinstance(error, MultimodalKitError):
-                _log.exception("The A2A task %s failed.", task.task_id)
-            await task.failed(
-                task.new_agent_message([types.Part(text=TurnError.of(error).message)])
-            )
+            words = described(error, task.task_id).message
+            await task.failed(task.new_agent_message([types.Part(text=words)]))
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
         """The SDK cancels `execute`, and with it the turn."""

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from a2a.server.context import ServerCallContext
 from a2a.server.tasks import InMemoryTaskStore
 from a2a.types import ListTasksRequest, ListTasksResponse, Task, TaskState
+from a2a.utils.errors import InternalError
 
 from multimodal_kit.limits import MAX_KEPT_TASK_BYTES
 from multimodal_kit.sessions import Session
+from multimodal_kit.web.failures import described
 
 Sessions = Callable[[str, str], Session]
 _RUNNING = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
@@ -48,10 +50,13 @@ class RecentTasks(InMemoryTaskStore):
         """The store is asked each time, since another process may have done the erasing."""
         if "keys" not in task.metadata:
             return False
-        session = self._sessions(context.user.user_name, task.context_id)
         keys = {value.string_value for value in task.metadata.fields["keys"].list_value.values}
-        if len(await session.assets.find(keys)) == len(keys) and await session.messages():
-            return False
+        try:
+            session = self._sessions(context.user.user_name, task.context_id)
+            if len(await session.assets.find(keys)) == len(keys) and await session.messages():
+                return False
+        except Exception as error:  # the SDK would send its text to the caller
+            raise InternalError(described(error, task.id).message) from None
         self._untrack(task.id)
         await self.delete(task.id, context)
         return True

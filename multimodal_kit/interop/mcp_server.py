@@ -1,7 +1,6 @@
 """Tools and a registry, served over MCP."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import deepcopy
@@ -16,13 +15,13 @@ from multimodal_kit.errors import (
     AssetNotFoundError,
     ConfigurationError,
     MediaError,
-    MultimodalKitError,
     ToolError,
 )
 from multimodal_kit.events import TurnError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.fields import replace_fields, string_fields
 from multimodal_kit.sessions import Session, Store
+from multimodal_kit.storage.blobs import new_id
 
 with needs_extra("mcp", "MCP"):
     import mcp_types as types
@@ -33,12 +32,13 @@ with needs_extra("mcp", "MCP"):
     from starlette.types import ASGIApp, Receive, Scope, Send
 
     from multimodal_kit.interop import mcp_assets
-    from multimodal_kit.interop.gate import Authenticate, Gate, user_of
+    from multimodal_kit.interop.gate import Gate, user_of
+    from multimodal_kit.web.admission import Authenticate
+    from multimodal_kit.web.failures import described
 
 _Request = ServerRequestContext[Any, Any]
 _TAKES_KEY = re.compile(r"(^|\()(image|audio|video|document|asset) key\)?$")
 _PAGE = 200
-_log = logging.getLogger("multimodal_kit")
 
 
 class McpServer:
@@ -133,11 +133,10 @@ class McpServer:
             return types.CallToolResult(content=content)
         except TimeoutError:
             words = "The tool timed out (tool_timeout). It may still have taken effect."
-        except MultimodalKitError as error:
+        except ToolError as error:
             words = TurnError.of(error).message
-        except Exception as error:  # its text is the application's, and may tell of the machine
-            _log.exception("The tool %s failed.", call.name)
-            words = f"The tool failed with {type(error).__name__}."
+        except Exception as error:
+            words = described(error, new_id()).message
         return types.CallToolResult(content=[types.TextContent(text=words)], is_error=True)
 
 

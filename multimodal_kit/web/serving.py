@@ -87,14 +87,18 @@ async def until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
-    working = asyncio.ensure_future(work)
-    tasks = [working, asyncio.create_task(left())]
+    await race(work, left())
+
+
+async def race(*work: Awaitable[object]) -> None:
+    """Run all until one ends, cancel the rest, and raise the first error among them."""
+    tasks = [asyncio.ensure_future(each) for each in work]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await cancel_and_wait(tasks)
-    if not working.cancelled():
-        working.result()
+    for error in filter(None, [task.exception() for task in tasks if not task.cancelled()]):
+        raise error
 
 
 class _Streamed(Response):

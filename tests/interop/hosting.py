@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from PIL import ImageOps
 
-from multimodal_kit import Agent, ImageAsset, Media
+from multimodal_kit import Agent, ImageAsset, Media, StorageError
 from multimodal_kit.testing import ScriptedModel
 
 UPLOAD = "user_upload_001"
@@ -22,6 +22,13 @@ def authenticate(request):
 async def invert(image: ImageAsset) -> Media:
     """Invert an image's colours."""
     return Media(ImageOps.invert(await image.to_pil()))
+
+
+def fail_storage(store, monkeypatch):
+    async def fail(*arguments):
+        raise StorageError("The database at /srv/private is gone.")
+
+    monkeypatch.setattr(store.vault.db, "read", fail)
 
 
 class Server(uvicorn.Server):

@@ -12,18 +12,27 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import Part, TaskState
-from a2a.utils.errors import TaskNotFoundError
+from a2a.utils.errors import A2AError, TaskNotFoundError
 from PIL import Image
 from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from multimodal_kit import Agent, ConfigurationError, Store, tool
+from multimodal_kit import Agent, ConfigurationError, ProviderError, Store, tool
 from multimodal_kit.interop import a2a_app, remote_agent
 from multimodal_kit.interop.a2a_parts import joined
 from multimodal_kit.testing import ScriptedModel, call
 from tests.images.services import b64
-from tests.interop.hosting import ALICE, BOB, UPLOAD, authenticate, hosted, invert, use
+from tests.interop.hosting import (
+    ALICE,
+    BOB,
+    UPLOAD,
+    authenticate,
+    fail_storage,
+    hosted,
+    invert,
+    use,
+)
 from tests.net.server import serving
 from tests.pictures import picture, text_of
 
@@ -133,7 +142,20 @@ async def test_a_caller_names_no_path_or_private_address(tmp_path):
                 assert task.status.state == TaskState.TASK_STATE_FAILED
             assert model.requests == private.seen == []
             task = await send(client, Part(text="Hi"))
-    assert task.status.message.parts[0].text == "The turn failed with RuntimeError."
+    assert task.status.message.parts[0].text.startswith("The server failed.")
+
+
+async def test_the_servers_own_faults_go_to_its_log_and_not_to_the_caller(monkeypatch, caplog):
+    store, model = Store(), ScriptedModel("Hello.", ProviderError("No credit in /srv/private."))
+    async with served(model, store) as url, sdk_client(url, ALICE) as client:
+        task = await send(client, Part(raw=RED))
+        failed = await send(client, Part(text="Again"))
+        fail_storage(store, monkeypatch)
+        with pytest.raises(A2AError) as failure:
+            await client.get_task(types.GetTaskRequest(id=task.id))
+    assert failed.status.state == TaskState.TASK_STATE_FAILED
+    assert "/srv/private" not in f"{failed} {failure.value!r} {failure.value}"
+    assert "No credit in /srv/private" in caplog.text
 
 
 @pytest.mark.parametrize("erased", ["user", UPLOAD, "gen_v1_invert"])

@@ -14,11 +14,27 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount
 
-from multimodal_kit import ConfigurationError, ProviderConnectionError, RunContext, Store, tool
+from multimodal_kit import (
+    ConfigurationError,
+    ProviderConnectionError,
+    RunContext,
+    Store,
+    ToolError,
+    tool,
+)
 from multimodal_kit.interop import McpClient, McpServer
 from multimodal_kit.testing import call
 from tests.images.services import b64
-from tests.interop.hosting import ALICE, BOB, UPLOAD, authenticate, hosted, invert, use
+from tests.interop.hosting import (
+    ALICE,
+    BOB,
+    UPLOAD,
+    authenticate,
+    fail_storage,
+    hosted,
+    invert,
+    use,
+)
 from tests.net.server import serving
 from tests.pictures import picture
 
@@ -34,13 +50,17 @@ def broken() -> str:
     raise OSError("/srv/private/config is missing")
 
 
+def refuses() -> str:
+    raise ToolError("Not on Sundays.")
+
+
 def colour(data):
     return Image.open(io.BytesIO(data)).getpixel((0, 0))
 
 
 @asynccontextmanager
 async def served(store=None, **settings):
-    server = McpServer(store or Store(), [invert, whoami, broken])
+    server = McpServer(store or Store(), [invert, whoami, broken, refuses])
     app = server.http_app(authenticate=authenticate, **settings)
     async with hosted(lambda _: Starlette(routes=[Mount("/mcp", app)])) as url:
         yield f"{url}/mcp/"
@@ -118,7 +138,21 @@ async def test_a_caller_names_no_path_or_private_address_and_learns_nothing_of_t
                     await client.read_resource(place)
             failed = await client.call_tool("broken", {})
     assert not private.seen
-    assert failed.content[0].text == "The tool failed with OSError."
+    assert failed.content[0].text.startswith("The server failed.")
+
+
+async def test_the_servers_own_faults_go_to_its_log_and_not_to_the_caller(monkeypatch, caplog):
+    store = Store()
+    async with served(store) as url, sdk_client(url, ALICE) as client:
+        assert (await client.call_tool("refuses", {})).content[0].text == "Not on Sundays."
+        fail_storage(store, monkeypatch)
+        told = [await client.call_tool("list_files", {})]
+        for asking in client.list_resources(), client.read_resource(f"asset://{UPLOAD}"):
+            with pytest.raises(MCPError) as failure:
+                await asking
+            told.append(failure.value.error)
+    assert "/srv/private" not in str(told)
+    assert "/srv/private" in caplog.text
 
 
 async def test_strangers_web_pages_and_huge_requests_are_refused():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from multimodal_kit.limits import GatewayLimits
-from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.failures import Refusal
 
 
 class Rate:

@@ -13,16 +13,15 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from multimodal_kit._tasks import resolved
 from multimodal_kit.agent import Agent
 from multimodal_kit.assets import Asset
-from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.web.admission import Admission, Authenticate
+from multimodal_kit.web.failures import failure_response
 from multimodal_kit.web.gateway import calls, files, records, turns
 from multimodal_kit.web.gateway.allowances import Allowances
-from multimodal_kit.web.gateway.failures import Refusal, failure_response
 from multimodal_kit.web.gateway.page import page_file
 from multimodal_kit.web.gateway.visit import REQUEST_ID, Abortable, Visit
 from multimodal_kit.web.serving import Signer
@@ -63,7 +62,7 @@ class Gateway:
         agent: Agent[Any],
         store: Store,
         *,
-        authenticate: Callable[[Request], str | Awaitable[str | None] | None],
+        authenticate: Authenticate,
         secret: str | bytes,
         library: Callable[[str], str | Awaitable[str | None] | None] | None = None,
         deps: Callable[[HTTPConnection], Any] | None = None,
@@ -73,22 +72,18 @@ class Gateway:
         voice: "Callable[..., VoiceSession] | None" = None,
         page: bool = False,
     ) -> None:
-        if not callable(authenticate):
-            raise ConfigurationError(
-                "authenticate must be a function that gives a request's user id, or None to refuse."
-            )
+        self._admission = Admission(authenticate, origins, own_pages=True)
         self.agent, self.store, self.library, self.deps = agent, store, library, deps
         self.finish_turns, self.voice = finish_turns, voice
         self.signer, self.limits = Signer(secret), limits or GatewayLimits()
         self.allowances = Allowances(self.limits)
         self.running: dict[Abortable, Session] = {}
-        self._authenticate, self._origins = authenticate, _checked_origins(origins)
         self._router = Router(self._routes(page), redirect_slashes=False)
         self._app: ASGIApp = self._answer
-        if self._origins:
+        if self._admission.origins:
             self._app = CORSMiddleware(
                 self._answer,
-                allow_origins=self._origins,
+                allow_origins=self._admission.origins,
                 allow_methods=("GET", "POST", "DELETE"),
                 allow_headers=("*",),
                 allow_credentials=True,
@@ -128,7 +123,9 @@ class Gateway:
     def _routes(self, page: bool) -> list[BaseRoute]:
         def for_user(handle: ForUser) -> "_Endpoint":
             async def admitted(request: Request, held: ExitStack) -> Response:
-                return await handle(Visit(self, request, await self._user_of(request), held))
+                user = await self._admission.user_of(request)
+                self.allowances.requests.take(user)
+                return await handle(Visit(self, request, user, held))
 
             return _Endpoint(admitted)
 
@@ -149,26 +146,6 @@ class Gateway:
         ]
         return [*routes, *sockets]
 
-    async def _user_of(self, request: Request) -> str:
-        if not self._from_our_page(request.headers):
-            raise Refusal("refused", "Pages of this origin may not call the gateway (origins).")
-        user: object = await resolved(self._authenticate(request))
-        if not user:
-            raise Refusal("unauthenticated", "The request is not authenticated.")
-        if not isinstance(user, str):
-            raise ConfigurationError(f"authenticate must give a str, not {type(user).__name__}.")
-        self.allowances.requests.take(user)
-        return user
-
-    def _from_our_page(self, headers: Headers) -> bool:
-        """Otherwise any web page could act with the cookies of its visitor."""
-        origin = headers.get("origin")
-        if origin is None or origin in self._origins:
-            return True
-        if site := headers.get("sec-fetch-site"):  # right even where a proxy rewrites the host
-            return site == "same-origin"
-        return origin.partition("://")[2] == headers.get("host")
-
 
 class _Endpoint:
     """Unlike a plain function as a route, it can hold things until its response has been sent."""
@@ -180,13 +157,3 @@ class _Endpoint:
         with ExitStack() as held:
             response = await self._handle(Request(scope, receive), held)
             await response(scope, receive, send)
-
-
-def _checked_origins(origins: Collection[str]) -> list[str]:
-    named = [origins] if isinstance(origins, str) else list(origins)
-    for origin in named:
-        if not re.fullmatch(r"[a-z-]+://[^/*\s]+", origin):
-            raise ConfigurationError(
-                f"{origin!r} is not an origin. Name each one, as in https://app.example.com."
-            )
-    return named

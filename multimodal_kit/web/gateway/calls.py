@@ -12,14 +12,15 @@ from pydantic import BaseModel, Field, RootModel
 from starlette.responses import Response
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from multimodal_kit._tasks import cancel_and_wait
 from multimodal_kit._value import Value
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.events import TurnError, TurnStart
-from multimodal_kit.web.gateway.failures import Refusal, described, masked
+from multimodal_kit.web.admission import from_client
+from multimodal_kit.web.failures import Refusal, described, masked
 from multimodal_kit.web.gateway.forms import Decisions, Part, parsed, prompt_of
 from multimodal_kit.web.gateway.relay import line
-from multimodal_kit.web.gateway.visit import REQUEST_ID, Visit, from_client, json_response
+from multimodal_kit.web.gateway.visit import REQUEST_ID, Visit, json_response
+from multimodal_kit.web.serving import race
 
 if TYPE_CHECKING:
     from multimodal_kit.voice import VoiceSession
@@ -109,7 +110,8 @@ class _Call:
                 gateway.agent, session, sample_rate=start.sample_rate, deps=await visit.deps()
             )
             async with self._voice:
-                await self._converse(start.sample_rate)
+                listening = self._listen(start.sample_rate)
+                await race(listening, self._speak(), self._aborted.wait(), self._time_out())
 
     async def send(self, event: BaseModel) -> None:
         try:
@@ -118,19 +120,9 @@ class _Call:
         except (TimeoutError, RuntimeError):  # it does not read, or the server has closed it
             raise WebSocketDisconnect(_POLICY) from None
 
-    async def _converse(self, sample_rate: int) -> None:
-        work = self._listen(sample_rate), self._speak(), self._aborted.wait()
-        tasks = [asyncio.ensure_future(each) for each in work]
-        try:
-            ended, _ = await asyncio.wait(
-                tasks, timeout=self._limits.max_call_seconds, return_when=asyncio.FIRST_COMPLETED
-            )
-        finally:
-            await cancel_and_wait(tasks)
-        for error in filter(None, [task.exception() for task in ended]):
-            raise error
-        if not ended:
-            raise self._too_long()
+    async def _time_out(self) -> None:
+        await asyncio.sleep(self._limits.max_call_seconds)
+        raise self._too_long()
 
     async def _speak(self) -> None:
         async for event in self._voice:

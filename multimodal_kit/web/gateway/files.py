@@ -11,8 +11,9 @@ from multimodal_kit._spool import spool
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.limits import MB
-from multimodal_kit.web.gateway.failures import Refusal
-from multimodal_kit.web.gateway.visit import Visit, json_response, number
+from multimodal_kit.web.admission import number
+from multimodal_kit.web.failures import Refusal
+from multimodal_kit.web.gateway.visit import Visit, json_response
 from multimodal_kit.web.serving import Signer, media_response
 
 if TYPE_CHECKING:

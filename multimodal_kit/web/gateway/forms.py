@@ -10,7 +10,7 @@ from multimodal_kit.assets import Asset, Media
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.messages import Modality
 from multimodal_kit.sessions import Session
-from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.failures import Refusal
 
 Form = TypeVar("Form", bound=BaseModel)
 _SPARE_VALUES = 1000

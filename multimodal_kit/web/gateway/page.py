@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from starlette.requests import Request
 from starlette.responses import Response
 
-from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.failures import Refusal
 
 if TYPE_CHECKING:
     from multimodal_kit.web.gateway.app import Gateway

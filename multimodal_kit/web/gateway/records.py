@@ -4,10 +4,11 @@ from starlette.responses import Response
 
 from multimodal_kit.assets import Erasure
 from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.admission import number
+from multimodal_kit.web.failures import Refusal
 from multimodal_kit.web.gateway.files import linked
 from multimodal_kit.web.gateway.turns import abort_turns
-from multimodal_kit.web.gateway.visit import Visit, json_response, number
+from multimodal_kit.web.gateway.visit import Visit, json_response
 
 _PAGE = 200  # messages
 _PROVIDER_STATE = {"parts": {"__all__": {"echo"}}}

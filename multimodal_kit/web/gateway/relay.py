@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from multimodal_kit._tasks import cancel_and_wait
 from multimodal_kit.events import AssetAdded, Degraded, Event, TurnStart
-from multimodal_kit.web.gateway.failures import described, failure_response
+from multimodal_kit.web.failures import described, failure_response
 from multimodal_kit.web.gateway.visit import Visit
 from multimodal_kit.web.serving import until_disconnect
 

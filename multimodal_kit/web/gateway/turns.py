@@ -6,7 +6,7 @@ from multimodal_kit.agent import TurnStream
 from multimodal_kit.agent.run import RunOptions
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.sessions import Session
-from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.failures import Refusal
 from multimodal_kit.web.gateway.forms import ResumeForm, StreamForm, TurnForm, prompt_of
 from multimodal_kit.web.gateway.relay import Relay
 from multimodal_kit.web.gateway.speech import turn_events

@@ -1,11 +1,10 @@
 """One user's request, or voice connection."""
 
-import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic_core import to_json
 from starlette.requests import HTTPConnection, Request
@@ -13,13 +12,13 @@ from starlette.responses import Response
 
 from multimodal_kit._tasks import resolved
 from multimodal_kit.sessions import Session
-from multimodal_kit.web.gateway.failures import Refusal
+from multimodal_kit.web.admission import body_of
+from multimodal_kit.web.failures import Refusal
 from multimodal_kit.web.gateway.forms import Form, parsed
 
 if TYPE_CHECKING:
     from multimodal_kit.web.gateway.app import Gateway
 
-T = TypeVar("T")
 REQUEST_ID = "multimodal_kit.request_id"
 _CONVERSATION = re.compile(r"(?!\.\.?\Z)[^/\x00-\x1f]{1,200}")  # it must fit in a route
 
@@ -70,38 +69,11 @@ class Visit:
         body = b"".join([chunk async for chunk in self.body("max_request_bytes", remedy)])
         return parsed(kind, body, self.gateway.limits)
 
-    async def body(self, setting: str, remedy: str) -> AsyncIterator[bytes]:
-        """The body's chunks. One that says that it is too large is refused before it is read."""
+    def body(self, setting: str, remedy: str) -> AsyncIterator[bytes]:
         assert isinstance(self.connection, Request)
-        limits, chunks, size = self.gateway.limits, self.connection.stream(), 0
-        most, declared = getattr(limits, setting), number(self.connection.headers, "content-length")
-        while max(size, declared or 0) <= most:
-            chunk = await from_client(anext(chunks, None), limits.client_timeout)
-            if chunk is None:
-                return
-            size += len(chunk)
-            yield chunk
-        raise Refusal(
-            "too_large", f"The request is over {most:,} bytes (GatewayLimits.{setting}). {remedy}"
-        )
-
-
-async def from_client(arrival: Awaitable[T], seconds: float) -> T:
-    try:
-        async with asyncio.timeout(seconds):
-            return await arrival
-    except TimeoutError:
-        raise Refusal(
-            "client_timeout", f"Nothing arrived from the client for {seconds:g} s. Start again."
-        ) from None
-
-
-def number(fields: Mapping[str, str], name: str) -> int | None:
-    """A whole number from a query or from headers."""
-    text = fields.get(name)
-    if text is not None and not re.fullmatch(r"[0-9]{1,18}", text):
-        raise Refusal("bad_request", f"{name} must be a whole number.")
-    return None if text is None else int(text)
+        limits = self.gateway.limits
+        most, named = getattr(limits, setting), f"GatewayLimits.{setting}"
+        return body_of(self.connection, most, limits.client_timeout, setting=named, remedy=remedy)
 
 
 def json_response(content: object, status: int = 200) -> Response:

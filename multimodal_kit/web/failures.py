@@ -1,4 +1,4 @@
-"""Every failure reaches the client as a `TurnError`, with a status if nothing was sent yet."""
+"""What a remote caller is told of a failure: a `TurnError`, and a status if nothing was sent yet."""
 
 import logging
 import math
@@ -32,11 +32,11 @@ _MASKS = {
     503: "The server is busy, or a service that it needs is down.",
     504: "The model's service did not answer in time.",
 }
-_log = logging.getLogger("multimodal_kit.gateway")
+_log = logging.getLogger("multimodal_kit.server")
 
 
 class Refusal(Exception):
-    """The gateway's own answer to a request that it will not pass on."""
+    """A server's own answer to a request that it will not pass on."""
 
     def __init__(self, code: str, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -66,6 +66,10 @@ def masked(event: TurnError, request_id: str, cause: Exception | None = None) ->
 
 def failure_response(error: Exception, request_id: str) -> Response:
     event = described(error, request_id)
+    return Response(event.model_dump_json(), *status_and_headers(error, event), "application/json")
+
+
+def status_and_headers(error: Exception, event: TurnError) -> tuple[int, dict[str, str]]:
     status, headers = _STATUS_OF.get(event.code, 500), {"cache-control": "no-store"}
     if isinstance(error, HTTPException):
         status, headers = error.status_code, {**headers, **(error.headers or {})}
@@ -73,4 +77,4 @@ def failure_response(error: Exception, request_id: str) -> Response:
         headers["www-authenticate"] = "Bearer"
     elif status in (429, 503) and (wait := getattr(error, "retry_after", None)):
         headers["retry-after"] = str(math.ceil(wait))
-    return Response(event.model_dump_json(), status, headers, "application/json")
+    return status, headers
