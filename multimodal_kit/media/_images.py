@@ -1,5 +1,6 @@
 """Images for tools, and renditions for models."""
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
@@ -200,7 +201,15 @@ def _encodings(lossless: bool, types: Collection[str], size: Size) -> Iterator[_
     yield from lossy[:2]
 
 
+class _Yielding(BytesIO):
+    """Pillow keeps the GIL while it encodes a JPEG into memory, which stalls the event loop."""
+
+    def write(self, block: Any) -> int:
+        time.sleep(0)
+        return super().write(block)
+
+
 def _save(image: Image.Image, encoding: _Encoding) -> bytes:
-    out = BytesIO()
+    out = _Yielding()
     image.save(out, encoding.format, **encoding.options)
     return out.getvalue()
