@@ -37,7 +37,7 @@ class Ingestion:
 
     def __init__(self, vault: "Vault", owner_id: str) -> None:
         self._vault, self._limits, self.name = vault, vault.limits, new_blob_name(owner_id)
-        self._keep: Callable[[BinaryIO, int], tuple[Blob, str]] = self._put
+        self._keep: Callable[[BinaryIO, int], tuple[Blob, str]] | None = None
         self._written = False
 
     async def run(self, item: Media, source: Any) -> Ingested:
@@ -82,7 +82,7 @@ class Ingestion:
                 file, filename=filename, mime_type=mime_type, limits=self._limits
             )
             file.seek(0)
-            blob, digest = self._keep(file, size)
+            blob, digest = (self._keep or self._put)(file, size)
             if file.seek(0, os.SEEK_END) != size:
                 raise MediaError(
                     "The file grew while it was being read. Add it once it is complete."

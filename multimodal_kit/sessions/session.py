@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from multimodal_kit import context
@@ -22,10 +22,9 @@ from multimodal_kit.messages import (
 )
 from multimodal_kit.protocols import ModelAdapter, OcrEngine, Transcriber
 from multimodal_kit.sessions import appending
-from multimodal_kit.sessions.hold import Hold
 from multimodal_kit.sessions.log import Log
 from multimodal_kit.sessions.refusals import lesson_from
-from multimodal_kit.sessions.turn import Turn, current_turn
+from multimodal_kit.sessions.turn import Turn, current_hold, current_turn
 from multimodal_kit.storage import Space, erasure, turn_rows
 from multimodal_kit.usage import Usage
 
@@ -41,7 +40,8 @@ class Session:
     def __init__(self, store: "Store", space: Space, library: AssetRegistry | None) -> None:
         self.store, self.space = store, space
         self.id, self.user = space.name, space.owner
-        self.assets = AssetRegistry._within(store.vault, space, library, self._hold)
+        hold = partial(current_hold, store, space)
+        self.assets = AssetRegistry._within(store.vault, space, library, hold)
 
     @cached_property
     def log(self) -> Log:
@@ -177,10 +177,6 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r} of {self.user!r}>"
-
-    def _hold(self) -> Hold | None:
-        turn = current_turn(self)
-        return turn._hold if turn else None
 
     def _some_turn(self) -> AbstractAsyncContextManager[Turn]:
         turn = current_turn(self)

@@ -19,7 +19,7 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
 from multimodal_kit.sessions.hold import Hold
-from multimodal_kit.storage import erasure
+from multimodal_kit.storage import Space, erasure
 from multimodal_kit.storage.blobs import new_id
 from multimodal_kit.storage.trace_rows import Ending
 from multimodal_kit.storage.turn_rows import Claimant
@@ -28,6 +28,7 @@ from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.sessions.session import Session
+    from multimodal_kit.sessions.store import Store
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _turns: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
@@ -43,9 +44,18 @@ class Call(NamedTuple):
 
 def current_turn(session: "Session") -> "Turn | None":
     """The turn of this session that the calling code runs inside."""
+    return _turn_of(session.store, session.space)
+
+
+def current_hold(store: "Store", space: Space) -> Hold | None:
+    """For a session's registry. Were it to refer to the session, the two would form a cycle."""
+    turn = _turn_of(store, space)
+    return turn._hold if turn else None
+
+
+def _turn_of(store: "Store", space: Space) -> "Turn | None":
     for turn in _turns.get():
-        other = turn.session
-        if turn.active and other.store is session.store and other.space == session.space:
+        if turn.active and turn.session.store is store and turn.session.space == space:
             return turn
     return None
 
@@ -172,6 +182,7 @@ class Turn:
                     await self._finish_failed(error)
         finally:
             self.active = False
+            self.trace.unlink()
             # Set, not reset: a framework may leave the block in another task than entered it.
             _turns.set(tuple(turn for turn in _turns.get() if turn.active))
             if current_span.get() is self.span:

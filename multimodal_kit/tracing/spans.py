@@ -59,6 +59,18 @@ class Trace:
             _tell(sink.started, span)
         return span
 
+    def unlink(self) -> None:
+        """Point the spans at a copy with no spans, unless a sink may have kept them.
+
+        Cycles add up to full garbage collections, which stall the event loop.
+        """
+        if not self.sinks:
+            head = Trace(
+                id=self.id, request_id=self.request_id, session_id=self.session_id, user=self.user
+            )
+            for span in self.spans:
+                span.trace = head
+
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Span:
