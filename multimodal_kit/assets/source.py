@@ -72,7 +72,7 @@ class Media:
 
         Loopback and private addresses are refused unless `allow_private` is set.
         """
-        if not url[:8].lower().startswith(("http://", "https://", "data:")):
+        if not is_url(url):
             raise ConfigurationError(
                 "Media.from_url takes http, https and data: URLs. For a local file use Media(path)."
             )
@@ -100,6 +100,11 @@ class Media:
     def view(self) -> View | None:
         view = View(max_side=self.max_side, as_text=self.as_text, label_only=self.label_only)
         return None if view == View() else view
+
+
+def is_url(text: str) -> bool:
+    """Whether `Media.from_url` takes it."""
+    return text[:8].lower().startswith(("http://", "https://", "data:"))
 
 
 def is_picture(value: object) -> bool:

@@ -8,6 +8,7 @@ from google.protobuf.json_format import MessageToDict
 from pydantic_core import to_json
 
 from multimodal_kit.assets import Asset, Media
+from multimodal_kit.assets.addresses import file_name
 from multimodal_kit.interop import exchange
 from multimodal_kit.limits import MAX_INLINE_BYTES
 
@@ -16,9 +17,7 @@ async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[P
     """Files go as bytes while they fit in one message together, and otherwise by URL."""
     parts, room = [], MAX_INLINE_BYTES
     for asset in assets:
-        part = Part(
-            media_type=asset.mime_type, filename=asset.filename or exchange.file_name(asset)
-        )
+        part = Part(media_type=asset.mime_type, filename=asset.filename or file_name(asset))
         part.metadata.update({"key": asset.key})
         if asset.size <= room:
             part.raw, room = await asset.read(), room - asset.size

@@ -1,14 +1,18 @@
 """Files on their way to and from another party."""
 
 import asyncio
-import mimetypes
 import re
+from base64 import b64encode
 from dataclasses import dataclass, field
+from functools import partial
+from typing import BinaryIO
 
 from multimodal_kit import net
 from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.assets.source import is_url
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import MAX_INLINE_BYTES, Limits
+from multimodal_kit.net.body import PIECE
 
 _ASSET_URI = re.compile(r"asset:(?://)?")
 
@@ -38,28 +42,25 @@ class Outbox:
         return text
 
 
-async def inline_bytes(asset: Asset) -> bytes:
+async def inline(asset: Asset) -> str:
+    """The original, as base64."""
     if asset.size > MAX_INLINE_BYTES:
         raise MediaLimitError(
             f"{asset.key} has {asset.size:,} bytes, and a message carries files of up to "
             f"{MAX_INLINE_BYTES:,}. A larger one must go by URL or path."
         )
-    return await asset.read()
+    return await asset.process(_base64)
 
 
-def file_name(asset: Asset) -> str:
-    """Many programs go by the extension, so it is the one for the true type."""
-    return asset.key + (mimetypes.guess_extension(asset.mime_type) or "")
+def _base64(file: BinaryIO) -> str:
+    """In pieces, since one long call would hold the event loop up even from a thread."""
+    return "".join([b64encode(piece).decode() for piece in iter(partial(file.read, PIECE), b"")])
 
 
 def asset_key(reference: str) -> str:
     """The key in `KEY`, `asset:KEY` or `asset://KEY`."""
     found = _ASSET_URI.match(reference)
     return reference[found.end() :] if found else reference
-
-
-def is_url(text: str) -> bool:
-    return text[:8].lower().startswith(("http://", "https://", "data:"))
 
 
 async def offered(

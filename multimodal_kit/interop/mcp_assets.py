@@ -1,6 +1,5 @@
 """A registry as MCP hosts see it: resources, content blocks and three tools."""
 
-import asyncio
 from base64 import b64encode
 
 import mcp_types as types
@@ -8,6 +7,7 @@ import mcp_types as types
 from multimodal_kit import media
 from multimodal_kit.agent import RunContext, Tool
 from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset
+from multimodal_kit.assets.addresses import file_name
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.mcp_tool import PREVIEW
 from multimodal_kit.messages.capabilities import scaled
@@ -58,7 +58,7 @@ def label(asset: Asset) -> str:
 def resource(asset: Asset) -> types.Resource:
     return types.Resource(
         uri=f"asset://{asset.key}",
-        name=exchange.file_name(asset),
+        name=file_name(asset),
         description=label(asset),
         mime_type=asset.mime_type,
         size=asset.size,
@@ -66,7 +66,7 @@ def resource(asset: Asset) -> types.Resource:
 
 
 async def contents(asset: Asset) -> types.BlobResourceContents:
-    blob = await _base64(await exchange.inline_bytes(asset))
+    blob = await exchange.inline(asset)
     return types.BlobResourceContents(uri=resource(asset).uri, mime_type=asset.mime_type, blob=blob)
 
 
@@ -82,15 +82,11 @@ async def blocks(asset: Asset, protocol_version: str) -> list[types.ContentBlock
                 file.read(), cuts, types=["image/jpeg", "image/png"], max_bytes=_PREVIEW_BYTES
             )
         )
-        data = await _base64(image.data)
+        data = b64encode(image.data).decode()
         shown.append(types.ImageContent(data=data, mime_type=image.mime_type, _meta=mark))
     elif asset.kind == "audio" and asset.size * 4 / 3 <= _PREVIEW_BYTES:
-        data = await _base64(await asset.read())
+        data = await exchange.inline(asset)
         shown.append(types.AudioContent(data=data, mime_type=asset.mime_type, _meta=mark))
     if protocol_version >= _FIRST_WITH_LINKS:
         shown.append(types.ResourceLink(**resource(asset).model_dump(exclude_none=True)))
     return shown
-
-
-async def _base64(data: bytes) -> str:
-    return (await asyncio.to_thread(b64encode, data)).decode()

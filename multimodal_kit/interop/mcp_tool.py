@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path, PureWindowsPath
@@ -18,6 +18,7 @@ from multimodal_kit.agent import RunContext, Tool
 from multimodal_kit.agent.shapes import Scene
 from multimodal_kit.agent.tools import ToolOptions
 from multimodal_kit.assets import Asset, Media
+from multimodal_kit.assets.source import is_url
 from multimodal_kit.errors import ToolError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.fields import replace_fields
@@ -45,7 +46,7 @@ class McpTool(Tool):
         schema, self.forms = with_keys(listed.input_schema, files, local=client.is_local)
         options.setdefault("description", listed.description or "")
         options.setdefault("parameters", {"properties": {}, **schema})
-        super().__init__(self._call, **options)
+        super().__init__(self.invoke, **options)
 
     async def parse(
         self, arguments: Mapping[str, Any], scene: Scene
@@ -74,9 +75,6 @@ class McpTool(Tool):
         return not (self._client.is_local and text) or _NOT_A_PATH.match(text) is not None
 
     async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
-        return await self._call(arguments, run)
-
-    async def _call(self, arguments: Mapping[str, Any], run: RunContext) -> list[str | Media] | str:
         async with _Delivery(self.forms) as delivery:
             sent = await replace_fields(arguments, self.forms, delivery.form_of)
             try:
@@ -112,13 +110,12 @@ class McpTool(Tool):
 
     async def _follow(self, link: types.ResourceLink, limits: Limits) -> list[str | Media]:
         """Only the server reads what is not on the web, so a `file:` link opens nothing here."""
-        if exchange.is_url(link.uri):
+        copy = None
+        if is_url(link.uri):
             private = self._client.allow_private
             copy = await exchange.linked(link.uri, link.name, link.mime_type, limits, private)
             if isinstance(copy, Media):
                 return [copy]
-        else:
-            copy = None
         try:
             found = await self._client.connection.read_resource(link.uri)
         except MCPError as error:
@@ -157,8 +154,7 @@ class _Delivery(AsyncExitStack):
         if form == "path":
             path = await self.enter_async_context(value.local_path())
             return self.outbox.given(str(path), value.key)
-        data = await exchange.inline_bytes(value)
-        text = self.outbox.given((await asyncio.to_thread(b64encode, data)).decode(), value.key)
+        text = self.outbox.given(await exchange.inline(value), value.key)
         return f"data:{value.mime_type};base64,{text}" if form == "data_url" else text
 
     def written(self, returned: list[str | Media]) -> list[Media]:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError, field_valida
 
 from multimodal_kit._value import Value
 from multimodal_kit.assets import Asset, Media
+from multimodal_kit.assets.source import is_url
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.messages import Modality
 from multimodal_kit.sessions import Session
@@ -36,7 +37,7 @@ class Url(Value):
     @field_validator("url")
     @classmethod
     def _on_the_web(cls, url: str) -> str:
-        if not url[:8].lower().startswith(("http://", "https://", "data:")):
+        if not is_url(url):
             raise ValueError("it must start with http://, https:// or data:")
         return url
 
