@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 
 from multimodal_kit.cli import chat, serve, upkeep, view
 from multimodal_kit.errors import MultimodalKitError
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in _COMMANDS:
         command.add_parsers(commands.add_parser)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):  # a pipe on Windows lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return asyncio.run(arguments.run(arguments)) or 0
     except MultimodalKitError as error:

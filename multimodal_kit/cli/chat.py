@@ -7,11 +7,10 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 
-from multimodal_kit import Agent, Media, Session, Store, adapters
+import multimodal_kit as kit
+from multimodal_kit.cli import options
 from multimodal_kit.errors import ConfigurationError, MultimodalKitError
-from multimodal_kit.events import AssetAdded, Degraded, TextDelta, TurnEnd
 
 _HELP = "Type a message. /attach FILE adds a file to the next one, /assets lists keys, /quit ends."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
@@ -30,12 +29,8 @@ def add_parsers(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="FILE",
         help="a file or URL; may be repeated",
     )
-    parser.add_argument("--model", default="local", help="provider:name (default: %(default)s)")
-    parser.add_argument("--store", metavar="DIR", help="keep the conversation in this folder")
+    options.add_conversation_arguments(parser)
     parser.add_argument("--session", metavar="ID", help="the conversation in the store to carry on")
-    parser.add_argument(
-        "--user", default="default", help="whose session it is (default: %(default)s)"
-    )
     parser.set_defaults(run=chat)
 
 
@@ -45,8 +40,7 @@ async def chat(arguments: argparse.Namespace) -> None:
             "A session outlives this command only in a store. Add --store DIR."
         )
     files = [_media(name) for name in arguments.attach]
-    agent = Agent(arguments.model, ocr=adapters.LocalOcr(), transcriber=adapters.LocalTranscriber())
-    async with Store(arguments.store) as store, agent:
+    async with options.store(arguments) as store, options.agent(arguments) as agent:
         session = store.session(arguments.session or "default", user=arguments.user)
         if arguments.prompt is not None:
             await _ask(agent, session, arguments.prompt, files)
@@ -54,7 +48,7 @@ async def chat(arguments: argparse.Namespace) -> None:
             await _converse(agent, session, files)
 
 
-async def _converse(agent: Agent, session: Session, files: list[Media]) -> None:
+async def _converse(agent: "kit.Agent", session: "kit.Session", files: "list[kit.Media]") -> None:
     interactive, asked = sys.stdin.isatty(), False
     if interactive:
         _note(_HELP)
@@ -77,27 +71,30 @@ async def _converse(agent: Agent, session: Session, files: list[Media]) -> None:
         await _ask(agent, session, "", files)  # such as a voice note, which is its own prompt
 
 
-async def _ask(agent: Agent, session: Session, prompt: str, files: Sequence[Media]) -> None:
+async def _ask(
+    agent: "kit.Agent", session: "kit.Session", prompt: str, files: "Sequence[kit.Media]"
+) -> None:
     async with agent.stream(prompt, *files, session=session) as events:
         begun = False
         async for event in events:
-            if isinstance(event, TextDelta):
+            if event.type == "text_delta":
                 text = _CONTROL.sub("", event.text if begun else event.text.lstrip())
                 begun = begun or bool(text)
                 print(text, end="", flush=True)
-            elif isinstance(event, AssetAdded):
+            elif event.type == "asset_added":
                 _note(f"[{event.asset.key}] {event.asset.filename or event.asset.mime_type}")
-            elif isinstance(event, Degraded):
+            elif event.type == "degraded":
                 _note(f"[{event.degradation.key or 'note'}] {event.degradation.reason}")
-            elif isinstance(event, TurnEnd):
+            elif event.type == "turn_end":
                 print()
                 if event.finish_reason != "stop":
                     _note(f"[the answer ended with: {event.finish_reason}]")
 
 
-def _media(name: str) -> Media:
-    is_url = name.startswith(("http://", "https://", "data:"))
-    return Media.from_url(name) if is_url else Media(name)
+def _media(name: str) -> "kit.Media":
+    from multimodal_kit.assets.source import is_url
+
+    return kit.Media.from_url(name) if is_url(name) else kit.Media(name)
 
 
 def _note(text: str) -> None:
@@ -107,13 +104,16 @@ def _note(text: str) -> None:
 async def _read_line(prompt: str) -> str | None:
     """`None` at the end of input. The thread is a daemon, so that Ctrl-C does not wait for it."""
     line = Future[str | None]()
+    line.set_running_or_notify_cancel()  # or a cancel would make the thread's result an error
 
     def read() -> None:
-        text = None
-        with suppress(EOFError):
-            text = input(prompt).strip()
-        if line.set_running_or_notify_cancel():
-            line.set_result(text)
+        try:
+            line.set_result(input(prompt).strip())
+        except EOFError:
+            line.set_result(None)
+        except Exception as error:
+            remedy = "Set PYTHONIOENCODING to its encoding, or attach a file with -a."
+            line.set_exception(ConfigurationError(f"The input cannot be read ({error}). {remedy}"))
 
     threading.Thread(target=read, daemon=True).start()
     return await asyncio.wrap_future(line)

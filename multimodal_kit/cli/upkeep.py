@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 
-from multimodal_kit import Limits, Store
+import multimodal_kit as kit
+from multimodal_kit.cli.options import KEY, add_store_arguments, existing_store
 from multimodal_kit.errors import ConfigurationError
 
-_KEY, _NEW_KEY = "MULTIMODAL_KIT_KEY", "MULTIMODAL_KIT_NEW_KEY"  # arguments are visible to all
+_NEW_KEY = "MULTIMODAL_KIT_NEW_KEY"
 _DAY = 24 * 3600
 
 
@@ -38,7 +39,7 @@ def add_parsers(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     command.add_argument("--target-database", metavar="URL")
     command.add_argument("--decrypt", action="store_true", help="allow a plain copy")
 
-    add(rotate_key, f"replace the key in ${_KEY} with the one in ${_NEW_KEY}")
+    add(rotate_key, f"replace the key in ${KEY} with the one in ${_NEW_KEY}")
 
 
 def _add_command(
@@ -48,23 +49,6 @@ def _add_command(
     add_store_arguments(parser)
     parser.set_defaults(run=run)
     return parser
-
-
-def add_store_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "store", metavar="STORE", help=f"a folder or URL; its key, if any, is read from ${_KEY}"
-    )
-    parser.add_argument("--database", metavar="URL", help="postgresql://... or an SQLite file")
-
-
-def existing_store(arguments: argparse.Namespace, limits: Limits | None = None) -> Store:
-    """Opening a mistyped path would make a new, empty store there."""
-    database = arguments.database or os.path.join(arguments.store, "store.db")
-    is_file = "://" not in database and "=" not in database
-    if is_file and not os.path.isfile(os.path.expanduser(database)):
-        raise ConfigurationError(f"There is no store at {arguments.database or arguments.store}.")
-    key = os.environ.get(_KEY) or None
-    return Store(arguments.store, database=arguments.database, encryption_key=key, limits=limits)
 
 
 async def sessions(arguments: argparse.Namespace) -> None:
@@ -95,7 +79,7 @@ async def check(arguments: argparse.Namespace) -> int:
 async def sweep(arguments: argparse.Namespace) -> None:
     days = arguments.session_days, arguments.trace_days
     session, trace = (None if count is None else count * _DAY for count in days)
-    limits = Limits(session_retention=session, trace_retention=trace)
+    limits = kit.Limits(session_retention=session, trace_retention=trace)
     async with existing_store(arguments, limits) as store:
         swept = await store.maintenance.sweep()
     print("Removed:", ", ".join(f"{name} {count:,}" for name, count in asdict(swept).items()) + ".")
@@ -103,11 +87,11 @@ async def sweep(arguments: argparse.Namespace) -> None:
 
 async def copy(arguments: argparse.Namespace) -> int:
     key = os.environ.get(_NEW_KEY) or None
-    if os.environ.get(_KEY) and not key and not arguments.decrypt:
+    if os.environ.get(KEY) and not key and not arguments.decrypt:
         raise ConfigurationError(
             f"The copy would not be encrypted. Set {_NEW_KEY}, or add --decrypt."
         )
-    target = Store(arguments.target, database=arguments.target_database, encryption_key=key)
+    target = kit.Store(arguments.target, database=arguments.target_database, encryption_key=key)
     async with existing_store(arguments) as store, target:
         copied = await store.maintenance.copy_to(target)
     print(f"Copied {copied.rows:,} rows, with their media.")

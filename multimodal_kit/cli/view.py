@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.cli.serve import listening
-from multimodal_kit.cli.upkeep import add_store_arguments, existing_store
+from multimodal_kit.cli.hosting import host
+from multimodal_kit.cli.options import add_store_arguments, existing_store
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -24,29 +24,18 @@ def add_parsers(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 async def view(arguments: argparse.Namespace) -> None:
-    with needs_extra("web", "The viewer"):
-        import uvicorn
-
     token = secrets.token_urlsafe(24)
     async with existing_store(arguments) as store:
         await store.maintenance.sessions(limit=1)  # a wrong key is told here, not in the browser
-        config = uvicorn.Config(
-            _behind(token, store),
-            log_level="warning",  # an access log would repeat the token
-            lifespan="off",
-            ws="none",
-            timeout_graceful_shutdown=1,
-        )
-        with listening("127.0.0.1", arguments.port) as listener:
-            print(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/", flush=True)
-            await uvicorn.Server(config).serve([listener])
+        await host(_behind(token, store), "127.0.0.1", arguments.port, f"/{token}/")
 
 
 def _behind(token: str, store: "Store") -> "ASGIApp":
     """The token is in the path, since a cookie would also go to every other port of this machine."""
-    from starlette.requests import Request
-    from starlette.responses import PlainTextResponse
-    from starlette.routing import Mount, Route, Router
+    with needs_extra("web", "The viewer"):
+        from starlette.requests import Request
+        from starlette.responses import PlainTextResponse
+        from starlette.routing import Mount, Route, Router
 
     from multimodal_kit.web.viewer import EVERYONE, Access, Viewer
 

@@ -23,7 +23,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route, Router
 
 from multimodal_kit import Agent, Store
-from multimodal_kit.cli.serve import listening
+from multimodal_kit.cli.hosting import listening
 from multimodal_kit.limits import MB
 from multimodal_kit.testing import ScriptedModel
 from tests.gateway.hosting import LOGO, UPLOAD, form, gateway, inline, key

@@ -19,8 +19,9 @@ async def chat():
     async def complete(request):
         text = await request.text()
         counts = f"{text.count('data:image/')} images, {len((await request.json())['messages'])} messages"
+        tick = "✓" * ("Tick" in text)
         event = json.dumps(
-            {"choices": [{"delta": {"content": f"\x1b{counts}"}, "finish_reason": "stop"}]}
+            {"choices": [{"delta": {"content": f"\x1b{counts}{tick}"}, "finish_reason": "stop"}]}
         )
         return web.Response(
             text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream"
@@ -33,10 +34,16 @@ async def chat():
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     env = {**os.environ, "VLLM_BASE_URL": f"http://127.0.0.1:{runner.addresses[0][1]}/v1"}
 
-    def run(*arguments, typed=""):
+    def run(*arguments, typed="", **variables):
         command = [*COMMAND, "--model", "vllm:any", *arguments]
         return asyncio.to_thread(
-            subprocess.run, command, input=typed, env=env, capture_output=True, text=True
+            subprocess.run,
+            command,
+            input=typed,
+            env=env | variables,
+            capture_output=True,
+            encoding="latin-1",
+            timeout=60,
         )
 
     yield run
@@ -66,3 +73,21 @@ async def test_a_mistake_is_one_line_that_names_the_cause(chat):
         done = await chat(*arguments, "Hi")
         assert (done.returncode, done.stderr.count("\n")) == (1, 1)
         assert cause in done.stderr
+
+
+async def test_the_key_in_the_environment_encrypts_the_store(chat, tmp_path):
+    key = {"MULTIMODAL_KIT_KEY": "ab" * 32}
+    await chat("--store", tmp_path, "A private question", **key)
+    assert (await chat("--store", tmp_path, "More", **key)).stdout == "0 images, 3 messages\n"
+    assert b"private question" not in b"".join(f.read_bytes() for f in tmp_path.glob("store.db*"))
+
+
+async def test_input_in_another_encoding_is_an_error(chat):
+    done = await chat(typed="Café\n", PYTHONIOENCODING="utf-8")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "utf-8" in done.stderr
+
+
+async def test_an_answer_survives_a_terminal_that_lacks_its_letters(chat):
+    done = await chat("Tick", PYTHONIOENCODING="cp1252")
+    assert done.stdout == "0 images, 1 messages\\u2713\n"
