@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from io import TextIOWrapper
@@ -14,6 +16,7 @@ _COMMANDS = (chat, view, serve, upkeep)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or Python spends a sixth of a short run on a last collection
     parser = argparse.ArgumentParser(
         prog="multimodal-kit",
         description="Talk with models about images, audio, video and documents.",

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import re
 import sys
 import threading
@@ -39,6 +40,7 @@ async def chat(arguments: argparse.Namespace) -> None:
         raise ConfigurationError(
             "A session outlives this command only in a store. Add --store DIR."
         )
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     files = [_media(name) for name in arguments.attach]
     async with options.store(arguments) as store, options.agent(arguments) as agent:
         session = store.session(arguments.session or "default", user=arguments.user)
