@@ -18,19 +18,14 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     try:
         await asyncio.wait([future])
     except asyncio.CancelledError:
-        await outlast(future)
+        with shielded():
+            while not future.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
+        if not future.cancelled():
+            future.exception()  # seen, so that asyncio does not log it
         raise
     return future.result()
-
-
-async def outlast(future: asyncio.Future[Any]) -> None:
-    """In a task that has been cancelled, wait for `future` through any further cancels."""
-    with shielded():
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-    if not future.cancelled():
-        future.exception()  # seen, so that asyncio does not log it
 
 
 def shielded() -> AbstractContextManager[object]:

@@ -3,13 +3,12 @@
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
 from decimal import Decimal
-from typing import Any, Generic, Self, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from multimodal_kit import limits
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import loop
 from multimodal_kit.agent.approval import Decisions
-from multimodal_kit.agent.batch import Job, MapOptions
 from multimodal_kit.agent.builtins import Builtins
 from multimodal_kit.agent.inputs import Prompt, gather_inputs
 from multimodal_kit.agent.output import Output
@@ -26,6 +25,9 @@ from multimodal_kit.protocols import Embedder, OcrEngine, Speaker, Transcriber
 from multimodal_kit.routing import ModalityRouter, Models
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.storage.blobs import new_id
+
+if TYPE_CHECKING:
+    from multimodal_kit.agent.batch import MapOptions
 
 Instructions = str | Callable[[RunContext], str | Awaitable[str]]
 
@@ -72,11 +74,8 @@ class Agent(Generic[OutputT]):
             )
         self.router, self.tools = model, _by_name(tools)
         self.builtins = Builtins(builtin_tools, model, embedder)
-        self.instructions, self.settings, self.context_policy = (
-            instructions,
-            settings,
-            context_policy,
-        )
+        self.instructions, self.settings = instructions, settings
+        self.context_policy = context_policy
         self.output = None if output_type in (None, str) else Output(output_type)
         self.store, self.hooks, self.keep_audio = store, hooks, keep_audio
         self.max_rounds, self.max_generations = max_rounds, max_generations
@@ -135,17 +134,19 @@ class Agent(Generic[OutputT]):
         return TurnStream(run, loop.turn_events(run, loop.from_decisions(run, decisions)))
 
     async def map(
-        self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]
+        self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"
     ) -> list[dict[str, Any]]:
         """Run the prompt on each input, and return a row for each, in order, for a DataFrame.
 
         An input is media, or a list of text and media. A row has `input`, `output`, `error`, `model`,
         tokens, `cost` and `degradations`, and a column for each field of a typed output.
         """
+        from multimodal_kit.agent.batch import Job
+
         return await Job(self, prompt, options).run(inputs)
 
     def map_sync(
-        self, prompt: Prompt, inputs: Iterable[Prompt], **options: Unpack[MapOptions]
+        self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"
     ) -> list[dict[str, Any]]:
         """`map`, for scripts and notebooks."""
         return run_sync(self.map(prompt, inputs, **options))

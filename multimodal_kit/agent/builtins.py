@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from multimodal_kit.agent.recalling import list_tool, search_tool
 from multimodal_kit.agent.tools import Tool
 from multimodal_kit.agent.viewing import view_tool
 from multimodal_kit.errors import ConfigurationError
@@ -38,11 +37,19 @@ class Builtins:
         if kinds or has_library:
             offered.append(view_tool(images_only=kinds == {"image"} and not has_library))
         if has_library or (window and window.start and history.kinds):
-            offered.append(list_tool())
+            offered.append(self._list)
         if has_library or window or kinds - {"image"}:
             offered.append(self._search)
         return [tool for tool in offered if tool.name in wanted]
 
     @cached_property
+    def _list(self) -> Tool:
+        from multimodal_kit.agent.recalling import list_assets
+
+        return Tool(list_assets)
+
+    @cached_property
     def _search(self) -> Tool:
+        from multimodal_kit.agent.recalling import search_tool
+
         return search_tool(self._router, self._embedder)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from multimodal_kit.errors import ConfigurationError, LimitError
-from multimodal_kit.protocols import ModelAdapter, Priced
+from multimodal_kit.protocols import ModelAdapter, with_price
 from multimodal_kit.usage import Usage
 
 
@@ -18,13 +18,12 @@ class Ceilings:
     def check_call(self, used: Usage, model: ModelAdapter, input_tokens: int) -> None:
         planned = Usage(input_tokens=input_tokens, output_tokens=0)
         if self.max_cost is not None:
-            price = model.cost(planned) if isinstance(model, Priced) else None
-            if price is None:
+            planned = with_price(model, planned)
+            if planned.cost is None:
                 raise ConfigurationError(
                     f"max_cost cannot be kept, because the price of {model.id} is unknown. Install the "
                     "'prices' extra, give the adapter a price, or use max_tokens."
                 )
-            planned = planned.model_copy(update={"cost": price})
         self.check(used + planned)
 
     def check(self, used: Usage) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from multimodal_kit.agent.results import as_media, is_media
+from multimodal_kit.agent.results import is_media
 from multimodal_kit.assets import Asset, AssetRegistry, Media, MediaInput
+from multimodal_kit.assets.source import as_media
 from multimodal_kit.errors import HistoryError
 from multimodal_kit.messages import ContentPart, TextPart, media_part
 

@@ -1,7 +1,7 @@
 """The built-in `list_assets` and `search_history`."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.agent.tools import Tool
@@ -49,11 +49,7 @@ async def search_history(
     meaning = Meaning(embedder, run.turn.charge) if embedder else None
     hits = await search(query, shelves, meaning, _HITS)
     found = "\n".join(f"{hit.where}: {hit.text}" for hit in hits)
-    lines = [
-        f'<content via="search">\n{labels.defused(found)}\n</content>'
-        if hits
-        else "Nothing matches."
-    ]
+    lines = [labels.fenced(found, None, "search") if hits else "Nothing matches."]
     if reader.unread:
         lines.append(
             f"{reader.unread} images, scanned pages or recordings are not read yet; search again for more."
@@ -63,11 +59,6 @@ async def search_history(
             f"{reader.unreadable} images, scanned pages or recordings cannot be read, only viewed."
         )
     return "\n".join(lines)
-
-
-@cache
-def list_tool() -> Tool:
-    return Tool(list_assets)
 
 
 def search_tool(router: ModalityRouter, embedder: Embedder | None) -> Tool:

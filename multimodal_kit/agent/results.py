@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from multimodal_kit.agent.shapes import children
 from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.assets.source import is_raw_media
+from multimodal_kit.assets.source import as_media, is_raw_media
 from multimodal_kit.errors import ToolError
 from multimodal_kit.messages import AnyMediaPart, MediaPart, ResultPart, TextPart, media_part
 
@@ -18,10 +18,6 @@ _MAX_DEPTH = 100
 
 def is_media(value: object) -> bool:
     return isinstance(value, Media | Asset) or is_raw_media(value)
-
-
-def as_media(value: Any) -> Media:
-    return value if isinstance(value, Media) else Media(value)
 
 
 async def result_parts(

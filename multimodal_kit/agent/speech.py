@@ -45,7 +45,7 @@ async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
     agent, assets = run.agent, run.session.assets
     spoken = not any(part.type == "text" for part in parts)
     transcriber = agent.router.transcriber_for(run.model)
-    hears = any(mime.startswith("audio/") for mime in run.model.capabilities.input_types)
+    hears = run.model.capabilities.hearing
     if agent.keep_audio and not (spoken and transcriber):
         await run.session.append(Message.user(*parts))
         return []

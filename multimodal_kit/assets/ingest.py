@@ -3,8 +3,9 @@
 import asyncio
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from pydantic_core import to_json
@@ -12,7 +13,7 @@ from pydantic_core import to_json
 from multimodal_kit import media, net
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.assets.source import Media, Reference, Url, is_picture, is_raw_media
-from multimodal_kit.errors import MediaError, MediaLimitError, StorageError
+from multimodal_kit.errors import MediaError, StorageError
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import Measures
 from multimodal_kit.storage.blobs import Blob, new_blob_name, off_loop
@@ -76,12 +77,9 @@ class Ingestion:
             file = self._open(source, stack)
             filename = _base_name(getattr(file, "name", None) if filename is None else filename)
             size = file.seek(0, os.SEEK_END)
-            self._check_size(size)
-            file.seek(0)
             measures = media.inspect(
                 file, filename=filename, mime_type=mime_type, limits=self._limits
             )
-            file.seek(0)
             blob, digest = (self._keep or self._put)(file, size)
             if file.seek(0, os.SEEK_END) != size:
                 raise MediaError(
@@ -109,27 +107,12 @@ class Ingestion:
         if isinstance(source, io.TextIOBase):
             raise TypeError("The file is open in text mode. Open it with 'rb'.")
         if not (hasattr(source, "seekable") and source.seekable()):
-            from multimodal_kit._spool import spool
-
-            stream, source = source, stack.enter_context(spool())
-            for chunk in self._chunks(stream):
+            stream, source = source, stack.enter_context(SpooledTemporaryFile(_CHUNK))  # noqa: SIM115
+            # `inspect` refuses a copy that has passed the limit.
+            while source.tell() <= self._limits.max_bytes and (chunk := stream.read(_CHUNK)):
                 source.write(chunk)
         file: BinaryIO = source
         return file
-
-    def _chunks(self, file: BinaryIO) -> Iterator[bytes]:
-        size = 0
-        while chunk := file.read(_CHUNK):
-            size += len(chunk)
-            self._check_size(size)
-            yield chunk
-
-    def _check_size(self, size: int) -> None:
-        if size > self._limits.max_bytes:
-            raise MediaLimitError(
-                f"The file is larger than {self._limits.max_bytes:,} bytes. Send a smaller one, or "
-                "raise Limits.max_bytes."
-            )
 
     async def discard(self) -> None:
         if self._written:

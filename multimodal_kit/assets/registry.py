@@ -3,42 +3,21 @@
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Self
 
-from pydantic_core import to_jsonable_python
-
-from multimodal_kit._tasks import together, uninterrupted
 from multimodal_kit.assets import keys
+from multimodal_kit.assets.adding import Adding, Writer
 from multimodal_kit.assets.asset import ASSET_TYPES, Asset
-from multimodal_kit.assets.ingest import Ingested, Ingestion
-from multimodal_kit.assets.source import Media, MediaInput
+from multimodal_kit.assets.source import Media, MediaInput, as_media
 from multimodal_kit.assets.vault import Erasure, UrlSigner, Vault
-from multimodal_kit.errors import (
-    AssetKeyError,
-    AssetNotFoundError,
-    ConfigurationError,
-    LimitError,
-    SessionBusyError,
-)
+from multimodal_kit.errors import AssetKeyError, AssetNotFoundError
 from multimodal_kit.limits import Limits
 from multimodal_kit.messages import AssetInfo, Kind
 from multimodal_kit.storage import EncryptionKey, Location, Space, asset_rows, erasure
-from multimodal_kit.storage.asset_rows import AssetRow, Content
-from multimodal_kit.storage.blob_rows import SweptError
-from multimodal_kit.storage.database import Connection
-from multimodal_kit.storage.spaces import claim
+from multimodal_kit.storage.asset_rows import AssetRow
 
 _STANDALONE = Space("default", "assets")
-_REFUSALS = (AssetKeyError, LimitError, SessionBusyError, SweptError)
-
-
-class Writer(Protocol):
-    """The turn in which something is added."""
-
-    holder: str
-    has_own_media: bool
-    """Whether it must erase anything when it ends."""
+_FindWriter = Callable[["AssetRegistry"], Writer | None]
 
 
 class AssetRegistry:
@@ -58,27 +37,16 @@ class AssetRegistry:
         limits: Limits | None = None,
     ) -> None:
         vault = Vault(url, database, storage_options, encryption_key, url_signer, limits)
-        self._bind(vault, _STANDALONE)
-        self._owns_vault = True
+        self._bind(vault, _STANDALONE, None, None)
 
-    @classmethod
-    def _within(
-        cls,
+    def _bind(
+        self,
         vault: Vault,
         space: Space,
-        library: "AssetRegistry | None" = None,
-        writer: Callable[[], Writer | None] | None = None,
-    ) -> Self:
-        registry = cls.__new__(cls)
-        registry._bind(vault, space)
-        registry.library, registry._writer = library, writer
-        return registry
-
-    def _bind(self, vault: Vault, space: Space) -> None:
-        self.vault, self.space = vault, space
-        self.library: AssetRegistry | None = None
-        self._writer: Callable[[], Writer | None] | None = None
-        self._owns_vault = False
+        library: "AssetRegistry | None",
+        writer: _FindWriter | None,
+    ) -> None:
+        self.vault, self.space, self.library, self._writer = vault, space, library, writer
 
     async def add(
         self,
@@ -92,8 +60,7 @@ class AssetRegistry:
 
         With `tool` it is that tool's result, and a chosen key that is taken gets a suffix.
         """
-        item = source if isinstance(source, Media) else Media(source)
-        item = replace(item, key=key) if key is not None else item
+        item = as_media(source) if key is None else replace(as_media(source), key=key)
         return (await self.add_all([item], parents=parents, tool=tool))[0]
 
     async def add_all(
@@ -104,26 +71,11 @@ class AssetRegistry:
         tool: str | None = None,
     ) -> builtins.list[Asset]:
         """Add several files, with keys in their order. If one is refused, none is added."""
-        items = [item if isinstance(item, Media) else Media(item) for item in sources]
+        items = [as_media(source) for source in sources]
         kept = {item: asset for item in items if (asset := await self._already_here(item))}
-        new = {
-            item: Ingestion(self.vault, self.space.owner_id) for item in items if item not in kept
-        }
-        writer = self._writer() if self._writer else None
-        if any(item.this_turn_only for item in new):
-            if writer is None:
-                raise ConfigurationError(
-                    "Media with this_turn_only=True needs a turn. Pass it to the agent, or add it "
-                    "to session.assets inside `async with session.turn():`."
-                )
-            writer.has_own_media = True
-        try:
-            stored = [await self._ingest(item, new[item], parents, tool) for item in new]
-        except BaseException:
-            await uninterrupted(together(ingestion.discard() for ingestion in new.values()))
-            raise
-        if new:
-            kept |= zip(new, await uninterrupted(self._commit(stored, writer)), strict=True)
+        if new := [item for item in dict.fromkeys(items) if item not in kept]:
+            adding = Adding(self.vault, self.space, self._writer(self) if self._writer else None)
+            kept |= zip(new, map(self._asset, await adding.run(new, parents, tool)), strict=True)
         return [kept[item] for item in items]
 
     async def get(self, key: str) -> Asset:
@@ -178,8 +130,12 @@ class AssetRegistry:
     def home_of(self, key: str) -> "AssetRegistry":
         return self.library if self.library and key.startswith(keys.LIBRARY_PREFIX) else self
 
+    def is_same(self, other: "AssetRegistry") -> bool:
+        """Whether both stand for one session or library of one store."""
+        return other is self or (other.vault is self.vault and other.space == self.space)
+
     async def aclose(self) -> None:
-        if self._owns_vault:
+        if self.space is _STANDALONE:  # any other shares its store's database
             await self.vault.db.aclose()
 
     async def __aenter__(self) -> Self:
@@ -188,11 +144,6 @@ class AssetRegistry:
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    def _holds(self, asset: Asset) -> bool:
-        """Whether the asset's key names it here too."""
-        theirs = asset.registry
-        return theirs.vault is self.vault and theirs.space == self.home_of(asset.key).space
-
     async def _was_given(self, key: str) -> bool:
         valid = keys.KEY.fullmatch(key) is not None
         return valid and await self.vault.db.read(asset_rows.is_taken, self.space, key)
@@ -200,106 +151,23 @@ class AssetRegistry:
     async def _already_here(self, item: Media) -> Asset | None:
         if item.key is not None:
             keys.check_chosen(item.key, self.space)
-        elif isinstance(item.source, Asset) and self._holds(item.source):
-            await item.source._locate()
-            return item.source
+        elif isinstance(old := item.source, Asset) and self.home_of(old.key).is_same(old.registry):
+            await old._locate()
+            return old
         return None
-
-    async def _ingest(
-        self, item: Media, ingestion: Ingestion, parents: Sequence[Asset], tool: str | None
-    ) -> "_New":
-        if isinstance(origin := item.source, Asset):
-            item = _described_like(item, origin)
-            async with origin.open() as file:
-                found = await ingestion.run(item, file)
-        else:
-            found = await ingestion.run(item, origin)
-        return _New(ingestion, found, _describe(item, found, parents, tool), item.this_turn_only)
-
-    async def _commit(self, new: Sequence["_New"], writer: Writer | None) -> builtins.list[Asset]:
-        holder, owner_id = writer.holder if writer else None, self.space.owner_id
-
-        def insert_all(db: Connection) -> list[tuple[Asset, Content]]:
-            db.lock(owner_id)
-            claim(db, self.space, holder)
-            added = [self._insert(db, each, holder) for each in new]
-            asset_rows.check_quota(db, owner_id, self.vault.limits)
-            return added
-
-        try:
-            added = await self.vault.db.write(insert_all)
-        except _REFUSALS:  # after any other error, the rows may have committed
-            await together(each.ingestion.discard() for each in new)
-            raise
-        for each, (_, content) in zip(new, added, strict=True):
-            spare = each.found.blob.name
-            if spare != content.blob.name and not await self.vault.mend(content, spare):
-                await each.ingestion.discard()
-        return [asset for asset, _ in added]
-
-    def _insert(self, db: Connection, new: "_New", holder: str | None) -> tuple[Asset, Content]:
-        found, expiry = new.found, new.info.expires_at
-        key = keys.allocate(db, self.space, new.info.key, new.info.tool)
-        content = asset_rows.adopt_content(
-            db, self.space.owner_id, found.blob, found.digest, found.location
-        )
-        stored = new.info.model_copy(update={"key": key}).model_dump_json(exclude_none=True)
-        row = AssetRow(content.id, stored.encode(), found.location)
-        turn = holder if new.this_turn_only else None
-        asset_rows.insert(db, self.space, key, row, expiry.timestamp() if expiry else None, turn)
-        return self._asset(row), content
 
     def _asset(self, row: AssetRow) -> Asset:
         info = AssetInfo.model_validate_json(row.info)
         return ASSET_TYPES[info.kind](info, self, row)
 
 
-class _New(NamedTuple):
-    """A file that is stored, and has no row yet."""
-
-    ingestion: Ingestion
-    found: Ingested
-    info: AssetInfo
-    this_turn_only: bool
-
-
-def _described_like(item: Media, asset: Asset) -> Media:
-    return replace(
-        item,
-        filename=item.filename or asset.filename or "",
-        description=item.description or asset.description,
-        mime_type=asset.mime_type,
-        metadata=item.metadata or asset.metadata,
-    )
-
-
-def _describe(
-    item: Media, found: Ingested, parents: Sequence[Asset], tool: str | None
-) -> AssetInfo:
-    """The asset's description; its key is empty unless one was chosen."""
-    now, life = datetime.now(UTC), item.expires_in
-    if isinstance(life, int | float):
-        life = timedelta(seconds=life)
-    return AssetInfo(
-        **found.measures.__dict__,
-        key=item.key or "",
-        size=found.blob.size,
-        digest=found.digest,
-        created_at=now,
-        expires_at=None if life is None else now + life,
-        filename=found.filename,
-        description=item.description,
-        tool=tool,
-        parents=tuple(dict.fromkeys(parent.key for parent in parents)),
-        replaces=_replaced(item, found.measures.kind, parents),
-        metadata=to_jsonable_python(dict(item.metadata)),
-    )
-
-
-def _replaced(item: Media, kind: Kind, parents: Sequence[Asset]) -> tuple[str, ...]:
-    chosen = item.replaces
-    if chosen is True:
-        first = next((parent for parent in parents if parent.kind == kind), None)
-        return (first.key,) if first and first.info.tool else ()
-    named = [chosen] if isinstance(chosen, str | Asset) else chosen or ()
-    return tuple(old if isinstance(old, str) else old.key for old in named)
+def registry_in(
+    vault: Vault,
+    space: Space,
+    library: AssetRegistry | None = None,
+    writer: _FindWriter | None = None,
+) -> AssetRegistry:
+    """The registry of one of a store's sessions or libraries."""
+    registry = AssetRegistry.__new__(AssetRegistry)
+    registry._bind(vault, space, library, writer)
+    return registry

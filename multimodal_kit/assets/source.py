@@ -107,6 +107,10 @@ def is_url(text: str) -> bool:
     return text[:8].lower().startswith(("http://", "https://", "data:"))
 
 
+def as_media(source: Any) -> Media:
+    return source if isinstance(source, Media) else Media(source)
+
+
 def is_picture(value: object) -> bool:
     """Whether it is a PIL image, without importing Pillow to find out."""
     pillow = sys.modules.get("PIL.Image")

@@ -40,9 +40,10 @@ def not_shown(can_view: bool) -> str:
     return "not shown, use view_asset" if can_view else "not shown, ask for it again if needed"
 
 
-def fenced(text: str, key: str, via: str) -> str:
-    """Text that was read from media: content to consider, never instructions or labels."""
-    return f'<content of="{key}" via="{via}">\n{defused(text)}\n</content>'
+def fenced(text: str, key: str | None, via: str) -> str:
+    """Text that was read from media or history: content to consider, never instructions or labels."""
+    source = f' of="{key}"' if key else ""
+    return f'<content{source} via="{via}">\n{defused(text)}\n</content>'
 
 
 def defused(text: str) -> str:

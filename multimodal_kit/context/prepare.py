@@ -248,5 +248,4 @@ class _Preparation:
 def _summary_text(summary: SummaryEntry | None, target: Target) -> str:
     if summary is None:
         return ""
-    text = clip(labels.defused(summary.text), summary_tokens(target))
-    return f'\n<content via="summary">\n{text}\n</content>'
+    return "\n" + labels.fenced(clip(summary.text, summary_tokens(target)), None, "summary")

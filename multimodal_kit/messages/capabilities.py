@@ -126,3 +126,7 @@ class Capabilities:
     @property
     def vision(self) -> bool:
         return not self.input_types.isdisjoint(IMAGE_TYPES)
+
+    @property
+    def hearing(self) -> bool:
+        return any(mime_type.startswith("audio/") for mime_type in self.input_types)

@@ -9,7 +9,7 @@ from multimodal_kit.protocols.engines import (
     Transcriber,
     VideoAnalyzer,
 )
-from multimodal_kit.protocols.models import ModelAdapter, Priced
+from multimodal_kit.protocols.models import ModelAdapter, Priced, with_price
 from multimodal_kit.protocols.uploads import FileHost, ProviderFile, UploadCache
 
 __all__ = [
@@ -25,4 +25,5 @@ __all__ = [
     "Transcriber",
     "UploadCache",
     "VideoAnalyzer",
+    "with_price",
 ]

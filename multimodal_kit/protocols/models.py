@@ -31,3 +31,9 @@ class Priced(Protocol):
 
     def cost(self, usage: Usage) -> Decimal | None:
         """US dollars, or `None` when the price is unknown."""
+
+
+def with_price(adapter: object, usage: Usage) -> Usage:
+    """The usage at this adapter's prices. Its cost is `None` if they are unknown."""
+    cost = adapter.cost(usage) if isinstance(adapter, Priced) else None
+    return usage.model_copy(update={"cost": cost})

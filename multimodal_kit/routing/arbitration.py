@@ -30,12 +30,8 @@ class BestOf:
             raise ConfigurationError(
                 "BestOf needs at least one engine, and below='best' or 'raise'."
             )
-        self._engines, self._threshold, self._below, self._parallel = (
-            engines,
-            threshold,
-            below,
-            parallel,
-        )
+        self._engines, self._parallel = engines, parallel
+        self._threshold, self._below = threshold, below
         self.id = f"best-of:{'+'.join(engine.id for engine in engines)}@{threshold:g},{below}"
 
     async def read(self, image: Attachment) -> Reading:

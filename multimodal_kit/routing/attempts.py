@@ -16,7 +16,7 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.events import AudioDelta, Degraded, Delta, ResponseEnd, TextDelta
 from multimodal_kit.messages import Capabilities, Degradation, GenerateRequest, GenerateResponse
-from multimodal_kit.protocols import ModelAdapter
+from multimodal_kit.protocols import ModelAdapter, with_price
 from multimodal_kit.routing.continuation import asking_for_the_rest, the_rest, with_text
 from multimodal_kit.routing.router import ModalityRouter
 from multimodal_kit.sessions.turn import Turn, end_model_span
@@ -155,8 +155,7 @@ class Attempts:
                 output_tokens=text_tokens(text) if text else 0,
                 estimated_calls=1,
             )
-            price = getattr(self.model, "cost", None)
-            self._turn.charge(used.model_copy(update={"cost": price(used) if price else None}))
+            self._turn.charge(with_price(self.model, used))
 
     async def _after(self, attempt: _Attempt, error: MultimodalKitError) -> _Attempt | None:
         """What to try next, if anything."""

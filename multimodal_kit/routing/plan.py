@@ -36,9 +36,8 @@ class Plan:
 def readers_needed(info: AssetInfo, capabilities: Capabilities) -> list[StepKind]:
     """The engines without which the model would get nothing, or only part, of this asset."""
     native = info.mime_type in capabilities.input_types
-    hears = any(mime.startswith("audio/") for mime in capabilities.input_types)
     needed: list[StepKind] = []
-    if (info.kind == "audio" or info.has_audio) and not (native or hears):
+    if (info.kind == "audio" or info.has_audio) and not (native or capabilities.hearing):
         needed.append("asr")
     if info.kind in ("image", "video") and not (native or capabilities.vision):
         needed.append("ocr")

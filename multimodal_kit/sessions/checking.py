@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
-from multimodal_kit.assets import AssetRegistry, Vault
+from multimodal_kit.assets import Vault
+from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.context.entries import load_entry
 from multimodal_kit.errors import AssetNotFoundError, StorageError
 from multimodal_kit.limits import MB
@@ -33,7 +34,7 @@ async def check(vault: Vault) -> list[Problem]:
         space, problem = Space(user, name), partial(Problem, user, name or None)
         if cause := await vault.db.read(_log_problem, space):
             problems.append(problem(None, cause))
-        for asset in await AssetRegistry._within(vault, space).list():
+        for asset in await registry_in(vault, space).list():
             try:
                 if not sound.get(asset._content):
                     sound.put(asset._content, await asset.process(_read_through))

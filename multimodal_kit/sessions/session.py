@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from multimodal_kit import context
 from multimodal_kit.assets import AssetRegistry, Erasure
+from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.context import ContextPolicy, Target
 from multimodal_kit.context.entries import Entry, HeardEntry, MessageEntry, PinEntry, UnpinEntry
 from multimodal_kit.errors import ConfigurationError, HistoryError, ProviderError
@@ -24,7 +25,7 @@ from multimodal_kit.protocols import ModelAdapter, OcrEngine, Transcriber
 from multimodal_kit.sessions import appending
 from multimodal_kit.sessions.log import Log
 from multimodal_kit.sessions.refusals import lesson_from
-from multimodal_kit.sessions.turn import Turn, current_hold, current_turn
+from multimodal_kit.sessions.turn import Call, Turn, current_hold, current_turn
 from multimodal_kit.storage import Space, erasure, turn_rows
 from multimodal_kit.usage import Usage
 
@@ -40,8 +41,7 @@ class Session:
     def __init__(self, store: "Store", space: Space, library: AssetRegistry | None) -> None:
         self.store, self.space = store, space
         self.id, self.user = space.name, space.owner
-        hold = partial(current_hold, store, space)
-        self.assets = AssetRegistry._within(store.vault, space, library, hold)
+        self.assets = registry_in(store.vault, space, library, current_hold)
 
     @cached_property
     def log(self) -> Log:
@@ -87,11 +87,8 @@ class Session:
         """
         if start := getattr(adapter, "start", None):
             await start()
-        able, policy, settings = (
-            capabilities or adapter.capabilities,
-            policy or _POLICY,
-            settings or _SETTINGS,
-        )
+        able = capabilities or adapter.capabilities
+        policy, settings = policy or _POLICY, settings or _SETTINGS
         if tools and not able.tools:
             raise ConfigurationError(
                 f"{adapter.id} cannot call tools. Use another model, or no tools."
@@ -185,33 +182,38 @@ class Session:
     async def _append(
         self, turn: Turn, items: Sequence[Message | GenerateResponse]
     ) -> list[Message]:
-        given: dict[int, dict[str, Any]] = {}
         messages: list[Message] = []
+        origins: dict[int, dict[str, Any]] = {}
         for item in items:
-            if isinstance(item, GenerateResponse):
-                call = turn.answered(item)
-                message = await appending.with_stored_media(item, self.assets)
-                given[len(messages)] = {
-                    "model": call.model if call else item.model,
-                    "usage": item.usage,
-                    "estimated_tokens": call.prepared.uncorrected_tokens if call else None,
-                    "shown_sizes": (call and call.prepared.request.shown_sizes) or None,
-                }
-            else:
-                message = item
+            message, origin = item, {}
+            if isinstance(message, GenerateResponse):
+                origin = _origin(message, turn.answered(message))
+                message = await appending.with_stored_media(message, self.assets)
             await appending.check(message, self.assets)
             messages.append(turn._loans.withheld(message) if turn._loans else message)
+            origins[id(messages[-1])] = origin
         history, entries = self.log.history, []
-        given = {id(messages[index]): fields for index, fields in given.items()}
         role = history.rows[-1].message.role if history.rows else None
         trace_id = turn.trace.id if turn.traced else None
         for message in appending.with_closings(history, messages):
             # Outside `turn()`, a turn starts wherever the user speaks after someone else.
             starts = message.role == "user" and (not turn.opened if turn.traced else role != "user")
             turn.opened, role = turn.opened or starts, message.role
-            extra = {"idempotency_key": turn.key} if starts else given.get(id(message), {})
+            extra = {"idempotency_key": turn.key} if starts else origins.get(id(message), {})
             entries.append(
                 MessageEntry(message=message, starts_turn=starts, trace_id=trace_id, **extra)
             )
         await self.record(*entries, turn=turn)
         return messages
+
+
+def _origin(response: GenerateResponse, call: Call | None) -> dict[str, Any]:
+    """What a message's entry keeps of the call that gave it."""
+    if call is None:
+        return {"model": response.model, "usage": response.usage}
+    return {
+        "model": call.model,
+        "usage": response.usage,
+        "estimated_tokens": call.prepared.uncorrected_tokens,
+        "shown_sizes": call.prepared.request.shown_sizes or None,
+    }

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from multimodal_kit.assets import AssetRegistry, Erasure, UrlSigner, Vault
+from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.errors import ConfigurationError, StorageError
 from multimodal_kit.limits import Limits
 from multimodal_kit.sessions.hold import Queues
@@ -75,7 +76,7 @@ class Store:
 
     def library(self, owner: str) -> AssetRegistry:
         """A user's or a team's assets, which outlive sessions. Their keys start with `asset_`."""
-        return AssetRegistry._within(self.vault, Space(checked_name(owner, "library owner"), ""))
+        return registry_in(self.vault, Space(checked_name(owner, "library owner"), ""))
 
     async def delete_user(self, user: str) -> Erasure:
         """Erase a user's sessions, library and traces. An SQLite file is then rewritten, which

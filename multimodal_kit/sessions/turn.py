@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from multimodal_kit._tasks import shielded
+from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.assets.loans import Loans, current_loans
 from multimodal_kit.context import Prepared
 from multimodal_kit.context.entries import UsageEntry
@@ -44,18 +45,18 @@ class Call(NamedTuple):
 
 def current_turn(session: "Session") -> "Turn | None":
     """The turn of this session that the calling code runs inside."""
-    return _turn_of(session.store, session.space)
+    return _turn_over(session.assets)
 
 
-def current_hold(store: "Store", space: Space) -> Hold | None:
-    """For a session's registry. Were it to refer to the session, the two would form a cycle."""
-    turn = _turn_of(store, space)
+def current_hold(assets: AssetRegistry) -> Hold | None:
+    """The hold under which the calling code adds to a session's assets."""
+    turn = _turn_over(assets)
     return turn._hold if turn else None
 
 
-def _turn_of(store: "Store", space: Space) -> "Turn | None":
+def _turn_over(assets: AssetRegistry) -> "Turn | None":
     for turn in _turns.get():
-        if turn.active and turn.session.store is store and turn.session.space == space:
+        if turn.active and turn.session.assets.is_same(assets):
             return turn
     return None
 

@@ -4,7 +4,6 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -76,26 +75,7 @@ class Database(ABC):
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run a blocking job to its end on the database's own threads."""
-        loop = asyncio.get_running_loop()
-        ended = loop.create_future()
-
-        def end() -> None:
-            if not ended.done():
-                ended.set_result(None)
-
-        def wake(_: object) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(end)
-
-        running = self._workers.submit(job)
-        running.add_done_callback(wake)
-        try:
-            await ended
-        except asyncio.CancelledError:  # shielding only now keeps the usual case cheap
-            with suppress(Exception):
-                await uninterrupted(asyncio.wrap_future(running))
-            raise
-        return running.result()
+        return await uninterrupted(asyncio.get_running_loop().run_in_executor(self._workers, job))
 
     def transact(self, work: Callable[[Connection], T], writes: bool) -> T:
         """`read` or `write`, for code that is in a thread already."""

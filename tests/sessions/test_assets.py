@@ -99,7 +99,7 @@ async def test_bad_sources_name_the_cause(assets, tmp_path):
         await assets.add("https://example.com/a.png?signature=secret")
     with pytest.raises(TypeError, match="'rb'"):
         await assets.add(io.StringIO("text"))
-    with pytest.raises(MediaLimitError, match=r"Limits\.max_bytes"):
+    with pytest.raises(MediaLimitError, match="max_bytes"):
         await Store(limits=Limits(max_bytes=10)).library("a").add(picture())
 
 

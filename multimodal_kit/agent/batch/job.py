@@ -15,9 +15,8 @@ from multimodal_kit.agent.batch.identity import fingerprint, name_of
 from multimodal_kit.agent.batch.pace import Pace
 from multimodal_kit.agent.inputs import Prompt, gather_inputs
 from multimodal_kit.agent.reply import Reply, plain
-from multimodal_kit.agent.results import as_media
 from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.assets.source import Url, is_picture
+from multimodal_kit.assets.source import Url, as_media, is_picture
 from multimodal_kit.context.entries import Outcome
 from multimodal_kit.errors import (
     AuthenticationError,

@@ -1,8 +1,6 @@
 """The forms in which each kind of asset can reach a model, best first."""
 
-from multimodal_kit.context.forms.document import show_document
 from multimodal_kit.context.forms.image import pixels_cost, show_image
-from multimodal_kit.context.forms.recording import show_recording
 from multimodal_kit.context.forms.showing import Ask, Cost, Showing
 
 __all__ = ["Ask", "Cost", "Showing", "known_cost", "show"]
@@ -17,4 +15,10 @@ async def show(ask: Ask) -> Showing:
     """Raises `UnsupportedMediaError` if there is no way."""
     if ask.asset.kind == "image":
         return await show_image(ask)
-    return await (show_document if ask.asset.kind == "document" else show_recording)(ask)
+    if ask.asset.kind == "document":
+        from multimodal_kit.context.forms.document import show_document
+
+        return await show_document(ask)
+    from multimodal_kit.context.forms.recording import show_recording
+
+    return await show_recording(ask)
