@@ -5,12 +5,11 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from functools import partial
 from typing import Any, TypedDict, Unpack, overload
 
-from anyio import to_thread
-
 from multimodal_kit._tasks import resolved
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.agent.shapes import Scene
 from multimodal_kit.agent.signatures import is_async, name_of, read_signature
+from multimodal_kit.agent.threads import in_spare_thread
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import ToolSpec
@@ -69,10 +68,7 @@ class Tool:
             for name, kind in self._signature.injected.items()
         }
         call = partial(self.function, **arguments, **given)
-        if self._is_async:
-            result = call()
-        else:  # a thread cannot be stopped; after a timeout it runs on, and its result is dropped
-            result = await to_thread.run_sync(lambda: _drained(call()), abandon_on_cancel=True)
+        result = call() if self._is_async else await in_spare_thread(lambda: _drained(call()))
         result = _drained(await resolved(result))
         return [item async for item in result] if isinstance(result, AsyncGenerator) else result
 

@@ -5,7 +5,6 @@ import io
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from pydantic_core import to_json
@@ -107,7 +106,9 @@ class Ingestion:
         if isinstance(source, io.TextIOBase):
             raise TypeError("The file is open in text mode. Open it with 'rb'.")
         if not (hasattr(source, "seekable") and source.seekable()):
-            stream, source = source, stack.enter_context(SpooledTemporaryFile(_CHUNK))  # noqa: SIM115
+            from multimodal_kit._spool import spool
+
+            stream, source = source, stack.enter_context(spool())
             # `inspect` refuses a copy that has passed the limit.
             while source.tell() <= self._limits.max_bytes and (chunk := stream.read(_CHUNK)):
                 source.write(chunk)

@@ -20,7 +20,7 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
 from multimodal_kit.sessions.hold import Hold
-from multimodal_kit.storage import Space, erasure
+from multimodal_kit.storage import erasure
 from multimodal_kit.storage.blobs import new_id
 from multimodal_kit.storage.trace_rows import Ending
 from multimodal_kit.storage.turn_rows import Claimant
@@ -29,7 +29,6 @@ from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.sessions.session import Session
-    from multimodal_kit.sessions.store import Store
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _turns: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())

@@ -1,8 +1,10 @@
 import asyncio
 import sqlite3
+import subprocess
 import sys
 from collections import deque
 from contextlib import closing
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -334,6 +336,28 @@ async def test_a_tool_that_exits_or_is_cancelled_from_within_is_an_error_for_the
     assert "SystemExit(2)" in (await result_of(lambda: sys.exit(2))).text
     assert "CancelledError" in (await result_of(waits)).text
     assert "KeyError('XL')" in (await result_of(checks, size="XL")).text
+
+
+async def test_a_sync_tool_sees_the_callers_context_and_may_raise_anything():
+    tenant = ContextVar("tenant")
+    tenant.set("acme")
+    assert (await result_of(lambda: tenant.get())).text == "acme"
+    assert "StopIteration" in (await result_of(lambda: next(iter(())))).text
+
+
+def test_sync_tools_that_never_return_hold_up_neither_other_tools_nor_the_exit():
+    script = """
+import threading
+from multimodal_kit import Agent, tool
+from multimodal_kit.testing import ScriptedModel, call
+
+hang = tool(lambda: threading.Event().wait(), name="hang", timeout=0.01)
+model = ScriptedModel(*[call("hang")] * 50, call("work"), "Done.")
+agent = Agent(model, tools=[hang, tool(lambda: print("worked"), name="work")], max_rounds=60)
+print(agent.run_sync("Go").text)
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (ran.stdout.split(), ran.stderr) == (["worked", "Done."], "")
 
 
 @pytest.mark.parametrize("place", [[0.1, 0.1, 0.6, 0.6], [0, 0, 1, 1], {"x": 0.5, "y": 0.5}])
