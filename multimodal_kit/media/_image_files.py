@@ -1,6 +1,7 @@
 """Open and measure image files, without decoding more than is needed."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -52,6 +53,8 @@ def _open(data: bytes) -> Image.Image:
     if mime_type == "image/heic":
         with needs_extra("heic", "Reading a HEIC image"):
             from pillow_heif import HeifImageFile as reader
+    elif mime_type == "image/png" and sys.platform == "linux":
+        from multimodal_kit.media._png import PngFile as reader
     elif name := _PLUGINS.get(mime_type or ""):
         reader = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
     else:

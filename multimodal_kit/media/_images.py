@@ -163,7 +163,7 @@ def is_graphic(image: Image.Image, box: _Box | None = None) -> bool:
     box = (left, top, min(right, image.width), min(bottom, image.height))
     rows = image.resize((ceil(right - left), 61), Image.Resampling.NEAREST, box)
     steps = ImageChops.difference(rows, ImageChops.offset(rows, 1, 0))
-    unchanged = steps.point(lambda step: 255 * (step > 0)).convert("L").histogram()[0]
+    unchanged = steps.convert("RGB").convert("L", (1, 1, 1, 0)).histogram()[0]
     return unchanged > 0.6 * rows.width * rows.height or rows.getcolors(16) is not None
 
 

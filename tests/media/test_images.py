@@ -2,7 +2,9 @@ import base64
 import struct
 import subprocess
 import sys
+import zlib
 from io import BytesIO
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -294,3 +296,32 @@ def test_a_48_megapixel_photo_is_measured_shrunk_and_cut_upright():
     assert seen(data, size=(600, 800)).getpixel((450, 200)) == near(GREEN)
     detail = seen(data, region=(2900, 3900, 3100, 4100), size=(200, 200))
     assert [detail.getpixel(at) for at in ((80, 80), (120, 120))] == [near(RED), near(YELLOW)]
+
+
+def png_file(width, height, stream, chunk_size):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    pieces = [stream[at : at + chunk_size] for at in range(0, len(stream), chunk_size)]
+    head = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    body = b"".join(chunk(b"IDAT", piece) for piece in [b"", *pieces])
+    return b"\x89PNG\r\n\x1a\n" + head + body + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_png_has_pillows_own_pixels_however_it_is_compressed_and_chunked(seed):
+    random = Random(seed)
+    width, height = random.randint(1, 400), random.randint(1, 200)
+    noise = random.choice([0, 0.1, 1])
+    rows = b"".join(
+        bytes([random.randrange(5)]) + random.randbytes(int(3 * width * noise)).ljust(3 * width)
+        for _ in range(height)
+    )
+    stream = zlib.compress(rows, random.choice([0, 1, 9]), random.choice([9, 15]))
+    chunk_size = max(random.choice([1, 7, 8192, 10**6]), len(stream) // 2000)
+    data = png_file(width, height, stream, chunk_size)
+    assert media.open_image(data).tobytes() == Image.open(BytesIO(data)).tobytes()
+    with pytest.raises(MediaError, match="cut off or damaged"):
+        media.open_image(png_file(width, height, stream[: len(stream) // 2], chunk_size))
