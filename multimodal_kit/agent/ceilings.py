@@ -1,5 +1,6 @@
 """The most that a run may use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -14,6 +15,8 @@ class Ceilings:
 
     max_tokens: int | None = None
     max_cost: Decimal | float | None = None
+    outside: Sequence[Usage] = ()
+    """What is paid for the run outside its turn, such as a spoken exchange's speech. It may grow."""
 
     def check_call(self, used: Usage, model: ModelAdapter, input_tokens: int) -> None:
         planned = Usage(input_tokens=input_tokens, output_tokens=0)
@@ -29,7 +32,7 @@ class Ceilings:
     def check(self, used: Usage) -> None:
         for name, limit, amount in (
             ("max_tokens", self.max_tokens, used.total_tokens),
-            ("max_cost", self.max_cost, used.cost),
+            ("max_cost", self.max_cost, sum(self.outside, used).cost),
         ):
             if limit is None:
                 continue

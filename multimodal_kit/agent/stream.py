@@ -15,7 +15,7 @@ class TurnStream:
     """
 
     def __init__(self, run: Run, events: AsyncGenerator[Event, None]) -> None:
-        self._run, self._events = run, events
+        self.run, self._events = run, events
         self._waiting: asyncio.Task[Any] | None = None
         self._aborted = self._ended = False
 
@@ -31,7 +31,7 @@ class TurnStream:
     async def __anext__(self) -> Event:
         if self._ended:
             raise StopAsyncIteration
-        self._run.turn.bind()
+        self.run.turn.bind()
         if not self._aborted:
             task = self._waiting = asyncio.current_task()
             try:
@@ -46,11 +46,11 @@ class TurnStream:
             finally:
                 self._waiting = None
         await self.aclose()
-        return self._run.reply()._as_event(typed=self._run.agent.output is not None)
+        return self.run.reply()._as_event(typed=self.run.agent.output is not None)
 
     async def aclose(self) -> None:
         self._ended = True
-        self._run.turn.bind()
+        self.run.turn.bind()
         await self._events.aclose()
 
     async def __aenter__(self) -> Self:
