@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from multimodal_kit.agent.inputs import store_inputs
 from multimodal_kit.agent.stream import TurnStream
@@ -10,7 +11,6 @@ from multimodal_kit.assets import Media
 from multimodal_kit.events import AudioDelta, Event, TextDelta, ToolStarted, TurnStart
 from multimodal_kit.messages import Message
 from multimodal_kit.sessions import Session
-from multimodal_kit.sessions.turn import Turn, current_turn
 from multimodal_kit.voice.journal import Journal
 from multimodal_kit.voice.narration import Narration
 from multimodal_kit.voice.outbox import Outbox
@@ -23,6 +23,14 @@ async def keep_unanswered(session: Session, inputs: Sequence[str | Media]) -> No
     if inputs:
         parts, _ = await store_inputs(inputs, session.assets)
         await session.append(Message.user(*parts))
+
+
+def share_budget(stream: TurnStream, journal: Journal) -> Callable[[], None]:
+    """Count the exchange's speech towards the turn's `max_cost`. Gives the check for more speech."""
+    run = stream.run
+    run.ceilings = replace(run.ceilings, outside=journal.used)
+    cost_alone = replace(run.ceilings, max_tokens=None)
+    return lambda: cost_alone.check(run.turn.usage)
 
 
 class Answer:
@@ -43,7 +51,6 @@ class Answer:
         self._session, self._inputs, self._stream = session, inputs, stream
         self._journal, self._outbox = journal, outbox
         self._speaking: asyncio.Task[None] | None = None
-        self._turn: Turn | None = None
         self._stopped = False
 
     async def run(self, after: asyncio.Task[None] | None, done: Callable[[], None]) -> None:
@@ -58,7 +65,6 @@ class Answer:
             await self._keep_heard()
         else:
             done()
-            await self._erased()
 
     def stop(self) -> None:
         self._stopped = True
@@ -83,6 +89,7 @@ class Answer:
             self._outbox.failed(error)
         finally:
             self.narration.end()
+            self._journal.in_history = self._stream.run.turn.opened
 
     def _pass_on(self, event: Event) -> None:
         if isinstance(event, TextDelta):
@@ -90,15 +97,15 @@ class Answer:
         elif isinstance(event, ToolStarted):
             self.narration.break_for_tool()
         elif isinstance(event, TurnStart):
-            self._turn = current_turn(self._session)
             self._journal.root.attributes["turn_trace_id"] = event.trace_id
         if not isinstance(event, AudioDelta):
             self._outbox.put(event)
 
     async def _keep_heard(self) -> None:
-        if not (self._turn and self._turn.opened):
+        if not self._journal.in_history:
             # It was stopped before it had written the user's words, which must not be lost.
             await keep_unanswered(self._session, self._inputs)
+            self._journal.in_history = bool(self._inputs)
             return
         if self.playback.made:
             with suppress(TimeoutError):
@@ -106,10 +113,5 @@ class Answer:
                     await self.hurry.wait()
         heard = self.narration.heard()
         self._journal.root.attributes |= {"played": self.playback.position, "heard": heard}
-        if not await self._erased() and heard < self.narration.characters:
-            await self._session.mark_heard(self._turn.trace.id, heard)
-
-    async def _erased(self) -> bool:
-        if self._turn and self._turn.opened:
-            self._journal.erased = not (await self._session.log.refresh()).rows
-        return self._journal.erased
+        if heard < self.narration.characters and not await self._journal.erased():
+            await self._session.mark_heard(self._stream.run.turn.trace.id, heard)

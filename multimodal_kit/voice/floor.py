@@ -1,116 +1,70 @@
-"""Turn-taking. Every change ends in `_advance`, which never waits, so no two decisions overlap."""
+"""Turn-taking. Every change ends in `advance`, which never waits, so no two decisions overlap."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
-from contextlib import aclosing
-from contextvars import copy_context
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
-from multimodal_kit._tasks import cancel_and_wait
-from multimodal_kit.adapters.speech.pcm import recording
-from multimodal_kit.agent import Agent
 from multimodal_kit.agent.approval import Decisions
 from multimodal_kit.agent.run import RunOptions
 from multimodal_kit.assets import Asset, Media
-from multimodal_kit.events import AssetAdded
-from multimodal_kit.messages import Reading
-from multimodal_kit.protocols import Speaker
-from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer
-from multimodal_kit.sessions import Session
-from multimodal_kit.tracing import Span
-from multimodal_kit.voice.answer import Answer, keep_unanswered
+from multimodal_kit.voice.answer import Answer, keep_unanswered, share_budget
+from multimodal_kit.voice.background import Background
 from multimodal_kit.voice.draft import Draft, Sent
 from multimodal_kit.voice.events import (
     ReplyAudio,
-    SpeechEnded,
-    SpeechStarted,
     StateChanged,
-    Transcript,
 )
+from multimodal_kit.voice.hearing import Hearing
 from multimodal_kit.voice.journal import Journal
 from multimodal_kit.voice.narration import Narration
 from multimodal_kit.voice.outbox import Outbox
 from multimodal_kit.voice.playback import Playback
+from multimodal_kit.voice.setup import Setup
 from multimodal_kit.voice.states import TRANSITIONS, Cause, State
 from multimodal_kit.voice.synthesis import Synthesis
-from multimodal_kit.voice.utterance import Utterance, has_words, interrupts
 from multimodal_kit.voice.waiting import Signal
 
 _MAX_RECOGNITIONS = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    agent: Agent[Any]
-    session: Session
-    recognizer: Recognizer
-    speakers: Sequence[Speaker]
-    language: str | None
-    voice: str | None
-    output_rate: int | None
-    keep_audio: bool
-    options: RunOptions
-
-
 class Floor:
     def __init__(self, setup: Setup) -> None:
         self.state, self.outbox, self.closed = State.IDLE, Outbox(), False
-        self._setup, self._draft, self._changed = setup, Draft(), Signal()
+        self.setup, self.draft, self._changed = setup, Draft(), Signal()
+        self.background, self.hearing = Background(self.outbox, self._changed), Hearing(self)
         self._journal: Journal | None = None
         self._answer: Answer | None = None
         """The latest, which may be over."""
         self._answering: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._recognitions: dict[Utterance, asyncio.Task[None]] = {}
-        self._waits: dict[Utterance, Span] = {}
-        self._context = copy_context()
-        self._utterances, self._player_reports = 0, False
+        self._player_reports = False
 
     # What the user does.
 
-    def begin_utterance(self) -> Utterance:
-        self._utterances += 1
-        utterance = Utterance(self._utterances)
-        self._draft.items.append(utterance)
-        self.outbox.put(SpeechStarted(utterance=utterance.number))
-        self._recognitions[utterance] = self._spawn(self._recognize(utterance))
-        self._advance()
-        return utterance
-
-    def utterance_changed(self, utterance: Utterance) -> None:
-        if utterance.ended:
-            self.outbox.put(SpeechEnded(utterance=utterance.number))
-            if utterance.text is None:
-                self._waits[utterance] = self._recognition_span(utterance)
-        self._advance()
-
     async def room_to_listen(self) -> None:
         await self._changed.until(
-            lambda: self._draft.recognizing <= _MAX_RECOGNITIONS or self.closed
+            lambda: self.draft.recognizing <= _MAX_RECOGNITIONS or self.closed
         )
 
     async def add(self, inputs: Sequence[str | Media], *, starts_turn: bool) -> None:
-        self._draft.items.append(sent := Sent(starts_turn))
+        self.draft.items.append(sent := Sent(starts_turn))
         try:
             files = [item for item in inputs if isinstance(item, Media)]
-            assets = iter(await self._setup.session.assets.add_all(files) if files else ())
+            assets = iter(await self.setup.session.assets.add_all(files) if files else ())
             sent.inputs = [
                 item if isinstance(item, str) else _stored(item, next(assets)) for item in inputs
             ]
         finally:
-            if sent.inputs is None and sent in self._draft.items:
-                self._draft.items.remove(sent)
-            self._advance()
+            if sent.inputs is None and sent in self.draft.items:
+                self.draft.items.remove(sent)
+            self.advance()
 
     def decide(self, decisions: Decisions) -> None:
-        self._draft.decisions = decisions
-        self._advance()
+        self.draft.decisions = decisions
+        self.advance()
 
     def interrupt(self) -> None:
-        if self._replying:
+        if self.replying:
             self._stop("cancel")
-            self._advance()
+            self.advance()
 
     # What the player does.
 
@@ -128,36 +82,36 @@ class Floor:
     # Lifetime.
 
     async def wait_idle(self) -> None:
-        await self._changed.until(lambda: self.state is State.IDLE and not self._tasks)
+        await self._changed.until(lambda: self.state is State.IDLE and not self.background.busy)
 
     async def aclose(self) -> None:
         self.closed = True
-        if self._replying:
+        if self.replying:
             self._stop("cancel")
         if self._answer:
             self._answer.hurry.set()
-        await cancel_and_wait(list(self._recognitions.values()))
+        await self.hearing.aclose()
         if self.state is State.LISTENING:
             self._move("no_words")
         self._end_exchange()
         await self.wait_idle()
-        if self._draft.has_request:
-            self._spawn(keep_unanswered(self._setup.session, self._draft.take()))
+        if self.draft.has_request:
+            self.background.start(keep_unanswered(self.setup.session, self.draft.take()))
             await self.wait_idle()
         self.outbox.close()
 
     # Decisions.
 
     @property
-    def _replying(self) -> bool:
+    def replying(self) -> bool:
         return self.state in (State.PROCESSING, State.SPEAKING)
 
-    def _advance(self) -> None:
-        draft = self._draft
+    def advance(self) -> None:
+        draft = self.draft
         self._changed.notify()
         if self.closed:
             return
-        if self._replying:
+        if self.replying:
             if not (draft.has_speech or draft.has_request):
                 return  # a sound that may be a cough, an attachment, or decisions
             self._stop("speech" if draft.has_speech else "cancel")
@@ -174,7 +128,7 @@ class Floor:
 
     def _move(self, cause: Cause) -> None:
         previous, self.state = self.state, TRANSITIONS[self.state, cause]
-        journal = self._exchange()
+        journal = self.exchange()
         change = StateChanged(previous=previous, state=self.state, cause=cause, trace_id=journal.id)
         self.outbox.put(change)
         journal.span(self.state.value, previous=previous.value, cause=cause).end()
@@ -187,9 +141,9 @@ class Floor:
         self._journal = None  # the answer saves it, once it has settled
 
     def _start_answer(self) -> None:
-        setup, draft, before = self._setup, self._draft, self._answer
+        setup, draft, before = self.setup, self.draft, self._answer
         self._move("request")
-        journal, number = self._exchange(), before.number + 1 if before else 1
+        journal, number = self.exchange(), before.number + 1 if before else 1
         options: RunOptions = {**setup.options, "request_id": journal.id}
         if draft.has_request:
             inputs = draft.take()
@@ -198,23 +152,15 @@ class Floor:
             inputs, decisions, draft.decisions = [], draft.decisions or {}, None
             stream = setup.agent.resume_stream(setup.session, decisions, **options)
         playback = Playback(self._player_reports)
-        synthesis = Synthesis(setup.speakers, setup.voice, journal, self.outbox)
-        narration = Narration(
-            number,
-            synthesis,
-            playback,
-            setup.session.assets,
-            setup.output_rate,
-            self._play,
-            self._fall_silent,
-        )
+        synthesis = Synthesis(setup, journal, self.outbox, share_budget(stream, journal))
+        narration = Narration(number, setup, synthesis, playback, self._play, self._fall_silent)
         if before:
             before.hurry.set()
         self._answer = answer = Answer(
             number, setup.session, inputs, stream, narration, playback, journal, self.outbox
         )
-        self._answering = self._spawn(answer.run(self._answering, self._answer_done))
-        self._answering.add_done_callback(lambda _: self._spawn(journal.save()))
+        self._answering = self.background.start(answer.run(self._answering, self._answer_done))
+        self._answering.add_done_callback(lambda _: self.background.start(self._save(journal)))
 
     def _play(self, audio: ReplyAudio) -> None:
         if self.state is State.PROCESSING:
@@ -228,81 +174,23 @@ class Floor:
     def _answer_done(self) -> None:
         self._move("done")
         self._journal = None
-        self._advance()
+        self.advance()
 
-    # Recognition.
+    # The record of an exchange.
 
-    async def _recognize(self, utterance: Utterance) -> None:
-        setup = self._setup
-        results = utterance.recognize(setup.recognizer, setup.language, self.outbox)
-        try:
-            async with aclosing(results):
-                async for result in results:
-                    if isinstance(result, Reading):
-                        self._recognized(utterance, result)
-                    elif interrupts(result):
-                        utterance.confirmed = True
-                        self._advance()
-        except Exception as error:
-            self.outbox.failed(error)
-            self._recognized(utterance, Reading(text=""), error)
-        finally:
-            del self._recognitions[utterance]
-
-    def _recognized(
-        self, utterance: Utterance, reading: Reading, error: Exception | None = None
-    ) -> None:
-        if utterance.text is not None:
-            return
-        span = self._waits.pop(utterance, None) or self._recognition_span(utterance)
-        if not error:
-            self._exchange().charge(reading.usage, span)
-        span.end(error)
-        counts = interrupts if self._replying else has_words
-        utterance.text = reading.text.strip() if counts(reading.text) else ""
-        self.outbox.put(Transcript(utterance=utterance.number, text=utterance.text, final=True))
-        if utterance.text:
-            utterance.confirmed = True
-            if self._setup.keep_audio:
-                self._spawn(self._keep(utterance))
-        else:
-            self._draft.items.remove(utterance)
-        self._advance()
-
-    def _recognition_span(self, utterance: Utterance) -> Span:
-        """It runs from the end of the speech to its final text: the wait that the user notices."""
-        engine = self._setup.recognizer.id
-        return self._exchange().span("recognition", engine=engine, seconds=utterance.seconds)
-
-    async def _keep(self, utterance: Utterance) -> None:
-        file = recording(bytes(utterance.audio), SAMPLE_RATE).data
-        name = f"utterance-{utterance.number}.wav"
-        asset = await self._setup.session.assets.add(Media(file, filename=name))
-        self.outbox.put(AssetAdded(asset=asset.info))
-
-    # Background work.
-
-    def _exchange(self) -> Journal:
-        self._journal = self._journal or Journal(self._setup.session)
+    def exchange(self) -> Journal:
+        self._journal = self._journal or Journal(self.setup.session)
         return self._journal
 
     def _end_exchange(self) -> None:
         if self._journal:
-            self._spawn(self._journal.save())
+            self.background.start(self._journal.save())
             self._journal = None
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        # Not the caller's context: a tool that calls `send` is inside a turn, and the next is not.
-        task = asyncio.create_task(work, context=self._context.copy())
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self.outbox.failed(error)
-        self._changed.notify()
+    async def _save(self, journal: Journal) -> None:
+        # A user who waits for the next reply would wait for these writes too.
+        await self._changed.until(lambda: self.state is not State.PROCESSING)
+        await journal.save()
 
 
 def _stored(given: Media, asset: Asset) -> Media:

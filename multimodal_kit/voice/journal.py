@@ -25,22 +25,27 @@ class Journal:
             sinks=session.store.sinks,
         )
         self.root = self._trace.start("exchange", "voice")
-        self.erased = False
-        """Whether the session was deleted meanwhile. Writing to it would bring it back."""
-        self._used: list[Usage] = []
+        self.in_history = False
+        """Whether the user's words have been written."""
+        self.used: list[Usage] = []
 
     def span(self, name: str, **attributes: Any) -> Span:
         return self.root.child(name, "voice", **attributes)
 
     def charge(self, usage: Usage, span: Span) -> None:
-        self._used.append(usage)
+        self.used.append(usage)
         span.attributes["usage"] = usage
+
+    async def erased(self) -> bool:
+        """Whether the session was deleted meanwhile. Writing to it would bring it back."""
+        return self.in_history and not (await self._session.log.refresh()).rows
 
     async def save(self) -> None:
         session = self._session
-        self.root.attributes["usage"] = usage = Usage.sum(self._used)
+        self.root.attributes["usage"] = usage = Usage.sum(self.used)
         for span in reversed(self._trace.spans):
             span.end()
-        if not self.erased:  # even with nothing used: a new session must exist to have a trace
+        if not await self.erased():
+            # Even with nothing used: a new session must exist to have a trace.
             await session.record(UsageEntry(usage=usage))
         await session.store.traces.save(session, self._trace)

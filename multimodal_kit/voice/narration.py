@@ -8,12 +8,12 @@ from contextlib import aclosing
 from multimodal_kit import media
 from multimodal_kit.adapters.speech.pcm import seconds_of
 from multimodal_kit.agent.speech import speakable
-from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.limits import MAX_AUDIO_AHEAD
 from multimodal_kit.voice.clauses import Clause, ClauseSplitter
 from multimodal_kit.voice.events import ReplyAudio
 from multimodal_kit.voice.playback import Playback
+from multimodal_kit.voice.setup import Setup
 from multimodal_kit.voice.synthesis import Synthesis
 from multimodal_kit.voice.waiting import Signal
 
@@ -29,10 +29,9 @@ class Narration:
     def __init__(
         self,
         reply: int,
+        setup: Setup,
         synthesis: Synthesis,
         playback: Playback,
-        assets: AssetRegistry,
-        output_rate: int | None,
         play: Callable[[ReplyAudio], None],
         fall_silent: Callable[[], None],
     ) -> None:
@@ -40,7 +39,7 @@ class Narration:
         """Notify it when the player has moved."""
         self.characters = 0
         self._reply, self._synthesis, self._playback = reply, synthesis, playback
-        self._assets, self._output_rate = assets, output_rate
+        self._assets, self._output_rate = setup.session.assets, setup.output_rate
         self._play, self._fall_silent = play, fall_silent
         self._splitter = ClauseSplitter()
         self._clauses: deque[Clause] = deque()

@@ -19,8 +19,9 @@ from multimodal_kit.protocols import Speaker, Transcriber
 from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer, VoiceDetector
 from multimodal_kit.sessions import Session
 from multimodal_kit.voice.events import ReplyAudio, VoiceEvent
-from multimodal_kit.voice.floor import Floor, Setup
+from multimodal_kit.voice.floor import Floor
 from multimodal_kit.voice.listener import Listener, TurnTaking
+from multimodal_kit.voice.setup import Setup
 from multimodal_kit.voice.states import State
 
 _SLICE = 16_384  # bytes of a large chunk that are handled before other tasks get a turn
@@ -79,7 +80,7 @@ class VoiceSession:
             options=cast("RunOptions", options),
         )
         self._floor = floor = Floor(setup)
-        self._listener = Listener(turn_taking, floor.begin_utterance, floor.utterance_changed)
+        self._listener = Listener(turn_taking, floor.hearing.begin, floor.hearing.changed)
         self._detector = None if turn_taking.push_to_talk else detector or SileroDetector()
         self._resampler = media.Resampler(int(sample_rate), SAMPLE_RATE)
         self._feeding = asyncio.Lock()

@@ -1,26 +1,27 @@
 """Speaking clauses with the first speaker that works."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from decimal import Decimal
 
 from multimodal_kit.adapters.speech.pcm import decoded, seconds_of
 from multimodal_kit.events import AudioDelta
-from multimodal_kit.protocols import Speaker
+from multimodal_kit.protocols import Priced, Speaker
 from multimodal_kit.usage import Usage
 from multimodal_kit.voice.journal import Journal
 from multimodal_kit.voice.outbox import Outbox, described
+from multimodal_kit.voice.setup import Setup
 
 
 class Synthesis:
     """For one reply. A speaker that fails is left out of the rest of it, so the voice changes once."""
 
     def __init__(
-        self, speakers: Sequence[Speaker], voice: str | None, journal: Journal, outbox: Outbox
+        self, setup: Setup, journal: Journal, outbox: Outbox, check_cost: Callable[[], None]
     ) -> None:
-        self._speakers, self._voice = list(speakers), voice
-        self._journal, self._outbox = journal, outbox
+        self._speakers, self._voice = list(setup.speakers), setup.voice
+        self._journal, self._outbox, self._check_cost = journal, outbox, check_cost
 
     @property
     def mute(self) -> bool:
@@ -29,6 +30,8 @@ class Synthesis:
     async def speak(self, text: str) -> AsyncGenerator[AudioDelta, None]:
         while self._speakers:
             try:
+                if isinstance(self._speakers[0], Priced):
+                    self._check_cost()
                 async with aclosing(self._attempt(self._speakers[0], text)) as audio:
                     async for delta in audio:
                         yield delta

@@ -59,6 +59,7 @@ class Caller:
         )
         self.chunks = [sound(STEP, rate)] * 50 + [silence(STEP, rate)] * 100
         self.to_audio, self.to_stop, self.late = [], [], []
+        self.answered = asyncio.Event()
 
     async def run(self, turns, start=None):
         """In real time from `start`, or else as fast as it goes."""
@@ -81,6 +82,7 @@ class Caller:
             if event.type == "reply_audio" and event.reply > reply:
                 reply = event.reply
                 self.to_audio.append(perf_counter() - self.recognizer.finished_at)
+                self.answered.set()
             elif event.type == "stop_playback" and self.voice.state == "listening":
                 self.to_stop.append(perf_counter() - self.confirmed_at)
 
@@ -101,8 +103,9 @@ async def one(store, turns=200):
 
     async def feed_and_wait(chunk):  # in place of real time, in which the reply would have begun
         await feed(chunk)
-        while caller.voice.state == "processing":
-            await asyncio.sleep(0)
+        if caller.voice.state == "processing":
+            caller.answered.clear()
+            await caller.answered.wait()
 
     caller.voice.feed = feed_and_wait
     await caller.run(turns)

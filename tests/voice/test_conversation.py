@@ -446,6 +446,22 @@ async def test_a_session_that_is_deleted_while_it_speaks_stays_deleted(played):
     assert await rig.session.store.traces.list() == []
 
 
+async def test_a_session_that_is_deleted_before_the_next_reply_stays_deleted():
+    asked = asyncio.Event()
+
+    async def never(request):
+        asked.set()
+        await asyncio.Event().wait()
+
+    async with talking(["Secret"], [LONG, never], plays=False) as rig:
+        await rig.say()
+        await rig.until("turn_end")
+        await rig.voice.send("Something else")
+        await asked.wait()
+        await rig.session.delete()
+    assert (await rig.session.store.maintenance.sessions()).items == []
+
+
 async def test_closing_keeps_typed_text_and_refuses_more():
     async with talking(["Lost"], []) as rig:
         await rig.voice.feed(sound(1))
