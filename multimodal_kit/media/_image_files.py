@@ -25,15 +25,11 @@ _JPEG_END = b"\xff\xd9"
 
 
 @contextmanager
-def opened(data: bytes, page: int = 1) -> Iterator[Image.Image]:
+def opened(data: bytes) -> Iterator[Image.Image]:
     """An image whose pixels are not yet decoded. Failures inside the block are `MediaError`s."""
     with decoding("image"):
         try:
-            image = _open(data)
-            if page != 1:
-                check_page(page, frame_count(image))
-                image.seek(page - 1)
-            yield image
+            yield _open(data)
         except Image.DecompressionBombError as error:
             raise MediaLimitError(
                 "The image has more pixels than Pillow decodes in this format. "
@@ -71,6 +67,12 @@ def frame_count(image: Image.Image) -> int:
     return 1 if image.format == "HEIF" else getattr(image, "n_frames", 1)
 
 
+def turn_to(image: Image.Image, page: int) -> None:
+    if page != 1:
+        check_page(page, frame_count(image))
+        image.seek(page - 1)
+
+
 def orientation(image: Image.Image) -> int:
     """The EXIF turn, from 1 to 8, that is still to be made. Ask before the pixels are loaded."""
     if image.format == "TIFF":  # Pillow turns these itself
@@ -87,11 +89,20 @@ def upright_size(size: tuple[int, int], turn: int) -> tuple[int, int]:
     return (size[1], size[0]) if turn > 4 else size
 
 
+def square_size(image: Image.Image) -> tuple[int, int]:
+    """Its size in square pixels. A fax has half or twice as many dots to the inch down as across."""
+    across, down = map(float, image.info.get("dpi", (1, 1)) if image.format == "TIFF" else (1, 1))
+    if not 1.5 * min(across, down) < max(across, down) < 2.5 * min(across, down):
+        return image.size
+    finest = max(across, down)
+    return round(image.width * finest / across), round(image.height * finest / down)
+
+
 def measure_image(data: bytes, mime_type: str, limits: Limits) -> Measures:
     with opened(data) as image:
         check_limit(image.width * image.height, "pixels", limits, "max_pixels")
         pixels_start = image.fp.tell() if image.format == "JPEG" else 0  # type: ignore[attr-defined]
-        width, height = upright_size(image.size, orientation(image))
+        width, height = upright_size(square_size(image), orientation(image))
         count = frame_count(image)
         if image.format == "JPEG":
             _check_jpeg(data, pixels_start)

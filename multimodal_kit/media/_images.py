@@ -13,7 +13,13 @@ from multimodal_kit.errors import MediaError, MediaLimitError, UnsupportedMediaE
 from multimodal_kit.media._checks import decoding
 from multimodal_kit.media._colour import eight_bit, flatten, to_srgb
 from multimodal_kit.media._cut import Cut
-from multimodal_kit.media._image_files import opened, orientation, upright_size
+from multimodal_kit.media._image_files import (
+    opened,
+    orientation,
+    square_size,
+    turn_to,
+    upright_size,
+)
 from multimodal_kit.messages import Attachment
 from multimodal_kit.messages.capabilities import Size, scaled
 
@@ -53,10 +59,10 @@ _LOSSY = [
 
 def open_image(data: bytes, *, page: int = 1) -> Image.Image:
     """Decode at full size: upright, in sRGB, as RGB or (with transparency) RGBA, no metadata."""
-    with opened(data, page) as source:
+    with opened(data) as source:
+        turn_to(source, page)
         turn = orientation(source)
-        source.load()
-        image = _turned(to_srgb(eight_bit(source), source.info.get("icc_profile")), turn)
+        image = _turned(to_srgb(_decoded(source), source.info.get("icc_profile")), turn)
         image = image.convert("RGBA" if image.mode == "RGBA" else "RGB")
     image.info = {}
     return image
@@ -88,14 +94,15 @@ def render_image(
     """
     if not cuts:
         return []
-    with opened(data, page) as source, opened(data) as first:
-        turn, full = orientation(source), first.size
+    with opened(data) as source:
+        full = square_size(source)
+        turn_to(source, page)
+        turn = orientation(source)
         boxes = [_stored_box(cut, full, turn) for cut in cuts]
         sizes = [upright_size(cut.size, turn) for cut in cuts]
         shrink = _draft(source, boxes, sizes)
-        source.load()
+        image = flatten(_decoded(source))
         profile, was_jpeg = source.info.get("icc_profile"), source.format == "JPEG"
-        image = flatten(eight_bit(source))
         if source.format == "TIFF" and image.size != full:
             image = _padded(image, full)
             shrink = image.width / full[0], image.height / full[1]
@@ -107,6 +114,11 @@ def render_image(
         piece = _turned(to_srgb(_resized(image, size, box), profile), turn)
         renditions.append(fit(piece, lossless=lossless, types=types, max_bytes=max_bytes))
     return renditions
+
+
+def _decoded(source: Image.Image) -> Image.Image:
+    source.load()
+    return _resized(eight_bit(source), square_size(source), (0, 0, *source.size))
 
 
 def _padded(page: Image.Image, shape: Size) -> Image.Image:

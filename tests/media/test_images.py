@@ -263,6 +263,17 @@ def test_importing_the_package_loads_no_decoder():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@pytest.mark.parametrize(
+    ("stored", "dpi", "size"),
+    [((408, 294), (204, 98), (408, 612)), ((204, 612), (204, 408), (408, 612))],
+)
+def test_a_fax_has_the_shape_of_its_paper(stored, dpi, size):
+    page = make.quadrants(stored)
+    data = saved(page, "TIFF", dpi=dpi, save_all=True, append_images=[page])
+    assert (inspect(data).width, inspect(data).height) == media.open_image(data).size == size
+    assert corners(seen(data)) == corners(seen(data, page=2)) == corners(page)
+
+
 def test_a_tiff_page_of_another_shape_is_not_squeezed():
     wide = make.quadrants((400, 200))
     data = saved(make.quadrants((200, 400)), "TIFF", save_all=True, append_images=[wide])
