@@ -1,5 +1,8 @@
 import asyncio
+import gc
+import weakref
 from decimal import Decimal
+from functools import partial
 from io import BytesIO
 
 import pandas as pd
@@ -10,6 +13,7 @@ from multimodal_kit import (
     Agent,
     AuthenticationError,
     GenerateResponse,
+    Media,
     Message,
     RateLimitError,
     Store,
@@ -121,3 +125,70 @@ async def test_rows_are_kept_when_the_iterator_fails(files):
 
     rows = await labeller()[0].map("Label it", listing())
     assert [row["error"] for row in rows] == [None, None, None, "OSError: the disk is gone"]
+
+
+async def test_the_ceiling_counts_earlier_runs_whatever_the_order_of_the_inputs(files, tmp_path):
+    agent, model = labeller()
+    store = Store(tmp_path / "job")
+    await agent.map("Another task", files[:3], store=store)
+    await agent.map("Label it", files[15:], store=store)
+    rows = await agent.map("Label it", files, store=store, max_cost=0.075)
+    assert [row["red"] for row in rows if row["error"] is None] == [0, 1, 15, 16, 17, 18, 19]
+    assert len(model.requests) == 3 + 7
+
+
+async def test_other_instructions_or_deps_are_another_task(files, tmp_path):
+    def speaking(run, verb="Answer"):
+        return f"{verb} in {run.deps['language']}"
+
+    async def answer(instructions, language):
+        deps = {"language": language, "client": object()}
+        deps["itself"] = deps
+        agent = Agent(model, instructions=instructions, store=store)
+        return (await agent.map("Label it", files[:1], deps=deps))[0]["output"]
+
+    model, store = ScriptedModel(lambda r: r.messages[0].text, repeat=True), Store(tmp_path / "job")
+    for _ in range(2):
+        assert await answer(speaking, "French") == "Answer in French"
+        assert await answer(speaking, "Dutch") == "Answer in Dutch"
+        assert await answer(partial(speaking, verb="Sing"), "Dutch") == "Sing in Dutch"
+        assert await answer(lambda run: "Be brief", "Dutch") == "Be brief"
+        assert await answer(lambda run: "Be thorough", "Dutch") == "Be thorough"
+    assert len(model.requests) == 5
+
+
+async def test_references_are_inputs_too(files, tmp_path):
+    agent, model = labeller()
+    references, store = [Media.reference(path) for path in files[:3]], Store(tmp_path / "job")
+    await agent.map("Label it", references, store=store)
+    files[0].write_bytes(numbered(99))
+    rows = await agent.map("Label it", references, store=store)
+    assert [(row["input"], row["red"]) for row in rows] == [
+        (str(path), red) for path, red in zip(files, [99, 1, 2], strict=False)
+    ]
+    assert len(model.requests) == 4
+
+
+async def test_the_loop_runs_between_inputs_that_fail_at_once():
+    order = []
+
+    def listing():
+        for number in range(3):
+            asyncio.get_running_loop().call_soon(order.append, "other work")
+            order.append(number)
+            yield []
+
+    await labeller()[0].map("Label it", listing(), concurrency=1)
+    assert order == [0, "other work", 1, "other work", 2, "other work"]
+
+
+async def test_a_finished_input_is_freed_without_the_garbage_collector(files):
+    stores, model = weakref.WeakSet(), ScriptedModel("A square.", repeat=True)
+    agent = Agent(model, hooks=[lambda event: stores.add(event.run.session.store.vault)])
+    gc.disable()
+    try:
+        await agent.map("Label it", files, concurrency=1)
+        model.requests.clear()
+        assert not stores
+    finally:
+        gc.enable()

@@ -1,31 +1,85 @@
-"""What makes an input the same one in a later run of a job."""
+"""What makes a task, and an input, the same in a later run of a job."""
 
 import hashlib
 import io
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence, Set
+from datetime import date
+from enum import Enum
+from functools import partial
+from inspect import ismethod
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, NoneType
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
+from multimodal_kit.agent.shapes import children
 from multimodal_kit.assets import Asset, Media
-from multimodal_kit.assets.source import Url, is_picture
+from multimodal_kit.assets.source import Reference, Url, is_picture
 from multimodal_kit.errors import MediaError, redact
 
+if TYPE_CHECKING:
+    from multimodal_kit.agent.agent import Agent
 
-def fingerprint(task: str, inputs: Sequence[str | Media]) -> str:
+_DATA = (NoneType, str, bytes, Number, Enum, date, UUID, PurePath)
+
+
+def task_id(agent: "Agent[Any]", prompt: Sequence[str | Media], deps: object) -> str:
+    """Blocks. It covers all that an answer depends on, apart from the input."""
+    router, tools = agent.router, [tool.spec for tool in agent.tools.values()]
+    engines = [engine and engine.id for engine in (*router.models, router.ocr, router.transcriber)]
+    schema = agent.output and agent.output.schema
+    setup = [engines, agent.instructions, agent.settings, agent.context_policy, tools, schema, deps]
+    return _hashed([_described(setup, {}), input_id(prompt)])[:12]
+
+
+def input_id(items: Sequence[str | Media]) -> str:
     """Blocks. It covers names and bytes, so a file that was changed is asked about again."""
-    pieces = [
-        task,
-        *(x if isinstance(x, str) else (name_of(x), x.view, _digest(x.source)) for x in inputs),
-    ]
-    return hashlib.sha256(ascii(pieces).encode()).hexdigest()[:32]
+    return _hashed([item if isinstance(item, str) else _facts(item) for item in items])[:32]
 
 
-def name_of(item: str | Media) -> str | None:
-    if isinstance(item, str):
-        return item
+def name_of(items: Sequence[str | Media]) -> str | None:
+    """What a row calls its input: the first file that has a name, or else the first text."""
+    files = (_name(item) for item in items if isinstance(item, Media))
+    return next(filter(None, files), None) or next((x for x in items if isinstance(x, str)), None)
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def _described(value: Any, seen: dict[int, object]) -> object:
+    """Data by its value, a function by its name and words, and any other object by its type."""
+    if isinstance(value, _DATA):
+        return value
+    if id(value) in seen:
+        return "again"
+    seen[id(value)] = value  # kept, so that its id is not given to another
+    if isinstance(function := value.__func__ if ismethod(value) else value, FunctionType):
+        code = function.__code__
+        return code.co_qualname, [word for word in code.co_consts if isinstance(word, str)]
+    inside = children(value)
+    if isinstance(value, partial):
+        inside = value.func, value.args, value.keywords
+    elif isinstance(value, Mapping):
+        inside = list(value.items())
+    described = [_described(child, seen) for child in inside]
+    if isinstance(value, Set):  # its order differs between processes
+        described.sort(key=ascii)
+    return type(value).__qualname__, described
+
+
+def _facts(item: Media) -> tuple[object, ...]:
+    return _name(item), item.filename, item.description, item.view, _digest(item.source)
+
+
+def _name(item: Media) -> str | None:
     source = item.source
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
+    if isinstance(source, Reference):
+        return source.location
     if isinstance(source, Url) and not source.address.startswith("data:"):
         return redact(source.address)
     name = item.filename or getattr(source, "filename", None) or getattr(source, "name", None)
@@ -33,14 +87,16 @@ def name_of(item: str | Media) -> str | None:
 
 
 def _digest(source: Any) -> str:
+    """What lives elsewhere is known by its address, so that resuming downloads nothing."""
     if isinstance(source, Asset):
         return source.digest
     if isinstance(source, Url):
-        return hashlib.sha256(source.address.encode()).hexdigest()
+        return _hashed(source.address)
+    if isinstance(source, Reference):
+        return source.location if "://" in source.location else _digest(source.location)
     if is_picture(source):
-        return hashlib.sha256(
-            source.tobytes() + repr((source.size, source.getpalette())).encode()
-        ).hexdigest()
+        pixels = hashlib.sha256(source.tobytes()).hexdigest()
+        return _hashed([pixels, source.mode, source.size, source.getpalette()])
     try:
         if isinstance(source, str | os.PathLike):
             with open(os.path.expanduser(source), "rb") as file:

@@ -50,7 +50,6 @@ class Pace:
         self._spent += cost or 0
 
     def succeeded(self, cost: Decimal | None) -> None:
-        self.paid(cost)
         known = self._dearest if self._dearest.is_finite() else Decimal(0)
         self._dearest = max(known, cost or Decimal(0))
         self._allowed = min(self._most, self._allowed + 1 / self._allowed)
