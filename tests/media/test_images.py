@@ -271,7 +271,8 @@ def test_a_fax_has_the_shape_of_its_paper(stored, dpi, size):
     page = make.quadrants(stored)
     data = saved(page, "TIFF", dpi=dpi, save_all=True, append_images=[page])
     assert (inspect(data).width, inspect(data).height) == media.open_image(data).size == size
-    assert corners(seen(data)) == corners(seen(data, page=2)) == corners(page)
+    assert corners(seen(data)) == [RED, GREEN, BLUE, YELLOW]
+    assert corners(seen(data, page=2)) == [RED, GREEN, BLUE, YELLOW]
 
 
 def test_a_tiff_page_of_another_shape_is_not_squeezed():
