@@ -19,6 +19,8 @@ class Limits:
     max_pages: int = 5_000
     max_duration: float = 12 * 3600
     """Seconds of audio or video."""
+    conversion_timeout: float = 300
+    """Seconds to turn an Office file into text."""
     max_download_bytes: int = 512 * MB
     max_redirects: int = 5
     download_timeout: float = 120

@@ -11,6 +11,7 @@ from multimodal_kit._tasks import together, uninterrupted
 from multimodal_kit.assets import keys
 from multimodal_kit.assets.asset import Asset
 from multimodal_kit.assets.ingest import Ingested, Ingestion
+from multimodal_kit.assets.pages import keep_pages
 from multimodal_kit.assets.source import Media
 from multimodal_kit.assets.vault import Vault
 from multimodal_kit.errors import AssetKeyError, ConfigurationError, LimitError, SessionBusyError
@@ -83,6 +84,8 @@ class Adding:
             spare = each.found.blob.name
             if spare != content.blob.name and not await self._vault.mend(content, spare):
                 await each.ingestion.discard()
+            if each.ingestion.pages:
+                await keep_pages(self._vault, content.id, each.ingestion.pages)
         return [row for row, _ in added]
 
     def _insert_all(self, db: Connection, new: Sequence[_New]) -> list[tuple[AssetRow, Content]]:

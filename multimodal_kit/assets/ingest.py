@@ -39,6 +39,8 @@ class Ingestion:
         self._vault, self._limits, self.name = vault, vault.limits, new_blob_name(owner_id)
         self._keep: Callable[[BinaryIO, int], tuple[Blob, str]] | None = None
         self._written = False
+        self.pages: list[media.Page] = []
+        """What inspecting the file had to read, if that is worth keeping."""
 
     async def run(self, item: Media, source: Any) -> Ingested:
         if isinstance(source, Reference):
@@ -77,7 +79,11 @@ class Ingestion:
             filename = _base_name(getattr(file, "name", None) if filename is None else filename)
             size = file.seek(0, os.SEEK_END)
             measures = media.inspect(
-                file, filename=filename, mime_type=mime_type, limits=self._limits
+                file,
+                filename=filename,
+                mime_type=mime_type,
+                limits=self._limits,
+                on_pages=self.pages.extend,
             )
             blob, digest = (self._keep or self._put)(file, size)
             if file.seek(0, os.SEEK_END) != size:

@@ -1,12 +1,14 @@
 """The check that every file passes on its way in."""
 
 import os
+from collections.abc import Callable
 from typing import BinaryIO
 
 from multimodal_kit.errors import MediaError
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _types
 from multimodal_kit.media._checks import check_limit
+from multimodal_kit.media._page import Page
 from multimodal_kit.messages import Measures
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of a new Office file that has a password
@@ -18,12 +20,13 @@ def inspect(
     filename: str | None = None,
     mime_type: str | None = None,
     limits: Limits = Limits(),  # noqa: B008 (frozen)
+    on_pages: Callable[[list[Page]], object] | None = None,
 ) -> Measures:
     """Find what a seekable file is and measure it. Content beats `filename` and `mime_type`.
 
     Raises `MediaError` if it is empty, cut off, damaged or locked, and `MediaLimitError` if it is
     past one of `limits`. A type that the library cannot read has the kind `"file"`. The file is
-    left open, at its start.
+    left open, at its start. An Office file's pages take work to count, so `on_pages` gets them.
     """
     size = file.seek(0, os.SEEK_END)
     if not size:
@@ -31,7 +34,7 @@ def inspect(
     check_limit(size, "bytes", limits, "max_bytes")
     try:
         found = _measure(
-            file, size, _identify(file, _types.claimed_type(filename, mime_type)), limits
+            file, size, _identify(file, _types.claimed_type(filename, mime_type)), limits, on_pages
         )
     finally:
         file.seek(0)
@@ -68,7 +71,13 @@ def _identify(file: BinaryIO, claimed: str) -> str:
     return _types.UNKNOWN if _types.is_text_type(claimed) else claimed
 
 
-def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measures:
+def _measure(
+    file: BinaryIO,
+    size: int,
+    mime_type: str,
+    limits: Limits,
+    on_pages: Callable[[list[Page]], object] | None,
+) -> Measures:
     if mime_type in _types.RECORDINGS:
         from multimodal_kit.media._wav import measure_wav
 
@@ -84,8 +93,14 @@ def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measu
         from multimodal_kit.media._image_files import measure_image
 
         return measure_image(file.read(), mime_type, limits)
-    from multimodal_kit.media._documents import count_pages
+    if mime_type == _types.PDF:
+        from multimodal_kit.media._pdf import page_count
 
-    return Measures(
-        kind="document", mime_type=mime_type, pages=count_pages(file, mime_type, limits)
-    )
+        check_limit(count := page_count(file), "pages", limits, "max_pages")
+        return Measures(kind="document", mime_type=mime_type, pages=count)
+    from multimodal_kit.media._documents import document_pages
+
+    pages = document_pages(file, mime_type, limits)
+    if on_pages and mime_type in _types.OFFICE:
+        on_pages(pages)
+    return Measures(kind="document", mime_type=mime_type, pages=len(pages))

@@ -3,12 +3,14 @@
     uv run python -m tests.bench.formats [--gigabyte]
 
 Each case runs in a process of its own, on a folder store, for a model that takes only images and
-audio, after a small file of the same kind has loaded the decoders.
+audio, after a small file of the same kind has loaded the decoders. Times include a worker
+process, and the peak is the larger of the two processes'.
 """
 
 import asyncio
 import random
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -91,6 +93,11 @@ def gigabyte(path):
         make.recording("mp4", video="libx264", pictures=pictures, fps=1, out=file)
 
 
+def cpu():
+    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + workers.ru_utime + workers.ru_stime
+
+
 async def measure(folder, *files):
     able = replace(Capabilities(), input_types=IMAGE_TYPES | {"audio/mpeg"})
     store, stall = Store(Path(folder, "store")), 0.0
@@ -104,14 +111,15 @@ async def measure(folder, *files):
 
     watcher = asyncio.create_task(watch())
     for file in files:
-        session, stall, start = store.session(file, user=file), 0.0, time.process_time()
+        session, stall, start = store.session(file, user=file), 0.0, cpu()
         asset = await session.assets.add(Path(file))
-        added = time.process_time()
+        added = cpu()
         await session.append(Message.user("Look", asset))
         await session.prepare(ScriptedModel(capabilities=able))
     watcher.cancel()
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    times = f"{(added - start) * 1e3:,.0f} | {(time.process_time() - added) * 1e3:,.0f}"
+    peak = max(peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+    times = f"{(added - start) * 1e3:,.0f} | {(cpu() - added) * 1e3:,.0f}"
     print(f"{asset.size / 1e6:,.1f} | {times} | {peak:.0f} | {stall * 1e3:.0f} |")
 
 

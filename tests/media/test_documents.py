@@ -25,9 +25,17 @@ def pages(data, filename=None):
     ("text", "encoding"),
     [
         *(
-            ("name;price\nCafé crème;3,50 €\nMüller;2\n", e)
+            ("name;price\nCafé crème;3,50 €\nMüller;2\nPâté de campagne;4\n", e)
             for e in ("utf-8", "utf-8-sig", "utf-16", "cp1252")
         ),
+        ("imię;miasto\nMałgorzata;Łódź\nPaweł;Gdańsk\n", "cp1250"),
+        ("jméno;město\nJiří Dvořák;Plzeň\n", "cp1250"),
+        ("Όνομα;Πόλη\nΓιώργος;Αθήνα\n", "cp1253"),
+        ("ad;şehir\nAyşe Yılmaz;İstanbul\nÇağrı;Muğla\n", "cp1254"),
+        ("שם;עיר\nדוד;ירושלים\n", "cp1255"),
+        ("الاسم;المدينة\nمحمد;القاهرة\n", "cp1256"),
+        ("vardas;miestas\nŽydrūnas;Klaipėda\n", "cp1257"),
+        ("ชื่อ;เมือง\nสมชาย;กรุงเทพ\n", "cp874"),
         ("Total: £12.50\n", "cp1252"),
         *(("name,city\nJosé,Zürich\n", e) for e in ("utf-16-le", "utf-16-be", "utf-32")),
         ("\ufeffname,city\n", "utf-32-be"),

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from multimodal_kit import media
+from multimodal_kit.assets.pages import pages_of
 from multimodal_kit.context.forms.keeping import Draft, kept
-from multimodal_kit.context.forms.reading import ADD_OCR, Pdf, ocr_of, pages_of
+from multimodal_kit.context.forms.reading import ADD_OCR, Pdf, ocr_of
 from multimodal_kit.context.forms.showing import Ask, Cost, Showing
 from multimodal_kit.context.labels import fenced
 from multimodal_kit.messages import Attachment

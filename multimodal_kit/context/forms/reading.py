@@ -6,8 +6,6 @@ from functools import partial
 from io import BytesIO
 from typing import BinaryIO
 
-from pydantic_core import from_json, to_json
-
 from multimodal_kit import media, tracing
 from multimodal_kit.assets import Asset, Derived
 from multimodal_kit.context.layout import MAX_TILES, Frame, Layout, Region
@@ -53,15 +51,6 @@ async def read_with(
         return Derived(text=reading.model_dump_json(exclude_defaults=True))
 
     return Reading.model_validate_json((await asset.derive(reading_name(engine, piece), make)).text)
-
-
-async def pages_of(document: Asset) -> "list[media.Page]":
-    async def make() -> Derived:
-        pages = await document.process(lambda file: media.document_pages(file, document.mime_type))
-        return Derived(text=to_json(pages).decode())
-
-    text = (await document.derive("pages", make)).text
-    return await asyncio.to_thread(lambda: [media.Page(*page) for page in from_json(text)])
 
 
 class Pdf:
