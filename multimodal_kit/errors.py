@@ -84,6 +84,12 @@ class StorageError(MultimodalKitError):
     code = "storage"
 
 
+class DamagedMediaError(StorageError, MediaError):
+    """Stored bytes are missing or have changed. Unlike an outage, trying again does not help."""
+
+    code = "damaged_media"
+
+
 class SessionBusyError(MultimodalKitError):
     """A turn could not get its session, or lost it."""
 

@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 from pydantic_core import from_json, to_json
 
 from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.errors import StorageError
+from multimodal_kit.errors import DamagedMediaError, StorageError
 from multimodal_kit.messages import Attachment
 from multimodal_kit.storage import Blobs, Database, derived_rows
 from multimodal_kit.storage.blob_rows import SweptError
-from multimodal_kit.storage.blobs import Blob, DamagedMediaError, new_blob_name, off_loop
+from multimodal_kit.storage.blobs import Blob, new_blob_name, off_loop
 from multimodal_kit.storage.cache import Cache
 
 _DESCRIBED = ("mime_type", "filename", "width", "height", "duration")

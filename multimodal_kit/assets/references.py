@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from multimodal_kit import net
 from multimodal_kit.assets.source import Reference
 from multimodal_kit.assets.vault import Vault
-from multimodal_kit.errors import ConfigurationError, MediaError
-from multimodal_kit.storage.blobs import Blob, DamagedMediaError
+from multimodal_kit.errors import ConfigurationError, DamagedMediaError, MediaError
+from multimodal_kit.storage.blobs import Blob
 from multimodal_kit.storage.chunks import CHUNK, Tally, checked_file
 from multimodal_kit.storage.places import Bucket, Folder, Place, failing_as, local_path
 

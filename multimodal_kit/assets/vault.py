@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Concatenate
 from multimodal_kit._tasks import together, uninterrupted
 from multimodal_kit.assets.derived import DerivedStore
 from multimodal_kit.assets.provider_files import ProviderFiles
+from multimodal_kit.errors import DamagedMediaError
 from multimodal_kit.limits import MB, Limits
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.storage import EncryptionKey, Location, asset_rows, blob_rows, open_storage
-from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob, DamagedMediaError, off_loop, written_at
+from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob, off_loop, written_at
 from multimodal_kit.storage.database import Connection, P
 from multimodal_kit.storage.erasure import Erased, erase_owner
 

@@ -2,7 +2,8 @@
 
 from multimodal_kit.assets import Asset
 from multimodal_kit.assets.pages import pages_of
-from multimodal_kit.context.forms.reading import Pdf, ocr_of, reading_name, transcript_of
+from multimodal_kit.context.forms.drawing import Pdf
+from multimodal_kit.context.forms.reading import ocr_of, reading_name, transcript_of
 from multimodal_kit.context.forms.recording import timed_lines
 from multimodal_kit.context.labels import clock
 from multimodal_kit.context.policy import Meter

@@ -16,13 +16,13 @@ with needs_extra("av", "Reading audio or video"):
     import av
     import numpy as np
 
-AUDIO_ENCODINGS = {
+# By type: the container, codec and bits a second.
+_ENCODINGS = {
     "audio/mpeg": ("mp3", "libmp3lame", 48_000),
     "audio/ogg": ("ogg", "libopus", 32_000),
     "audio/flac": ("flac", "flac", 0),
     "audio/wav": ("wav", "pcm_s16le", 0),
 }
-"""What `encode_audio` writes, by type: the container, codec and bits a second."""
 _SEARCH_RATE, _QUIET_SECONDS, _SEARCH_SECONDS = 8000, 0.25, 30
 
 
@@ -66,8 +66,8 @@ def decode_audio(
 def encode_audio(
     file: BinaryIO, mime_type: str, *, sample_rate: int = 16_000, seconds: Span | None = None
 ) -> Attachment:
-    """The sound in mono, with no tags, as one of `AUDIO_ENCODINGS`."""
-    format, codec, bit_rate = AUDIO_ENCODINGS[mime_type]
+    """Mono sound with no tags, as `audio/mpeg`, `audio/ogg`, `audio/flac` or `audio/wav`."""
+    format, codec, bit_rate = _ENCODINGS[mime_type]
     out, samples = BytesIO(), 0
     with decoding("recording"), av.open(out, "w", format) as container:
         stream: Any = container.add_stream(codec, rate=sample_rate, layout="mono")

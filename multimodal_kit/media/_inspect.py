@@ -8,7 +8,7 @@ from multimodal_kit.errors import MediaError
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _types
 from multimodal_kit.media._checks import check_limit
-from multimodal_kit.media._page import Page
+from multimodal_kit.media._values import Page
 from multimodal_kit.messages import Measures
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of a new Office file that has a password

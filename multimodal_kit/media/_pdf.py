@@ -9,8 +9,7 @@ from typing import Any, BinaryIO
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
 from multimodal_kit.media._checks import check_page, decoding
-from multimodal_kit.media._cut import Cut
-from multimodal_kit.media._page import Page
+from multimodal_kit.media._values import Cut, Page
 from multimodal_kit.messages import Attachment, Size
 
 with needs_extra("pdf", "Reading a PDF"):
@@ -47,20 +46,6 @@ def page_count(file: BinaryIO) -> int:
 def read_pages(file: BinaryIO) -> list[Page]:
     with _opened(file) as document:
         return [_read(document[index]) for index in range(len(document))]
-
-
-def render_page(
-    file: BinaryIO,
-    number: int,
-    *,
-    size: Callable[[Size], Size],
-    types: Collection[str] = ("image/jpeg", "image/png"),
-    max_bytes: int = 2**30,
-) -> Attachment:
-    """One page as an image. `size` gives its size from the largest that is useful."""
-    return cut_page(
-        file, number, lambda full: [Cut(None, size(full))], types=types, max_bytes=max_bytes
-    )[0]
 
 
 def cut_page(

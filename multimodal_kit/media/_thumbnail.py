@@ -7,6 +7,8 @@ from multimodal_kit.media._types import PDF
 from multimodal_kit.messages import Attachment, Measures, Size
 from multimodal_kit.messages.capabilities import scaled
 
+_TYPES, _ANY = ("image/jpeg", "image/png"), 2**30
+
 
 def thumbnail(
     file: BinaryIO, measures: Measures, *, max_side: int, page: int = 1
@@ -16,15 +18,17 @@ def thumbnail(
     def size(full: Size) -> Size:
         return scaled(full, max_side / max(full))
 
-    if measures.kind == "image":
-        file.seek(0)
-        cut = media.Cut(None, size((measures.width or 1, measures.height or 1)))
-        return media.render_image(
-            file.read(), [cut], types=("image/jpeg", "image/png"), max_bytes=2**30, page=page
-        )[0]
+    def whole(full: Size) -> list[media.Cut]:
+        return [media.Cut(None, size(full))]
+
     if measures.kind == "video":
         moment = min((measures.duration or 0) / 2, 1)  # past a fade-in
-        return (
-            media.sample_frames(file, seconds=(moment, moment), count=1, size=size).frames[0].image
-        )
-    return media.render_page(file, page, size=size) if measures.mime_type == PDF else None
+        sample = media.sample_frames(file, seconds=(moment, moment), count=1, size=size)
+        return sample.frames[0].image
+    if measures.kind == "image":
+        file.seek(0)
+        cuts = whole((measures.width or 1, measures.height or 1))
+        return media.render_image(file.read(), cuts, types=_TYPES, max_bytes=_ANY, page=page)[0]
+    if measures.mime_type == PDF:
+        return media.cut_page(file, page, whole, types=_TYPES, max_bytes=_ANY)[0]
+    return None

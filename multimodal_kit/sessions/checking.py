@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 from multimodal_kit.assets import Vault
 from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.context.entries import load_entry
-from multimodal_kit.errors import AssetNotFoundError, StorageError
+from multimodal_kit.errors import AssetNotFoundError, DamagedMediaError, StorageError
 from multimodal_kit.limits import MB
 from multimodal_kit.storage import Database, Space, copying, derived_rows, log_rows
-from multimodal_kit.storage.blobs import Blob, DamagedMediaError
+from multimodal_kit.storage.blobs import Blob
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.database import Connection
 

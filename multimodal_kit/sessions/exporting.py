@@ -12,10 +12,10 @@ from pydantic_core import from_json, to_json
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.assets.addresses import file_name
-from multimodal_kit.errors import AssetNotFoundError, StorageError
+from multimodal_kit.errors import AssetNotFoundError, DamagedMediaError, StorageError
 from multimodal_kit.limits import MB
 from multimodal_kit.storage import derived_rows
-from multimodal_kit.storage.blobs import DamagedMediaError, new_id
+from multimodal_kit.storage.blobs import new_id
 from multimodal_kit.storage.places import create_private, failing_as
 from multimodal_kit.tracing import dump_trace
 

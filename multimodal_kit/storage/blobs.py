@@ -8,17 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
-from multimodal_kit.errors import MediaError, StorageError
+from multimodal_kit.errors import DamagedMediaError, MediaError
 
 T = TypeVar("T")
 OWNER_DIGITS = 24
 """The id of a space or a content, and the name of a blob, all start with their owner's id."""
-
-
-class DamagedMediaError(StorageError, MediaError):
-    """Stored bytes are missing or have changed. Unlike an outage, trying again does not help."""
-
-    code = "damaged_media"
 
 
 class Blob(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.storage.blobs import Blob, Blobs, DamagedMediaError
+from multimodal_kit.errors import ConfigurationError, DamagedMediaError
+from multimodal_kit.storage.blobs import Blob, Blobs
 from multimodal_kit.storage.database import Connection, Database, marks, one
 
 # Each table's primary key, which its first columns are. Queues of turns are not worth keeping.

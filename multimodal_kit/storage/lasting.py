@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import BinaryIO
 
-from multimodal_kit.errors import StorageError
-from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob, DamagedMediaError
+from multimodal_kit.errors import DamagedMediaError, StorageError
+from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob
 from multimodal_kit.storage.chunks import CHUNK, Tally, checked_file
 from multimodal_kit.storage.database import Database
 from multimodal_kit.storage.places import Place, failing_as

@@ -74,7 +74,10 @@ def test_a_pdfs_pages_are_text_or_scans():
     assert [page.text for page in pages(media.sub_pdf(BytesIO(data), [3, 1]))] == ["", "First page"]
 
     def render(number):
-        return media.render_page(BytesIO(data), number, size=lambda size: (400, 600))
+        cuts, types = [media.Cut(None, (400, 600))], ["image/png"]
+        return media.cut_page(BytesIO(data), number, lambda _: cuts, types=types, max_bytes=10**6)[
+            0
+        ]
 
     with ThreadPoolExecutor(4) as threads:
         assert {(page.width, page.height) for page in threads.map(render, [1, 2, 3] * 4)} == {

@@ -4,20 +4,19 @@ from collections.abc import Sequence
 
 from multimodal_kit import media
 from multimodal_kit.assets.pages import pages_of
+from multimodal_kit.context.forms.drawing import Pdf
 from multimodal_kit.context.forms.keeping import Draft, kept
-from multimodal_kit.context.forms.reading import ADD_OCR, Pdf, ocr_of
+from multimodal_kit.context.forms.reading import ADD_OCR, ocr_of
 from multimodal_kit.context.forms.showing import Ask, Cost, Showing
 from multimodal_kit.context.labels import fenced
 from multimodal_kit.messages import Attachment
-
-_PDF = "application/pdf"
 
 
 async def show_document(ask: Ask) -> Showing:
     cost = None if ask.view.pages else _native_cost(ask, len(_numbers(ask)), ask.asset.size)
     if cost is None:
         return await kept(ask, _build)
-    original = Attachment(await ask.asset.read(), _PDF, f"{ask.asset.key}.pdf")
+    original = Attachment(await ask.asset.read(), media.PDF, f"{ask.asset.key}.pdf")
     return Showing("original", ask.sendable("original", [original]), cost)
 
 
@@ -26,8 +25,8 @@ async def _build(draft: Draft) -> None:
     if ask.view.pages and _native_cost(ask, len(numbers), 0):
         part = await ask.asset.process(lambda file: media.sub_pdf(file, numbers))
         if cost := _native_cost(ask, len(numbers), len(part)):
-            draft.add(Attachment(part, _PDF, f"{ask.asset.key}.pdf"), cost=cost)
-            draft.notes.append(f"pages {ranges(numbers)}")
+            draft.add(Attachment(part, media.PDF, f"{ask.asset.key}.pdf"), cost=cost)
+            draft.notes.append(f"pages {_ranges(numbers)}")
             return
     pages, shown, unseen = await pages_of(ask.asset), list[int](), list[int]()
     pdf = Pdf(ask.asset)
@@ -60,7 +59,7 @@ def _report(
     unread = [] if ask.target.ocr else [number for number in unseen if pages[number - 1].scanned]
     if unread and not any(pages[n - 1].text and n not in unread for n in shown):
         raise ask.unsupported(f"Its pages are scans. {ADD_OCR}")
-    if ask.asset.mime_type == _PDF and not ask.view.as_text:
+    if ask.asset.mime_type == media.PDF and not ask.view.as_text:
         has_images = any(isinstance(item, Attachment) for item in draft.items)
         reason = f"The model cannot take this PDF as it is, so it got text{' and page images' * has_images}."
         draft.step_down("converted" if has_images else "text", reason)
@@ -70,20 +69,22 @@ def _report(
             f"It is not Unicode, and was read as {code_page}. If letters are wrong, save it as UTF-8.",
         )
     if unread:
-        draft.step_down("omitted", f"Pages {ranges(unread)} are scans and were not read. {ADD_OCR}")
+        draft.step_down(
+            "omitted", f"Pages {_ranges(unread)} are scans and were not read. {ADD_OCR}"
+        )
     if lost := [n for n in unseen if not pages[n - 1].scanned and not ask.view.as_text]:
         draft.step_down(
             "omitted",
-            f"The pictures on pages {ranges(lost)} were not shown.",
+            f"The pictures on pages {_ranges(lost)} were not shown.",
             note="without its pictures",
         )
     if left_out := _numbers(ask)[len(shown) :]:
-        note = f"pages {ranges(shown)} only{ask.how_to_see_more}"
-        draft.step_down("omitted", f"Pages {ranges(left_out)} did not fit.", note=note)
+        note = f"pages {_ranges(shown)} only{ask.how_to_see_more}"
+        draft.step_down("omitted", f"Pages {_ranges(left_out)} did not fit.", note=note)
 
 
 async def _pictures(ask: Ask, pdf: Pdf, number: int, page: "media.Page") -> list[str | Attachment]:
-    if not (ask.asset.mime_type == _PDF and ask.sees and (page.pictured or ask.view.pages)):
+    if not (ask.asset.mime_type == media.PDF and ask.sees and (page.pictured or ask.view.pages)):
         return []
     max_bytes = ask.target.capabilities.max_image_bytes
     return [f"[page {number}]", *await pdf.draw(number, ask.lay_out, ask.image_types, max_bytes)]
@@ -115,9 +116,9 @@ def _numbers(ask: Ask) -> list[int]:
 
 def _native_cost(ask: Ask, pages: int, size: int) -> Cost | None:
     able = ask.target.capabilities
-    if ask.asset.mime_type != _PDF or pages > able.max_pages:
+    if ask.asset.mime_type != media.PDF or pages > able.max_pages:
         return None
-    cost = ask.native_cost(_PDF, pages * able.page_tokens, size)
+    cost = ask.native_cost(media.PDF, pages * able.page_tokens, size)
     # Providers count pages and images against one limit.
     return (
         cost._replace(images=pages * able.max_images // max(able.max_pages, able.max_images))
@@ -126,7 +127,7 @@ def _native_cost(ask: Ask, pages: int, size: int) -> Cost | None:
     )
 
 
-def ranges(numbers: Sequence[int]) -> str:
+def _ranges(numbers: Sequence[int]) -> str:
     """Such as `1-3, 7`."""
     runs: list[list[int]] = []
     for number in numbers:

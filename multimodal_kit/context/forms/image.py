@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Sequence
 
 from multimodal_kit.assets import Derived
+from multimodal_kit.context.forms.drawing import render, whole
 from multimodal_kit.context.forms.keeping import Draft
-from multimodal_kit.context.forms.reading import ADD_OCR, ocr_of, render, whole
+from multimodal_kit.context.forms.reading import ADD_OCR, ocr_of
 from multimodal_kit.context.forms.showing import Ask, Cost, Showing
 from multimodal_kit.context.layout import Layout
 from multimodal_kit.messages import Attachment, Size

@@ -1,18 +1,16 @@
 """The text in media. What an engine reads is paid for once and kept."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from io import BytesIO
-from typing import BinaryIO
 
 from multimodal_kit import media, tracing
 from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.context.layout import MAX_TILES, Frame, Layout, Region
+from multimodal_kit.context.forms.drawing import Pdf, render, whole
+from multimodal_kit.context.layout import MAX_TILES, Frame, Region
 from multimodal_kit.context.policy import Meter
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.limits import MB
-from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading, Size
+from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading
 from multimodal_kit.protocols import Engine, OcrEngine, Transcriber
 from multimodal_kit.usage import Usage
 
@@ -51,26 +49,6 @@ async def read_with(
         return Derived(text=reading.model_dump_json(exclude_defaults=True))
 
     return Reading.model_validate_json((await asset.derive(reading_name(engine, piece), make)).text)
-
-
-class Pdf:
-    """Draws pages from one reading of the file, which may be large and far away."""
-
-    def __init__(self, asset: Asset) -> None:
-        self._asset, self._data = asset, b""
-
-    async def draw(
-        self, page: int, lay_out: Callable[[Region], Layout], types: Sequence[str], max_bytes: int
-    ) -> list[Attachment]:
-        """The page's image, or its tiles if it is very long."""
-
-        def cuts(size: Size) -> list[media.Cut]:
-            return [media.Cut(*tile) for tile in lay_out((0, 0, *size)).tiles]
-
-        self._data = self._data or await self._asset.read()
-        return await asyncio.to_thread(
-            media.cut_page, BytesIO(self._data), page, cuts, types=types, max_bytes=max_bytes
-        )
 
 
 async def ocr_of(
@@ -140,26 +118,6 @@ async def transcript_of(
         if s.seconds and s.seconds[1] > seconds[0] and s.seconds[0] < seconds[1]
     )
     return reading.model_copy(update={"segments": inside, "text": " ".join(s.text for s in inside)})
-
-
-async def render(
-    asset: Asset, layout: Layout, types: Sequence[str], max_bytes: int, pages: Sequence[int]
-) -> list[Attachment]:
-    """Each tile of each page."""
-    cuts = [
-        media.Cut(None if region == whole(asset) else region, size) for region, size in layout.tiles
-    ]
-
-    def draw(file: BinaryIO) -> list[Attachment]:
-        # Read in the thread, so that the originals that wait for one take no memory.
-        tiles = partial(media.render_image, file.read(), cuts, types=types, max_bytes=max_bytes)
-        return [tile for page in pages for tile in tiles(page=page)]
-
-    return await asset.process(draw)
-
-
-def whole(image: Asset) -> Region:
-    return 0, 0, image.info.width or 1, image.info.height or 1
 
 
 def _timed(reading: Reading, span: tuple[float, float]) -> Reading:
