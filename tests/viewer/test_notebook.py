@@ -8,6 +8,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
 from PIL import Image
+from traitlets.config import Config
 
 from multimodal_kit import Agent, Media, Message, Store
 from multimodal_kit.testing import ScriptedModel
@@ -23,7 +24,7 @@ page = browser.page
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    shell = InteractiveShell()
+    shell = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}}))
     notebook.register(shell)
     yield shell
     shell.restore_sys_module_state()
