@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from io import BytesIO
+from io import SEEK_END, BytesIO
 from math import inf
 from typing import Any, BinaryIO
 
@@ -23,6 +23,7 @@ _ENCODINGS = {
     "audio/flac": ("flac", "flac", 0),
     "audio/wav": ("wav", "pcm_s16le", 0),
 }
+_OGG_PAGE_BYTES = 2**16
 _SEARCH_RATE, _QUIET_SECONDS, _SEARCH_SECONDS = 8000, 0.25, 30
 
 
@@ -104,17 +105,27 @@ def _quietest(file: BinaryIO, seconds: Span) -> float:
 
 def _decoded(file: BinaryIO, sample_rate: int, start: float) -> Iterator[tuple[float, bytes]]:
     """Each frame's time and samples, from shortly before `start`."""
+    seeks = start > 1 and not _is_chain(file)
     with opened(file) as container:
         if not container.streams.audio:
             raise MediaError("The file has no sound.")
         origin, time = start_of(container), 0.0
-        if start > 1:
+        if seeks:
             container.seek(int((origin + start - 1) * av.time_base))
         resampler = av.AudioResampler("s16", "mono", sample_rate)
         for frame in sound_frames(container):
             time = (frame.time or origin) - origin
             yield time, _pcm(resampler.resample(frame))
         yield time, _pcm(resampler.resample(None))
+
+
+def _is_chain(file: BinaryIO) -> bool:
+    """Whether an Ogg file ends in another stream than it began with. A time is then not one place."""
+    file.seek(0)
+    if not (first := file.read(18)).startswith(b"OggS"):
+        return False
+    file.seek(max(file.seek(0, SEEK_END) - _OGG_PAGE_BYTES, 0))
+    return file.read().rpartition(b"OggS")[2][10:14] != first[14:]  # their serial numbers
 
 
 def _frame(pcm: bytes, sample_rate: int) -> Any:

@@ -99,6 +99,8 @@ def shown_size(stream: Any, frame: Any) -> tuple[int, int]:
 
 def _duration(container: Any) -> float:
     """By the last packet, since a browser's recording states none and a cut-off file's is wrong."""
+    if container.format.name == "ogg" and not video_stream(container):
+        return _ogg_duration(container)
     stated = float(container.duration or 0) / av.time_base
     guessed = container.format.name in ("mp3", "aac", "amr")  # from the bit rate, perhaps
     if stated and not guessed:
@@ -112,6 +114,16 @@ def _duration(container: Any) -> float:
     if stated and not guessed and found < stated - max(2, stated / 50):
         raise EOFError(f"it should last {stated:.0f} seconds")
     return found if guessed or not stated else stated
+
+
+def _ogg_duration(container: Any) -> float:
+    """A stream's recorder writes Ogg files one after another, and time starts again in each."""
+    stream, earlier, end = container.streams.audio[0], 0, 0
+    for packet in container.demux(stream):
+        if packet.pts is not None:
+            earlier += end * (packet.pts < end - 1 / stream.time_base)
+            end = packet.pts + (packet.duration or 0)
+    return float((earlier + end) * stream.time_base) - start_of(container)
 
 
 def without_place(file: BinaryIO, mime_type: str) -> bytes:

@@ -168,3 +168,13 @@ def test_sound_in_a_codec_that_mp4_lacks_still_loses_its_place():
     copy = media.without_place(BytesIO(data), inspect(data).mime_type)
     assert b"48.8583" not in copy
     assert loudness(copy, (0.5, 1.5)) > 5000
+
+
+@pytest.mark.parametrize("second", [3, 40])
+def test_ogg_files_that_were_joined_are_one_recording(second):
+    links = [make.recording("ogg", audio="libopus", pcm=make.tone(n)) for n in (20, second)]
+    file, total = BytesIO(b"".join(links)), 20 + second
+    assert media.inspect(file).duration == pytest.approx(total, abs=0.1)
+    for start in 15, total - 2:
+        pcm = b"".join(media.decode_audio(file, sample_rate=8000, seconds=(start, total)))
+        assert len(pcm) / 16_000 == pytest.approx(total - start, abs=0.1)
