@@ -1,5 +1,6 @@
 """The built-in `list_assets` and `search_history`."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,13 +11,12 @@ from multimodal_kit.context import labels
 from multimodal_kit.context.asset_text import AssetText
 from multimodal_kit.context.history import Row
 from multimodal_kit.protocols import Embedder
-from multimodal_kit.recall import Meaning, Passage, Shelf, search
+from multimodal_kit.recall import Keep, Meaning, Passage, Shelf, search
 from multimodal_kit.routing import ModalityRouter
 
 _PAGE = 30
 _HITS = 6
 _ROWS_A_SHELF = 32
-_PASSAGE = 1500
 _OWN_TOOLS = ("search_history", "list_assets")
 
 
@@ -44,11 +44,10 @@ async def search_history(
     )
     shelves = [] if key else await _message_shelves(run)
     for asset in [key] if key else await _all_assets(run):
-        passages = [Passage(where, text) for where, text in await reader.passages(asset)]
-        shelves.append(Shelf([cut for passage in passages for cut in _cut(passage)], asset.derive))
+        shelves.append(Shelf(await reader.passages(asset), asset.derive))
     meaning = Meaning(embedder, run.turn.charge) if embedder else None
     hits = await search(query, shelves, meaning, _HITS)
-    found = "\n".join(f"{hit.where}: {hit.text}" for hit in hits)
+    found = "\n".join(f"{where}: {text}" for where, text in hits)
     lines = [labels.fenced(found, None, "search") if hits else "Nothing matches."]
     if reader.unread:
         lines.append(
@@ -77,33 +76,29 @@ async def _message_shelves(run: RunContext) -> list[Shelf]:
     history, session = await run.session.log.whole(), run.session
     keep = partial(session.store.vault.derived.get_or_make, session.space.id)
     end = max([history.turn, *(window.start for window in history.windows.values())])
-    rows, keys = history.rows[:end], dict[int, dict[str, None]]()
+    return await asyncio.to_thread(_shelved, history.rows[:end], keep)
+
+
+def _shelved(rows: Sequence[Row], keep: Keep) -> list[Shelf]:
+    keys = dict[int, dict[str, None]]()
     for row in rows:
         keys.setdefault(row.turn, {}).update({slot.key: None for slot in row.slots})
     blocks = [rows[start : start + _ROWS_A_SHELF] for start in range(0, len(rows), _ROWS_A_SHELF)]
     return [
         Shelf(
-            [p for row in block for p in _row_passages(row, list(keys[row.turn]))],
+            [_passage(row, list(keys[row.turn])) for row in block if _is_searched(row)],
             keep if len(block) == _ROWS_A_SHELF else None,
         )
         for block in blocks
     ]
 
 
-def _row_passages(row: Row, keys: Sequence[str]) -> list[Passage]:
+def _is_searched(row: Row) -> bool:
+    is_own = any(result.name in _OWN_TOOLS for result in row.message.tool_results)
+    return row.message.role != "system" and not is_own
+
+
+def _passage(row: Row, keys: Sequence[str]) -> Passage:
     """With its turn's keys, so that what was said about a picture leads to the picture."""
-    message = row.message
-    if message.role == "system" or any(
-        result.name in _OWN_TOOLS for result in message.tool_results
-    ):
-        return []
     about = f" (turn with {' '.join(keys[:5])})" if keys else ""
-    return _cut(Passage(f"message {row.index + 1}, {message.role}{about}", message.text))
-
-
-def _cut(passage: Passage) -> list[Passage]:
-    """Pieces that overlap a little, each short enough to embed."""
-    starts = (
-        range(0, max(len(passage.text) - 100, 1), _PASSAGE - 100) if passage.text.strip() else ()
-    )
-    return [Passage(passage.where, passage.text[start : start + _PASSAGE]) for start in starts]
+    return f"message {row.index + 1}, {row.message.role}{about}", row.message.text

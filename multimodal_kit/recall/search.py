@@ -1,53 +1,54 @@
 """Finding passages by keyword and, with an embedder, by meaning too."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from multimodal_kit.recall import keywords
 from multimodal_kit.recall.meaning import Keep, Meaning
 
-_EXCERPT = 300
+Passage = tuple[str, str]
+"""Where it is, and its text. Plain tuples do not weigh on the garbage collector."""
+
+_PIECE, _OVERLAP, _EXCERPT = 1500, 100, 300  # characters
 _FUSION = 20  # in reciprocal rank fusion, how far down a list still counts
 
 
-@dataclass(frozen=True)
-class Passage:
-    where: str
-    text: str
-
-
-@dataclass(frozen=True)
-class Shelf:
+class Shelf(NamedTuple):
     """Passages that change together, and the place where their vectors are kept."""
 
     passages: Sequence[Passage]
-    keep: Keep | None = None
+    keep: Keep | None
+
+    def pieces(self) -> list[Passage]:
+        """They overlap a little, and each is short enough to embed."""
+        return [
+            (where, text[start : start + _PIECE])
+            for where, text in self.passages
+            if text.strip()
+            for start in range(0, max(len(text) - _OVERLAP, 1), _PIECE - _OVERLAP)
+        ]
 
 
 async def search(
     query: str, shelves: Sequence[Shelf], meaning: Meaning | None, limit: int
 ) -> list[Passage]:
     """The best passages, each cut to the stretch that matters."""
-    passages = [passage for shelf in shelves for passage in shelf.passages]
-    rankings = [
-        await asyncio.to_thread(keywords.rank, query, [passage.text for passage in passages])
-    ]
-    if meaning and passages and query.strip():
-        vectors = [
-            vector
-            for shelf in shelves
-            if shelf.passages
-            for vector in await meaning.vectors(
-                [passage.text for passage in shelf.passages], shelf.keep
-            )
-        ]
-        rankings.append(await meaning.rank(query, vectors))
+    cut = await asyncio.to_thread(lambda: [shelf.pieces() for shelf in shelves])
+    pieces = [piece for each in cut for piece in each]
+    rankings = [await asyncio.to_thread(keywords.rank, query, _texts(pieces))]
+    if meaning and pieces and query.strip():
+        groups = ((_texts(each), shelf.keep) for each, shelf in zip(cut, shelves, strict=True))
+        rankings.append(await meaning.rank(query, groups))
     scores: dict[int, float] = {}
     for ranking in rankings:
         for place, index in enumerate(ranking[: 4 * limit]):
             scores[index] = scores.get(index, 0) + 1 / (_FUSION + place)
-    best = [passages[index] for index in sorted(scores, key=lambda index: -scores[index])[:limit]]
+    best = [pieces[index] for index in sorted(scores, key=lambda index: -scores[index])[:limit]]
     return await asyncio.to_thread(
-        lambda: [Passage(p.where, keywords.excerpt(query, p.text, _EXCERPT)) for p in best]
+        lambda: [(where, keywords.excerpt(query, text, _EXCERPT)) for where, text in best]
     )
+
+
+def _texts(passages: Iterable[Passage]) -> list[str]:
+    return [text for _, text in passages]

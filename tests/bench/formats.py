@@ -21,6 +21,7 @@ from pathlib import Path
 from multimodal_kit import Capabilities, Message, Store
 from multimodal_kit.messages import IMAGE_TYPES
 from multimodal_kit.testing import ScriptedModel
+from tests.bench.stalls import longest_stall
 
 LINE = "The quarterly figures were in line with what the board had expected.\n"
 
@@ -100,27 +101,18 @@ def cpu():
 
 async def measure(folder, *files):
     able = replace(Capabilities(), input_types=IMAGE_TYPES | {"audio/mpeg"})
-    store, stall = Store(Path(folder, "store")), 0.0
-
-    async def watch():
-        nonlocal stall
-        while True:
-            before = time.perf_counter()
-            await asyncio.sleep(0.002)
-            stall = max(stall, time.perf_counter() - before - 0.002)
-
-    watcher = asyncio.create_task(watch())
+    store = Store(Path(folder, "store"))
     for file in files:
-        session, stall, start = store.session(file, user=file), 0.0, cpu()
-        asset = await session.assets.add(Path(file))
-        added = cpu()
-        await session.append(Message.user("Look", asset))
-        await session.prepare(ScriptedModel(capabilities=able))
-    watcher.cancel()
+        async with longest_stall() as stall:
+            session, start = store.session(file, user=file), cpu()
+            asset = await session.assets.add(Path(file))
+            added = cpu()
+            await session.append(Message.user("Look", asset))
+            await session.prepare(ScriptedModel(capabilities=able))
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
     peak = max(peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
     times = f"{(added - start) * 1e3:,.0f} | {(cpu() - added) * 1e3:,.0f}"
-    print(f"{asset.size / 1e6:,.1f} | {times} | {peak:.0f} | {stall * 1e3:.0f} |")
+    print(f"{asset.size / 1e6:,.1f} | {times} | {peak:.0f} | {stall.seconds * 1e3:.0f} |")
 
 
 def row(name, folder, *files):

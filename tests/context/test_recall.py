@@ -102,3 +102,14 @@ async def test_what_was_cut_from_a_long_turn_is_found_in_that_turn():
     model, policy = ScriptedModel(*steps), ContextPolicy(max_input_tokens=3000)
     await Agent(model, tools=[read], context_policy=policy).run("Read it all")
     assert "zebra word" in last_result(model.requests[-1]).text
+
+
+async def test_meaning_finds_a_late_page_of_a_long_document_which_is_embedded_once(session):
+    await session.assets.add((("word " * 599 + "end.\n") * 200 + "A puppy.").encode())
+    topics = Topics()
+    for _ in range(2):
+        found = await told(
+            session, "search_history", {"embedder": topics}, query="dog", key="user_upload_001"
+        )
+        assert found.splitlines()[1] == "user_upload_001 page 201: A puppy."
+    assert topics.texts.count("A puppy.") == 1
