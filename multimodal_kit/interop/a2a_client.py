@@ -162,7 +162,7 @@ class _RemoteAgent:
 
     async def _received(self, parts: Iterable[types.Part], limits: Limits) -> list[str | Media]:
         items: list[str | Media] = []
-        links = 0
+        links, web = 0, exchange.Links(limits, self.allow_private)
         for part in parts:
             name, mime_type = part.filename or None, part.media_type or None
             if not part.HasField("url"):
@@ -170,9 +170,7 @@ class _RemoteAgent:
             elif (links := links + 1) > MAX_LINKS:
                 items.append(exchange.unfetched(name or part.url, "It is one of many."))
             else:
-                items.append(
-                    await exchange.linked(part.url, name, mime_type, limits, self.allow_private)
-                )
+                items.append(await web.copy(part.url, name, mime_type))
         return items
 
 

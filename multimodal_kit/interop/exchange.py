@@ -1,6 +1,7 @@
 """Files on their way to and from another party."""
 
 import asyncio
+import os
 import re
 from base64 import b64encode
 from dataclasses import dataclass, field
@@ -72,16 +73,33 @@ async def offered(
     return await assets.get(asset_key(reference))
 
 
-async def linked(
-    url: str, name: str | None, mime_type: str | None, limits: Limits, allow_private: bool
-) -> Media | str:
-    """A copy of a linked file, or words on why there is none: the rest of a result still counts."""
-    try:
-        async with net.download(url, limits=limits, allow_private=allow_private) as got:
-            data = await asyncio.to_thread(got.file.read)
-        return Media(data, filename=name or got.filename, mime_type=mime_type or got.mime_type)
-    except MediaError as error:
-        return unfetched(name or url, str(error))
+class Links:
+    """The links of one result. Their copies wait in memory, so they share one download's limit."""
+
+    def __init__(self, limits: Limits, allow_private: bool) -> None:
+        self._limits, self._allow_private = limits, allow_private
+        self._room = limits.max_download_bytes
+
+    async def copy(self, url: str, name: str | None, mime_type: str | None) -> Media | str:
+        """A linked file, or words on why there is none: the rest of a result still counts."""
+        try:
+            async with net.download(
+                url, limits=self._limits, allow_private=self._allow_private
+            ) as got:
+                self._take(got.file)
+                data = await asyncio.to_thread(got.file.read)
+            return Media(data, filename=name or got.filename, mime_type=mime_type or got.mime_type)
+        except MediaError as error:
+            return unfetched(name or url, str(error))
+
+    def _take(self, file: BinaryIO) -> None:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if size > self._room:
+            raise MediaLimitError(
+                "Together, the result's files are over Limits.max_download_bytes."
+            )
+        self._room -= size
 
 
 def unfetched(name: str, reason: str) -> str:

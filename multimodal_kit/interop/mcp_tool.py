@@ -95,7 +95,8 @@ class McpTool(Tool):
         blocks = [block for block in result.content if not (block.meta or {}).get(PREVIEW)]
         links = [block for block in blocks if isinstance(block, types.ResourceLink)]
         followed = [] if result.is_error else links[:MAX_LINKS]
-        copies = iter(await together(self._follow(link, limits) for link in followed))
+        web = exchange.Links(limits, self._client.allow_private)
+        copies = iter(await together(self._follow(link, web) for link in followed))
         items: list[str | Media] = []
         for block in blocks:
             if isinstance(block, types.ResourceLink):
@@ -108,12 +109,11 @@ class McpTool(Tool):
             items.append(to_json(result.structured_content).decode())
         return items
 
-    async def _follow(self, link: types.ResourceLink, limits: Limits) -> list[str | Media]:
+    async def _follow(self, link: types.ResourceLink, web: exchange.Links) -> list[str | Media]:
         """Only the server reads what is not on the web, so a `file:` link opens nothing here."""
         copy = None
         if is_url(link.uri):
-            private = self._client.allow_private
-            copy = await exchange.linked(link.uri, link.name, link.mime_type, limits, private)
+            copy = await web.copy(link.uri, link.name, link.mime_type)
             if isinstance(copy, Media):
                 return [copy]
         try:

@@ -1,14 +1,17 @@
 """From a plain OpenAI-style list of messages to a session."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pydantic_core import from_json
 
-from multimodal_kit.assets import Asset, Media
+from multimodal_kit.assets import Media
 from multimodal_kit.errors import HistoryError
-from multimodal_kit.messages import Message, ToolCallPart
+from multimodal_kit.messages import AnyMediaPart, ImagePart, Message, ToolCallPart
 from multimodal_kit.sessions import Session
+
+_Read = tuple[str, list[str | Media], list[ToolCallPart], str | None]
+"""A message's role, content and calls, and the call that it answers."""
 
 
 async def import_openai_messages(
@@ -25,21 +28,31 @@ async def import_openai_messages(
             f"These are not Chat Completions messages ({error!r}). Pass dicts; for an SDK's object, "
             "its model_dump()."
         ) from error
+    _converted(read, lambda _: ImagePart(key="pending"))  # refuse the list before storing its files
     files = [item for _, content, _, _ in read for item in content if isinstance(item, Media)]
     assets = dict(zip(files, await session.assets.add_all(files), strict=True))
+    return await session.append(*_converted(read, lambda file: assets[file].part))
+
+
+def _converted(read: list[_Read], stored: Callable[[Media], AnyMediaPart]) -> list[Message]:
     made: dict[str, ToolCallPart] = {}
     converted = []
     for role, content, calls, call_id in read:
         made |= {call.id: call for call in calls}
-        parts = [assets[item] if isinstance(item, Media) else item for item in content]
+        parts = [stored(item) if isinstance(item, Media) else item for item in content]
         converted.append(_message(role, parts, calls, made.get(call_id or "")))
-    return await session.append(*converted)
+    return converted
 
 
 def _message(
-    role: str, parts: list[str | Asset], calls: list[ToolCallPart], answers: ToolCallPart | None
+    role: str,
+    parts: list[str | AnyMediaPart],
+    calls: list[ToolCallPart],
+    answers: ToolCallPart | None,
 ) -> Message:
     if role in ("system", "developer"):
+        if not all(isinstance(part, str) for part in parts):
+            raise HistoryError(f"A {role} message cannot hold media. Move it to a user message.")
         return Message.system("\n".join(map(str, parts)))
     if role == "user":
         return Message.user(*parts)

@@ -44,8 +44,8 @@ def make_server():
         return len(payload)
 
     @server.tool(structured_output=False)
-    def link(target: str):
-        return ["See this.", types.ResourceLink(uri=target, name="linked.png")]
+    def link(target: str, times: int = 1):
+        return ["See this.", *[types.ResourceLink(uri=target, name="linked.png")] * times]
 
     @server.tool(structured_output=False)
     def embed(audio_base64: str):

@@ -7,7 +7,7 @@ import wave
 import pytest
 from PIL import Image
 
-from multimodal_kit import ConfigurationError, Media, ProviderConnectionError, Store
+from multimodal_kit import ConfigurationError, Limits, Media, ProviderConnectionError, Store
 from multimodal_kit.interop import McpClient
 from multimodal_kit.interop.mcp_forms import with_keys
 from multimodal_kit.testing import call
@@ -118,6 +118,17 @@ async def test_a_link_to_a_private_address_is_followed_only_if_allowed():
         assert not files.seen
         reply, _ = await using(link, allow_private=True)
     assert await reply.assets[0].read() == RED
+
+
+async def test_the_links_of_one_result_share_the_limit_of_a_download():
+    session = Store(limits=Limits(max_download_bytes=2 * len(RED))).session("chat", user="alice")
+    with serving() as files:
+        files.steps += [status(200, RED)] * 3
+        async with McpClient(sdk_server.make_server(), allow_private=True) as client:
+            link = call("link", target=f"{files.url}/a.png", times=3)
+            reply, (result,) = await use(client.tools, link, session=session)
+    assert len(reply.assets) == 2
+    assert "max_download_bytes" in result.text
 
 
 @pytest.mark.parametrize(

@@ -50,12 +50,20 @@ async def test_a_message_list_becomes_a_history_of_keys():
     check_request(await session.prepare(model, transcriber=Ears()), model.capabilities)
 
 
+FILE = {"type": "file", "file": {"file_data": "data:text/plain,Hello"}}
+
+
 @pytest.mark.parametrize(
     "message",
-    [{"content": "Hi"}, {"role": "user", "content": [{"type": "file", "file": {"file_id": "f"}}]}],
+    [
+        {"content": "Hi"},
+        {"role": "user", "content": [{"type": "file", "file": {"file_id": "f"}}]},
+        {"role": "narrator", "content": "Hi"},
+        {"role": "system", "content": [FILE]},
+    ],
 )
 async def test_what_cannot_be_imported_leaves_the_session_empty(message):
     session = Store().session("old", user="alice")
     with pytest.raises(HistoryError):
-        await import_openai_messages(session, [{"role": "user", "content": "Fine"}, message])
-    assert await session.messages() == []
+        await import_openai_messages(session, [{"role": "user", "content": [FILE]}, message])
+    assert await session.messages() == await session.assets.list() == []
