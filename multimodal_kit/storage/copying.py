@@ -1,6 +1,7 @@
 """Going through whole tables, to check a store or to copy it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from multimodal_kit.errors import ConfigurationError, DamagedMediaError
@@ -59,9 +60,8 @@ def copy_store(
         new.execute("UPDATE spaces SET holder = NULL, held_until = 0 WHERE holder IS NOT NULL")
         return count, damaged
 
-    return source[0].transact(
-        lambda old: target[0].transact(lambda new: copy(old, new), True), False
-    )
+    with source[0].apart() as db:
+        return db.transact(lambda old: target[0].transact(partial(copy, old), True), False)
 
 
 def _with_blob(

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -100,6 +101,10 @@ class Database(ABC):
     async def aclose(self) -> None:
         """Let go of the connections. A later use opens new ones."""
         await self.run(self.close)
+
+    def apart(self) -> AbstractContextManager["Database"]:
+        """The same data, for a long read that must not hold up this process's turns. It blocks."""
+        return nullcontext(self)
 
     @cached_property
     def _workers(self) -> "ThreadPoolExecutor":

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Concatenate
@@ -87,6 +87,12 @@ class SqliteInMemory(_Sqlite):
     async def aclose(self) -> None:
         self.close()
 
+    def apart(self) -> "closing[Database]":
+        other = SqliteInMemory()
+        with self._lock:
+            (self._connection or self._connected()).backup(other._connected())
+        return closing(other)
+
     def _open(self) -> Identity:
         return Identity("memory", None)
 
@@ -112,6 +118,11 @@ class SqliteFile(_Sqlite):
     def __init__(self, path: Path, keys: Sequence[bytes], limits: Limits) -> None:
         super().__init__(keys)
         self._path, self._name, self._wait = path, str(path), limits.storage_wait
+
+    def apart(self) -> "closing[Database]":
+        other = SqliteFile(self._path, self._keys, Limits(storage_wait=self._wait))
+        other._identity = self.identity()
+        return closing(other)
 
     async def scrub(self, thorough: bool) -> None:
         """`secure_delete` zeroes deleted rows, but not the write-ahead log, nor the stale copies
