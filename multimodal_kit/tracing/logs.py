@@ -11,7 +11,7 @@ _IN_THE_MESSAGE = ("chosen", "reason", "status_code", "input_tokens", "output_to
 
 def log_span(span: Span) -> None:
     trace, attributes = span.trace, plain_attributes(span)
-    figures = {**attributes, **attributes.get("usage", {})}
+    figures = {**attributes, **(attributes.get("usage") or {})}
     told = {name: figures.get(name) for name in _IN_THE_MESSAGE}
     told |= {"error": span.error, "request_id": trace.request_id or None}
     # As JSON, a provider's or a model's words cannot start a line of their own.

@@ -27,6 +27,7 @@ from multimodal_kit import (
     ImagePart,
     Media,
     Message,
+    ModalityRouter,
     ProviderError,
     Store,
 )
@@ -255,3 +256,12 @@ def test_an_unobserved_turn_imports_nothing_for_it():
         "print([m for m in sys.modules if 'opentelemetry' in m or m.endswith(('.logs', '.notebook'))])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+async def test_a_step_that_used_nothing_is_logged(caplog):
+    caplog.set_level(logging.INFO, "multimodal_kit")
+    router = ModalityRouter(
+        ScriptedModel(), intents={"chat": ScriptedModel("Hello.")}, classifier=lambda text: "chat"
+    )
+    assert (await Agent(router).run("Hi")).text == "Hello."
+    assert 'route "intent" ok' in caplog.text
