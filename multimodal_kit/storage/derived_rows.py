@@ -18,8 +18,11 @@ def find(db: Connection, source: str, name: str) -> tuple[bytes, Blob] | None:
     return (row[0], Blob(*row[1:])) if row else None
 
 
-def all_of(db: Connection, source: str) -> list[tuple[str, bytes]]:
-    return db.execute("SELECT name, data FROM derived WHERE source = ?", (source,)).fetchall()
+def of_asset(db: Connection, space_id: str, key: str) -> list[tuple[str, bytes]]:
+    sql = (
+        "SELECT name, data FROM assets JOIN derived ON source = content WHERE space = ? AND key = ?"
+    )
+    return db.execute(sql, (space_id, key)).fetchall()
 
 
 def insert(db: Connection, source: str, name: str, data: bytes, blob: Blob) -> bool:

@@ -48,8 +48,12 @@ def erase_space(db: Connection, space_id: str, idle_since: float | None = None) 
 
 def erase_owner(db: Connection, owner_id: str) -> Erased:
     erased = Erased(db, owner_id)
-    for (space,) in db.execute("SELECT id FROM spaces WHERE owner = ?", (owner_id,)).fetchall():
+    sql = "SELECT id, name FROM spaces WHERE owner = ?"
+    for space, name in db.execute(sql, (owner_id,)).fetchall():
         _erase_space(db, space, erased)
+        if not name:  # other users' turns have seen this library, and its id holds its owner's
+            for table in ("spaces", "traces"):
+                db.execute(f"UPDATE {table} SET library = NULL WHERE library = ?", (space,))
     return erased
 
 

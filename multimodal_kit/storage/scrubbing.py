@@ -1,6 +1,8 @@
 """Taking what an erased asset left in traces out of them."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -19,7 +21,7 @@ def scrub_traces(
     db: Connection, space_id: str, keys: Collection[str], names: Collection[str], since: float
 ) -> None:
     """Scrub the traces that mention these keys or file names, and those of running turns."""
-    words = [to_json(word)[1:-1] for word in (*keys, *names)]
+    mention = re.compile(_any_of(sorted({to_json(word)[1:-1] for word in (*keys, *names)})))
     db.execute("UPDATE spaces SET tainted = 1 WHERE id = ? AND holder IS NOT NULL", (space_id,))
     db.execute(
         "UPDATE spaces SET tainted = 1 WHERE library = ? AND holder IS NOT NULL", (space_id,)
@@ -28,9 +30,20 @@ def scrub_traces(
         sql = f"SELECT id FROM traces WHERE {column} = ? AND ended_at >= ?"
         for (trace_id,) in db.execute(sql, (space_id, since)).fetchall():
             row = one(db, "SELECT data FROM traces WHERE id = ?", trace_id)
-            if row and any(word in row[0] for word in words):
+            if row and mention.search(row[0]):
                 data = scrubbed(row[0], lambda key: key not in keys)
                 db.execute("UPDATE traces SET data = ? WHERE id = ?", (data, trace_id))
+
+
+def _any_of(words: Sequence[bytes], depth: int = 16) -> bytes:
+    """A pattern for sorted words. As a tree, it is as quick for thousands of them as for a few."""
+    if len(words) == 1 or not depth:
+        return b"|".join(map(re.escape, words))
+    pairs = zip(words[0], words[-1], strict=False)
+    shared = bytes(byte for byte, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    branches = groupby((word[len(shared) :] for word in words), lambda rest: rest[:1])
+    endings = b"|".join(_any_of(list(branch), depth - 1) for _, branch in branches)
+    return b"%s(?:%s)" % (re.escape(shared), endings) if shared else endings
 
 
 def scrubbed(data: bytes, is_kept: Callable[[str], bool]) -> bytes:

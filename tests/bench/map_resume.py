@@ -15,11 +15,12 @@ from PIL import Image
 
 from multimodal_kit import Agent, Store
 from multimodal_kit.testing import ScriptedModel
+from tests.bench.stalls import longest_stall
 
 IMAGES = 2000
 
 
-def work(folder):
+async def work(folder, files):
     """Each call is written to a ledger, as a provider's bill would have it."""
     ledger = (folder / "calls").open("a", buffering=1)
 
@@ -30,12 +31,17 @@ def work(folder):
         return "a picture"
 
     model = ScriptedModel(answer, repeat=True)
-    rows = Agent(model, store=Store(folder / "store")).map_sync(
-        "Label it", sorted(folder.glob("*.jpg"))
-    )
+    agent = Agent(model, store=Store(folder / "store"))
+    async with longest_stall() as stalls:
+        rows = await agent.map("Label it", files)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     good = sum(row["error"] is None for row in rows)
     print(f"{len(rows)} rows, {good} good; peak {peak:.0f} MB; {time.process_time():.0f} s of CPU")
+    waits = sorted(wait * 1000 for wait in stalls.waits)
+    print(
+        f"the loop's waits: 99% under {waits[len(waits) * 99 // 100]:.0f} ms; "
+        f"{sum(wait > 20 for wait in waits)} of {len(waits)} over 20 ms; longest {waits[-1]:.0f} ms"
+    )
 
 
 def main(folder):
@@ -58,7 +64,8 @@ def main(folder):
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        work(Path(sys.argv[1]))
+        job = Path(sys.argv[1])
+        asyncio.run(work(job, sorted(job.glob("*.jpg"))))
     else:
         with tempfile.TemporaryDirectory() as temporary:
             main(Path(temporary))

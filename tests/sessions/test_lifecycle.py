@@ -1,5 +1,7 @@
 import asyncio
 import json
+import random
+import threading
 import zipfile
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -290,3 +292,44 @@ async def test_a_copy_there_and_back_carries_on_where_the_original_was(store, tm
             await store.maintenance.copy_to(again)
     with pytest.raises(ConfigurationError, match="itself"):
         await store.maintenance.copy_to(store)
+
+
+@on("memory", "encrypted folder")
+async def test_turns_go_on_while_their_store_is_copied(store, session, monkeypatch):
+    target, copying, answered = Store(), threading.Event(), threading.Event()
+    put, waited = target.vault.blobs.put, []
+
+    def slowly(*arguments):
+        copying.set()
+        waited.append(answered.wait(20))
+        return put(*arguments)
+
+    monkeypatch.setattr(target.vault.blobs, "put", slowly)
+    await session.append(Message.user("Before", await session.assets.add(picture())))
+    copy = asyncio.create_task(store.maintenance.copy_to(target))
+    await asyncio.to_thread(copying.wait, 20)
+    await session.append(Message.user("Meanwhile"))
+    answered.set()
+    await copy
+    assert waited == [True]
+    assert [m.text for m in await target.session("chat", user="alice").messages()] == ["Before"]
+
+
+@on("memory")
+async def test_erasing_many_assets_scrubs_just_the_traces_that_name_one(store):
+    chance, session = random.Random(7), store.session("chat", user="alice", library="team")
+
+    def word(least, most):
+        return "".join(chance.choices('ab(|."é', k=chance.randint(least, most)))
+
+    names = [f"~{word(2, 5)}" for _ in range(60)] + [f"~{'z' * n}y" for n in range(40)]
+    await store.library("team").add_all([Media(b"\0", filename=name) for name in names])
+    errors = [f"{word(0, 3)}~{word(2, 6)}" for _ in range(200)] + [names[-1], names[-1][:-1]]
+    for text in errors:
+        async with session.turn() as turn:
+            turn.span.attributes["note"] = text
+    await store.delete_user("team")
+    notes = [t.spans[0].attributes["note"] for t in await store.traces.list(limit=len(errors))]
+    expected = ["[erased]" if any(name in text for name in names) else text for text in errors]
+    assert sorted(notes) == sorted(expected)
+    assert 20 < notes.count("[erased]") < 180

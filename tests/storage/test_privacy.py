@@ -167,3 +167,22 @@ async def test_a_registry_alone_can_be_encrypted(tmp_path):
     async with AssetRegistry(tmp_path, encryption_key=KEY) as assets:
         assert await (await assets.add(FILE)).read() == FILE
     assert not any(b"PLAIN" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+@on("folder", "servers")
+async def test_those_who_saw_a_deleted_users_library_keep_no_sign_of_its_owner(backend, store):
+    await store.library("zelda").add(FILE)
+    theirs = store.session("chat", user="bob", library="zelda")
+    await Agent(ScriptedModel("Hello.")).run("Hi", session=theirs)
+    await store.delete_user("zelda")
+    assert owner_id("zelda").encode() not in backend.raw()
+    assert len(await store.traces.list(user="bob")) == 1
+
+
+@on("folder", "encrypted servers")
+async def test_a_check_goes_on_past_an_asset_whose_row_has_changed(backend, store, session):
+    await session.assets.add(FILE)
+    await store.library("bob").add(FILE)
+    backend.sql("UPDATE assets SET info = substr(info, 1, length(info) - 1)")
+    problems = await store.maintenance.check()
+    assert sorted(p.user for p in problems if "list of assets" in p.cause) == ["alice", "bob"]
