@@ -31,14 +31,14 @@ class Body:
         self.size = sum(map(len, segments))
 
     def content(self) -> bytes | AsyncIterator[bytes]:
-        return b"".join(self._pieces()) if self.size <= PIECE else self._stream()
+        return b"".join(self.pieces()) if self.size <= PIECE else self._stream()
 
     async def _stream(self) -> AsyncIterator[bytes]:
-        for piece in self._pieces():
+        for piece in self.pieces():
             yield piece
             await asyncio.sleep(0)  # a fast socket never makes the sender wait
 
-    def _pieces(self) -> Iterator[bytes]:
+    def pieces(self) -> Iterator[bytes]:
         for segment in self._segments:
             data = segment.data if isinstance(segment, Base64) else segment
             for start in range(0, len(data), PIECE):

@@ -11,6 +11,7 @@ from time import monotonic
 import httpx
 
 from multimodal_kit.errors import redact
+from multimodal_kit.limits import MB
 from multimodal_kit.net.pools import Pool
 
 BROKEN = (httpx.HTTPError, httpx.StreamError, OSError)
@@ -105,6 +106,8 @@ class Exchange:
         while size <= limit and (chunk := await self.read()):
             chunks.append(chunk)
             size += len(chunk)
+        if size > 4 * MB:  # a large join lets go of the GIL
+            return await asyncio.to_thread(b"".join, chunks)
         return b"".join(chunks)
 
     async def drain(self) -> None:
