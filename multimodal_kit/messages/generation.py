@@ -118,3 +118,6 @@ class GenerateResponse:
     model: str = ""
     """The `id` of the adapter that answered."""
     provider_request_id: str | None = None
+    measures_request: bool = True
+    """Whether `usage.input_tokens` is the request's size, by which a session corrects its estimates.
+    It is not when it includes failed attempts, or prompts of the adapter's own."""

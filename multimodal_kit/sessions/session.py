@@ -214,6 +214,6 @@ def _origin(response: GenerateResponse, call: Call | None) -> dict[str, Any]:
     return {
         "model": call.model,
         "usage": response.usage,
-        "estimated_tokens": call.prepared.uncorrected_tokens,
+        "estimated_tokens": call.prepared.uncorrected_tokens if response.measures_request else None,
         "shown_sizes": call.prepared.request.shown_sizes or None,
     }
