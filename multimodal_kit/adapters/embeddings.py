@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, Unpack
 
 from multimodal_kit._tasks import together
-from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
+from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions, spending
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Embeddings
 from multimodal_kit.net import Call
@@ -42,20 +42,20 @@ class OpenAIEmbedder(HostedAdapter):
         """One vector for each text, in order."""
         if isinstance(texts, str):
             raise TypeError("embed takes a list of texts. Pass [text].")
-        used: list[Usage] = []
         slots = asyncio.Semaphore(_AT_ONCE)
 
         async def embed_batch(batch: list[str]) -> Sequence[Sequence[float]]:
             async with slots:
                 found = await self._request(batch)
             used.append(found.usage)
+            if len(found.vectors) != len(batch):
+                raise ProviderError(
+                    f"{self.id} gave {len(found.vectors)} vectors for {len(batch)} texts."
+                )
             return found.vectors
 
-        try:
+        with spending() as used:
             batches = await together(map(embed_batch, self._batches(texts)))
-        except ProviderError as error:
-            error.usage = Usage.sum(used)
-            raise
         return Embeddings([vector for batch in batches for vector in batch], Usage.sum(used))
 
     def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:
@@ -85,6 +85,4 @@ class OpenAIEmbedder(HostedAdapter):
             )
             tokens = (data.get("usage") or {}).get("prompt_tokens")
         vectors = [vector for _, vector in rows if isinstance(vector, list)]
-        if len(vectors) != len(batch):
-            raise ProviderError(f"{self.id} gave {len(vectors)} vectors for {len(batch)} texts.")
         return Embeddings(vectors, await self.priced(Usage(input_tokens=tokens, output_tokens=0)))

@@ -1,12 +1,13 @@
 """What every adapter of an HTTP service shares: its endpoint, connections and price."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import TYPE_CHECKING, ClassVar, Self, TypedDict, Unpack
 
 from multimodal_kit.adapters.endpoint import find_endpoint
 from multimodal_kit.adapters.presets import Preset
-from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.net import Service
 from multimodal_kit.usage import Usage
 
@@ -40,7 +41,7 @@ class HostedOptions(HttpOptions, total=False):
 class HostedAdapter:
     """One model of one provider. It may be used from several event loops."""
 
-    default_provider: ClassVar[str | Preset]
+    default_provider: str | Preset
     key_header: ClassVar[str | None] = None
     """The header for the key, where the API has its own whoever serves it."""
     fixed_headers: ClassVar[Mapping[str, str]] = {}
@@ -110,3 +111,14 @@ class HostedAdapter:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r})"
+
+
+@contextmanager
+def spending() -> Iterator[list[Usage]]:
+    """A list for what each of several requests used. If one fails, its error has the sum."""
+    used: list[Usage] = []
+    try:
+        yield used
+    except ProviderError as error:
+        error.usage = Usage.sum(used) if used else None
+        raise

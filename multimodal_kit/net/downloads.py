@@ -1,19 +1,19 @@
 """Copies of files at URLs that someone else chose."""
 
 import asyncio
-from base64 import b64decode
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from email.message import Message as MimeHeaders
 from typing import BinaryIO
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 import httpx
 
 from multimodal_kit._spool import spool
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import CONNECT_TIMEOUT, MB, Limits
+from multimodal_kit.net.decoding import from_base64
 from multimodal_kit.net.exchange import BROKEN, Exchange, basic_auth
 from multimodal_kit.net.guard import Resolver, public_addresses, resolve
 from multimodal_kit.net.pools import Pool
@@ -65,19 +65,19 @@ async def download(
 
 
 def _decode(url: str, file: BinaryIO, limits: Limits) -> Download:
-    header, comma, text = url[5:].partition(",")
-    mime_type, *options = header.lower().split(";")
-    if not comma:
+    start = url.find(",") + 1
+    if not start:
         raise MediaError("The data: URL has no comma. Its form is data:TYPE;base64,DATA.")
-    if len(text) > 4 * limits.max_download_bytes + 4:
+    if len(url) - start > 4 * limits.max_download_bytes + 4:
         raise _too_large("The data: URL", limits)
-    data = unquote_to_bytes(text)
+    mime_type, *options = url[len("data:") : start - 1].lower().split(";")
     if "base64" in options:
-        data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         try:
-            data = b64decode(data + b"=" * (-len(data) % 4), validate=True)
+            data = from_base64(unquote(url[start:])) if "%" in url else from_base64(url, start)
         except ValueError:
             raise MediaError("The data: URL's base64 is damaged or cut off.") from None
+    else:
+        data = unquote_to_bytes(url[start:])
     if len(data) > limits.max_download_bytes:
         raise _too_large("The data: URL", limits)
     file.write(data)

@@ -11,17 +11,21 @@ class SseParser:
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._limit = max_event_bytes
-        self._partial = bytearray()
+        self._partial: list[bytes] = []
+        self._partial_size = 0
         self._after_cr = False
         self._name = b""
         self._data: list[bytes] = []
         self._size = 0
+        self.held = 0
+        """The bytes that wait for the end of their event."""
         self.stray = bytearray()
         """Lines that are not SSE. Some services put a bare JSON error or answer there."""
 
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         events = []
-        for line in self._lines(chunk):
+        whole_lines = chunk[-1:] == b"\n" and not (self._partial or self._after_cr)
+        for line in chunk.splitlines() if whole_lines else self._lines(chunk):
             if not line:
                 if self._data:
                     events.append((self._name, b"\n".join(self._data)))
@@ -34,7 +38,8 @@ class SseParser:
                     raise self._too_large()
             else:
                 self._field(line.removeprefix(_BOM))
-        if self._size + len(self._partial) + len(self.stray) > self._limit:
+        self.held = held = self._size + self._partial_size + len(self.stray)
+        if held > self._limit:
             raise self._too_large()
         return events
 
@@ -48,15 +53,15 @@ class SseParser:
             chunk, self._after_cr = chunk.removeprefix(b"\n"), False
         lines = chunk.splitlines()
         last = chunk[-1:]
-        if last == b"\n" and not self._partial:
-            return lines
         if last == b"\r":
             self._after_cr = True
         tail = b"" if last in b"\r\n" else lines.pop()
         if lines:
-            lines[0] = b"".join((self._partial, lines[0]))
-            self._partial.clear()
-        self._partial += tail
+            lines[0] = b"".join((*self._partial, lines[0]))
+            self._partial, self._partial_size = [], 0
+        if tail:
+            self._partial.append(tail)
+            self._partial_size += len(tail)
         return lines
 
     def _field(self, line: bytes) -> None:

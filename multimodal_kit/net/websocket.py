@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -10,18 +12,19 @@ from pydantic_core import from_json, to_json
 from multimodal_kit import limits
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait
-from multimodal_kit.errors import ProviderConnectionError, ProviderError, ProviderTimeoutError
+from multimodal_kit.errors import (
+    MultimodalKitError,
+    ProviderConnectionError,
+    ProviderError,
+    ProviderTimeoutError,
+)
+from multimodal_kit.net.calls import MISSHAPEN
 from multimodal_kit.net.pools import route
 from multimodal_kit.net.service import Service
 
 with needs_extra("voice", "Streaming speech"):
     from websockets.asyncio.client import ClientConnection, connect
-    from websockets.exceptions import (
-        ConnectionClosed,
-        ConnectionClosedOK,
-        InvalidStatus,
-        WebSocketException,
-    )
+    from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 Outgoing = AsyncIterable[bytes | dict[str, Any]]
 
@@ -36,19 +39,19 @@ class _Connect(connect):
         return exc  # the credential would go along to the new address
 
 
-async def converse(service: Service, path: str, outgoing: Outgoing) -> AsyncGenerator[Any, None]:
-    """Send `outgoing` (bytes as they are, the rest as JSON), and yield the JSON that comes back.
+@asynccontextmanager
+async def converse(
+    service: Service, path: str, outgoing: Outgoing
+) -> AsyncIterator[Callable[[], Awaitable[Any]]]:
+    """Send `outgoing` (bytes as they are, the rest as JSON), and give a function for the next JSON.
 
-    It ends when the service closes in good order. Once all is sent, silence for the service's
-    `stall_timeout` is an error.
+    In the block, a closed connection and a missing or mistyped field are `ProviderError`s. Once all
+    is sent, so is silence for the service's `stall_timeout`.
     """
     socket = await _open(service, path)
     sending = asyncio.create_task(_send_all(socket, outgoing))
     try:
-        while True:
-            yield _parsed(service, await _receive(socket, sending, service.stall_timeout))
-    except ConnectionClosedOK:
-        return
+        yield partial(_receive, service, socket, sending)
     except ConnectionClosed as closed:
         raise _dropped(service, closed) from None
     except TimeoutError:
@@ -56,6 +59,12 @@ async def converse(service: Service, path: str, outgoing: Outgoing) -> AsyncGene
             f"{service.name} stalled. The adapter's stall_timeout is {service.stall_timeout:g} s.",
             retryable=True,
         ) from None
+    except MultimodalKitError:
+        raise
+    except MISSHAPEN as error:
+        raise ProviderError(
+            f"{service.name} sent JSON of an unexpected shape ({type(error).__name__})."
+        ) from error
     finally:
         await cancel_and_wait([sending])
         await socket.close()
@@ -90,26 +99,22 @@ async def _open(service: Service, path: str) -> ClientConnection:
 
 
 async def _send_all(socket: ClientConnection, outgoing: Outgoing) -> None:
-    try:
+    with suppress(ConnectionClosed):  # the receiver hears of it too
         async for message in outgoing:
-            binary = isinstance(message, bytes)
-            await socket.send(
-                message if isinstance(message, bytes) else to_json(message), text=not binary
-            )
-    except ConnectionClosed:
-        pass  # the receiver hears of it too
+            if isinstance(message, bytes):
+                await socket.send(message)
+            else:
+                await socket.send(to_json(message), text=True)
 
 
-async def _receive(
-    socket: ClientConnection, sending: asyncio.Task[None], patience: float
-) -> str | bytes:
+async def _receive(service: Service, socket: ClientConnection, sending: asyncio.Task[None]) -> Any:
     receiving = asyncio.ensure_future(socket.recv())
     try:
         await asyncio.wait([receiving, sending], return_when=asyncio.FIRST_COMPLETED)
         if sending.done():
             sending.result()
-        async with asyncio.timeout(patience):
-            return await receiving
+        async with asyncio.timeout(service.stall_timeout):
+            return _parsed(service, await receiving)
     finally:
         if receiving.done() and not receiving.cancelled():
             receiving.exception()  # seen, so that asyncio does not log it
@@ -131,5 +136,5 @@ def _dropped(service: Service, closed: ConnectionClosed) -> ProviderError:
         return service.failure(said.reason, 400)
     cause = f"close code {said.code}" if said else "no closing message"
     return ProviderConnectionError(
-        f"{service.name} dropped the connection ({cause}).", retryable=True
+        f"{service.name} closed the connection before it had answered ({cause}).", retryable=True
     )

@@ -6,13 +6,13 @@ check that needs something which the capabilities rule out passes without a call
 
 import asyncio
 import json
-import wave
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from io import BytesIO
 from typing import Any
 
 from multimodal_kit.events import Delta, ResponseEnd, TextDelta
+from multimodal_kit.media import wav
 from multimodal_kit.messages import (
     Attachment,
     AudioPart,
@@ -149,7 +149,7 @@ async def takes_images(adapter: ModelAdapter, settings: ModelSettings) -> None:
 @_check
 async def takes_audio_and_pdfs(adapter: ModelAdapter, settings: ModelSettings) -> None:
     for part, media in (
-        (AudioPart(key="file"), Attachment(_silence(), "audio/wav", duration=1)),
+        (AudioPart(key="file"), Attachment(wav(bytes(32_000), 16_000), "audio/wav", duration=1)),
         (DocumentPart(key="file"), Attachment(_red_square("PDF"), "application/pdf")),
     ):
         if media.mime_type in adapter.capabilities.input_types:
@@ -226,12 +226,4 @@ def _red_square(file_format: str) -> bytes:
 
     file = BytesIO()
     Image.new("RGB", (64, 64), "red").save(file, file_format)
-    return file.getvalue()
-
-
-def _silence() -> bytes:
-    file = BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
-        writer.writeframes(bytes(32_000))
     return file.getvalue()

@@ -1,7 +1,6 @@
 """A model that says what it is told to."""
 
 import asyncio
-import inspect
 import os
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -9,6 +8,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any, Self
 
+from multimodal_kit._tasks import resolved
 from multimodal_kit.events import ReasoningDelta, ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.messages import (
     Capabilities,
@@ -55,9 +55,7 @@ class ScriptedModel:
         check_request(request, self.capabilities)
         step = self._next_step()
         await asyncio.sleep(0)  # a real call lets other tasks run
-        answer = step(request) if callable(step) else step
-        if inspect.isawaitable(answer):
-            answer = await answer
+        answer: Answer = await resolved(step(request)) if callable(step) else step
         if isinstance(answer, BaseException):
             raise answer
         if not isinstance(answer, GenerateResponse):

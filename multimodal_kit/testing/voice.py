@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
-from multimodal_kit.adapters.speech.pcm import recording, seconds_of
+from multimodal_kit.adapters.speech.pcm import recorded, seconds_of
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Generated, Reading
 from multimodal_kit.protocols.voice import SAMPLE_RATE
@@ -88,7 +88,4 @@ class ScriptedSpeaker:
         yield AudioDelta(data=sound(len(text) * self._pace, self._rate), sample_rate=self._rate)
 
     async def synthesize(self, text: str, *, voice: str | None = None) -> Generated:
-        file = recording(b"".join([delta.data async for delta in self.stream(text)]), self._rate)
-        return Generated(
-            [file], Usage.zero().model_copy(update={"output_audio_seconds": file.duration})
-        )
+        return await recorded(self.stream(text))

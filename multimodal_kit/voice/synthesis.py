@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from decimal import Decimal
 
-from multimodal_kit.adapters.speech.pcm import decoded, seconds_of
+from multimodal_kit.adapters.speech.pcm import Speech, Tally, decoded
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.protocols import Priced, Speaker
 from multimodal_kit.usage import Usage
@@ -51,31 +51,23 @@ class Synthesis:
             self._outbox.fell_back(f"{cause} The rest of the reply is text only.")
 
     async def _attempt(self, speaker: Speaker, text: str) -> AsyncGenerator[AudioDelta, None]:
-        usage, seconds = None, 0.0
         with self._journal.span("synthesis", engine=speaker.id, characters=len(text)) as span:
+            audio = Tally(_speech(speaker, text, self._voice))
             try:
-                async with aclosing(_speech(speaker, text, self._voice)) as items:
-                    async for item in items:
-                        if isinstance(item, Usage):
-                            usage = item
-                        else:
-                            seconds += seconds_of(item.data, item.sample_rate)
-                            yield item
+                async with aclosing(audio):
+                    async for delta in audio:
+                        yield delta
             finally:
-                if usage or seconds:
-                    self._journal.charge(usage or _unreported(speaker, seconds), span)
+                if audio.usage or audio.seconds:
+                    self._journal.charge(audio.usage or _unreported(speaker, audio.seconds), span)
 
 
-def _speech(
-    speaker: Speaker, text: str, voice: str | None
-) -> AsyncGenerator[AudioDelta | Usage, None]:
+def _speech(speaker: Speaker, text: str, voice: str | None) -> Speech:
     stream = getattr(speaker, "stream", None)
     return stream(text, voice=voice) if stream else _whole(speaker, text, voice)
 
 
-async def _whole(
-    speaker: Speaker, text: str, voice: str | None
-) -> AsyncGenerator[AudioDelta | Usage, None]:
+async def _whole(speaker: Speaker, text: str, voice: str | None) -> Speech:
     made = await speaker.synthesize(text, voice=voice)
     yield made.usage
     yield await decoded(made.media[0].data)

@@ -56,7 +56,7 @@ async def test_no_texts_make_no_call_and_odd_ones_are_sendable():
 async def test_a_missing_vector_is_an_error_that_reports_what_was_used():
     with pytest.raises(ProviderError, match="0 vectors for 1 texts") as caught:
         await embedder([], batch_size=1).embed(["dropped"])
-    assert caught.value.usage is not None
+    assert caught.value.usage.input_tokens == 1
 
 
 def test_vectors_of_another_size_are_filed_apart():

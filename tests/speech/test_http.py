@@ -274,6 +274,7 @@ async def test_gemini_speaks_a_reply_that_is_stored_as_an_asset():
     assert gemini.Content.model_validate(body["contents"][0]).parts[0].text == "Hello"
     config = gemini.GenerationConfig.model_validate(body["generationConfig"])
     assert config.speech_config.voice_config.prebuilt_voice_config.voice_name == "Puck"
+    assert body["store"] is False
     assert requests[0].headers["x-goog-api-key"] == KEY
 
 

@@ -42,10 +42,9 @@ class MessagesDecoder(Decoder):
         usage = self.reported
         read = usage.get("cache_read_input_tokens", 0)
         written = usage.get("cache_creation_input_tokens", 0)
+        uncached = usage.get("input_tokens")
         return Usage(
-            input_tokens=usage["input_tokens"] + read + written
-            if "input_tokens" in usage
-            else None,
+            input_tokens=None if uncached is None else uncached + read + written,
             output_tokens=usage.get("output_tokens"),
             cached_tokens=read,
             cache_write_tokens=written,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, Unpack
 from urllib.parse import quote, urlsplit
 
 from multimodal_kit.adapters.catalog import known_capabilities
-from multimodal_kit.adapters.chat.decoder import Decoder
+from multimodal_kit.adapters.chat.decoder import LARGE, Decoder
 from multimodal_kit.adapters.chat.encoder import Encoder, Target
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.errors import ProviderError
@@ -18,6 +18,7 @@ from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest, G
 from multimodal_kit.net.calls import MISSHAPEN, Call
 from multimodal_kit.net.failures import provider_request_id
 from multimodal_kit.net.retries import Retries
+from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.adapters.chat.uploads import Uploads
@@ -53,39 +54,41 @@ class ChatAdapter(HostedAdapter):
 
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
         uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
+        wasted = None
         while True:
-            call, decoder = self._codec(request, uploads, stream=False)
+            call, decoder = self._call(request, uploads, stream=False), self.decoder(self.service)
             try:
                 async with self.service.open(call, streamed=False) as attempt:
                     response = await attempt.whole()
-                decoder.whole(response.json())
-                return await self._response(request, decoder, response.request_id)
+                await decoder.read(response)
+                return await self._response(request, decoder, response.headers, wasted)
             except ProviderError as error:
-                await self._add_usage(error, decoder)
+                wasted = error.usage = await self._add_reported(wasted, decoder)
                 if not (uploads and await uploads.replace_missing(error)):
                     await retries.wait_or_raise(error)
 
     async def stream(self, request: GenerateRequest) -> AsyncGenerator[StreamEvent, None]:
         """Yield deltas and then one `ResponseEnd`. Nothing is retried after the first delta."""
         uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
-        delivered = False
+        wasted, delivered = None, False
         while True:
-            call, decoder = self._codec(request, uploads, stream=True)
+            call, decoder = self._call(request, uploads, stream=True), self.decoder(self.service)
             try:
                 async with self.service.open(call) as attempt:
                     chunk = b"?"
                     while chunk and not decoder.ended:
                         chunk = await attempt.read()
-                        for delta in decoder.feed(chunk):
+                        small = len(chunk) + decoder.parser.held < LARGE
+                        for delta in (
+                            decoder.feed(chunk) if small else await decoder.feed_large(chunk)
+                        ):
                             delivered = True
                             yield delta
                     await attempt.drain()
-                answer = await self._response(
-                    request, decoder, provider_request_id(attempt.headers)
-                )
+                answer = await self._response(request, decoder, attempt.headers, wasted)
                 break
             except ProviderError as error:
-                await self._add_usage(error, decoder)
+                wasted = error.usage = await self._add_reported(wasted, decoder)
                 if delivered:
                     raise
                 if not (uploads and await uploads.replace_missing(error)):
@@ -153,33 +156,39 @@ class ChatAdapter(HostedAdapter):
         await uploads.prepare()
         return uploads
 
-    def _codec(
-        self, request: GenerateRequest, uploads: "Uploads | None", *, stream: bool
-    ) -> tuple[Call, Decoder]:
+    def _call(self, request: GenerateRequest, uploads: "Uploads | None", *, stream: bool) -> Call:
         target = Target(self.model, self.preset, self.capabilities, self._maker, self._cache)
-        call = self.encoder(target, request, uploads.files if uploads else {}).call(stream=stream)
-        return call, self.decoder(self.id, self.service.failure, self.service.max_event_bytes)
+        return self.encoder(target, request, uploads.files if uploads else {}).call(stream=stream)
 
     async def _response(
-        self, request: GenerateRequest, decoder: Decoder, request_id: str | None
+        self,
+        request: GenerateRequest,
+        decoder: Decoder,
+        headers: Mapping[str, str],
+        wasted: Usage | None,
     ) -> GenerateResponse:
-        try:
-            message, media, reason = decoder.draft.finish(request, self._maker)
-            usage = decoder.usage()
-        except MISSHAPEN as error:
-            raise decoder.unreadable(error) from error
+        (message, media, reason), usage = await decoder.finish(request, self._maker)
         if request.media or media:
             counts = _media_counts("input", request.media) | _media_counts("output", media)
             usage = usage.model_copy(update=counts)
+        usage = await self.priced(usage)
         return GenerateResponse(
-            message, media, reason, await self.priced(usage), self.id, request_id
+            message,
+            media,
+            reason,
+            usage + wasted if wasted else usage,
+            self.id,
+            provider_request_id(headers),
+            measures_request=not wasted,
         )
 
-    async def _add_usage(self, error: ProviderError, decoder: Decoder) -> None:
+    async def _add_reported(self, wasted: Usage | None, failed: Decoder) -> Usage | None:
+        """What the failed attempts have used, as far as the provider has said."""
         with suppress(*MISSHAPEN):
-            usage = decoder.usage()
-            if usage.input_tokens is not None:
-                error.usage = await self.priced(usage)
+            if (usage := failed.usage()).input_tokens is not None:
+                usage = await self.priced(usage)
+                return usage + wasted if wasted else usage
+        return wasted
 
 
 def _media_counts(side: str, media: Mapping[str, Attachment]) -> dict[str, float]:

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Hashable
-from io import BytesIO
 from typing import Any
 
 from pydantic_core import from_json
 
+from multimodal_kit import media, net
 from multimodal_kit.events import AudioDelta, Delta, ReasoningDelta, TextDelta
 from multimodal_kit.messages import (
     Attachment,
@@ -22,9 +22,13 @@ from multimodal_kit.messages import (
     media_part,
 )
 
+Answer = tuple[Message, dict[str, Attachment], FinishReason]
+SPEECH = "speech"
+"""The key of the block that an answer's audio goes in."""
+
 
 class Block:
-    """One part in the making. `kind` is text, reasoning, call, media or pcm."""
+    """One part in the making. `kind` is text, reasoning, call, file or pcm."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -34,7 +38,7 @@ class Block:
         self.id = self.name = self.mime_type = ""
         self.arguments: Any = None
         """A call's arguments, where they come already parsed."""
-        self.data = bytearray()
+        self.data: list[bytes] = []
         self.sample_rate = 0
 
 
@@ -44,6 +48,7 @@ class Draft:
     def __init__(self) -> None:
         self.blocks: dict[Hashable, Block] = {}
         self.finish_reason: FinishReason | None = None
+        self._half_sample = b""
 
     def block(self, key: Hashable, kind: str) -> Block:
         return self.blocks.get(key) or self.blocks.setdefault(key, Block(kind))
@@ -56,19 +61,25 @@ class Draft:
         self.block(key, "reasoning").pieces.append(text)
         return ReasoningDelta(text=text)
 
-    def pcm(self, data: bytes, sample_rate: int) -> list[Delta]:
-        """Add 16-bit mono audio. Half a sample waits for its other half."""
-        block = self.block("audio", "pcm")
-        block.sample_rate, start = sample_rate, len(block.data) & ~1
-        block.data += data
-        samples = bytes(block.data[start : len(block.data) & ~1])
+    def file(self, key: Hashable, mime_type: str, encoded: str, start: int = 0) -> Block:
+        """Add a whole file, whose base64 is `encoded[start:]`."""
+        block = self.block(key, "file")
+        block.mime_type, block.data = mime_type, [net.from_base64(encoded, start)]
+        return block
+
+    def pcm(self, encoded: str, sample_rate: int) -> list[Delta]:
+        """Add the base64 of 16-bit mono audio. Half a sample waits for its other half."""
+        data = self._half_sample + net.from_base64(encoded)
+        whole = len(data) & ~1
+        samples, self._half_sample = data[:whole], data[whole:]
+        block = self.block(SPEECH, "pcm")
+        block.sample_rate = sample_rate
+        block.data.append(samples)
         return [AudioDelta(data=samples, sample_rate=sample_rate)] if samples else []
 
-    def finish(
-        self, request: GenerateRequest, maker: str
-    ) -> tuple[Message, dict[str, Attachment], FinishReason]:
+    def finish(self, request: GenerateRequest, maker: str) -> Answer:
         parts: list[ContentPart] = []
-        media: dict[str, Attachment] = {}
+        made: dict[str, Attachment] = {}
         taken: set[str] | None = None
         for block in self.blocks.values():
             text = "".join(block.pieces)
@@ -76,10 +87,10 @@ class Draft:
             if block.kind == "call":
                 taken = taken or {call.id for old in request.messages for call in old.tool_calls}
                 parts.append(_call(block, text, echo, taken))
-            elif block.kind in ("media", "pcm"):
-                key = f"output_{len(media) + 1}"
-                media[key] = _attachment(block)
-                kind = media[key].mime_type.partition("/")[0]
+            elif block.kind in ("file", "pcm"):
+                key = f"output_{len(made) + 1}"
+                made[key] = _attachment(block)
+                kind = made[key].mime_type.partition("/")[0]
                 part = media_part(kind if kind in ("image", "audio", "video") else "file", key)
                 parts.append(part.model_copy(update={"echo": echo}))
             elif block.kind == "reasoning" and (text or echo):
@@ -90,7 +101,7 @@ class Draft:
         reason = self.finish_reason or "stop"
         if taken and reason != "length":
             reason = "tool_calls"
-        return Message(role="assistant", parts=tuple(parts)), media, reason
+        return Message(role="assistant", parts=tuple(parts)), made, reason
 
 
 def _call(block: Block, text: str, echo: Echo | None, taken: set[str]) -> ToolCallPart:
@@ -108,15 +119,11 @@ def _call(block: Block, text: str, echo: Echo | None, taken: set[str]) -> ToolCa
 
 
 def _attachment(block: Block) -> Attachment:
-    if block.kind == "media":
-        return Attachment(bytes(block.data), block.mime_type)
-    import wave
-
-    file, samples = BytesIO(), len(block.data) // 2
-    with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, block.sample_rate, samples, "NONE", ""))
-        writer.writeframes(block.data[: samples * 2])
-    return Attachment(file.getvalue(), "audio/wav", duration=samples / block.sample_rate)
+    data = b"".join(block.data)
+    if block.kind == "file":
+        return Attachment(data, block.mime_type)
+    rate = block.sample_rate
+    return Attachment(media.wav(data, rate), "audio/wav", duration=len(data) / 2 / rate)
 
 
 def _unfenced(text: str) -> str:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from multimodal_kit.errors import ProviderError
 from multimodal_kit.messages import Attachment, GenerateRequest
+from multimodal_kit.net import Base64
 from multimodal_kit.protocols import ProviderFile, UploadCache
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Uploads:
     def _chosen(self) -> list[str]:
         """All that can go if the application opted in; else the largest, until the rest fits."""
         adapter, request, limits = self._adapter, self._request, self._adapter.capabilities
-        sizes = {key: (len(media.data) + 2) // 3 * 4 for key, media in request.media.items()}
+        sizes = {key: len(Base64(media.data)) for key, media in request.media.items()}
         inline = sum(sizes.values()) + sum(len(message.text) for message in request.messages)
         chosen = []
         for key in sorted(sizes, key=sizes.__getitem__, reverse=True):

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.gemini.decode import GeminiDecoder
 from multimodal_kit.adapters.gemini.encode import GeminiEncoder
+from multimodal_kit.adapters.hosted import HostedAdapter
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import MediaRejectedError, ProviderError
 from multimodal_kit.messages import Attachment
@@ -14,18 +15,24 @@ from multimodal_kit.protocols import ProviderFile
 _FILE_LIFETIME = timedelta(hours=48)
 
 
-class Gemini(ChatAdapter):
-    """A Gemini model: text, images, audio, video and PDFs in; text, images and speech out."""
+class GeminiService(HostedAdapter):
+    """What the adapters for chat, images and speech share."""
 
-    api = default_provider = "gemini"
+    default_provider = "gemini"
     key_header = "x-goog-api-key"
-    encoder = GeminiEncoder
-    decoder = GeminiDecoder
 
     def dialect(self, preset: Preset) -> Preset:
         if "aiplatform.googleapis.com" in self.endpoint.base_url:
             return Preset(preset.name)  # Vertex AI has neither `store` nor a Files API
         return preset
+
+
+class Gemini(GeminiService, ChatAdapter):
+    """A Gemini model: text, images, audio, video and PDFs in; text, images and speech out."""
+
+    api = "gemini"
+    encoder = GeminiEncoder
+    decoder = GeminiDecoder
 
     def can_upload(self, mime_type: str) -> bool:
         return True

@@ -1,7 +1,6 @@
 """Answers from generateContent. A streamed event has the shape of a whole answer."""
 
 import re
-from base64 import b64decode
 from collections.abc import Iterable, Iterator
 
 from multimodal_kit.adapters.chat.decoder import Decoder
@@ -54,22 +53,17 @@ class GeminiDecoder(Decoder):
     def _part(self, part: Json) -> Iterable[Delta]:
         """A signed part stays a part of its own, since that is where its signature must return."""
         draft, key = self.draft, len(self.draft.blocks)
-        signature, text, media = (
-            part.get("thoughtSignature"),
-            part.get("text"),
-            part.get("inlineData"),
-        )
+        text, media = part.get("text"), part.get("inlineData")
+        signature = part.get("thoughtSignature")
         kind = "reasoning" if part.get("thought") else "text"
         deltas: Iterable[Delta] = ()
         if call := part.get("functionCall"):
             block = draft.block(key, "call")
             block.id, block.name, block.arguments = call.get("id"), call["name"], call.get("args")
         elif media and (rate := _pcm_rate(media["mimeType"])):
-            return draft.pcm(b64decode(media["data"]), rate)
+            return draft.pcm(media["data"], rate)
         elif media and kind == "text":  # the others are sketches, made while thinking
-            block = draft.block(key, "media")
-            block.mime_type = media["mimeType"]
-            block.data += b64decode(media["data"])
+            draft.file(key, media["mimeType"], media["data"])
         elif text:
             last = draft.blocks.get(key - 1)
             if last and last.kind == kind and not (signature or last.echo):

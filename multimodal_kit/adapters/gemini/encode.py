@@ -7,13 +7,26 @@ from urllib.parse import quote
 from multimodal_kit.adapters.catalog import OLD_GEMINI, is_model
 from multimodal_kit.adapters.chat.encoder import Encoder, Json, present
 from multimodal_kit.adapters.chat.history import Rules, Turn, arrange
-from multimodal_kit.messages import AnyMediaPart, ToolResultPart
+from multimodal_kit.messages import AnyMediaPart, Attachment, ToolResultPart
 from multimodal_kit.net import Base64, Call
 
+DEFAULT_VOICE = "Kore"
 _IN_RESULTS = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24576}
 _NEVER_THINKS = r"gemini-(1|2\.0|2\.5.*image)|.*tts|gemma-[1-3]"
 _UNSIGNED = "skip_thought_signature_validator"
+
+
+def model_path(model: str, method: str) -> str:
+    return f"models/{quote(model.removeprefix('models/'), safe='@')}:{method}"
+
+
+def inline_part(media: Attachment) -> Json:
+    return {"inlineData": {"mimeType": media.mime_type, "data": Base64(media.data)}}
+
+
+def speech_config(voice: str) -> Json:
+    return {"voiceConfig": {"prebuiltVoiceConfig": {"voiceName": voice}}}
 
 
 class GeminiEncoder(Encoder):
@@ -31,8 +44,7 @@ class GeminiEncoder(Encoder):
             **self.target.preset.body,
         )
         method = "streamGenerateContent?alt=sse" if stream else "generateContent"
-        model = quote(self.target.model.removeprefix("models/"), safe="@")
-        return Call(f"models/{model}:{method}", json=body)
+        return Call(model_path(self.target.model, method), json=body)
 
     def enforceable(
         self, schema: Mapping[str, Any], *, with_tools: bool
@@ -48,7 +60,6 @@ class GeminiEncoder(Encoder):
             modalities = ["AUDIO"]
         elif "image" in wanted or "image" in offered:
             modalities = ["TEXT", "IMAGE"] if "text" in wanted else ["IMAGE"]
-        voice = {"voiceConfig": {"prebuiltVoiceConfig": {"voiceName": settings.voice or "Kore"}}}
         return present(
             temperature=settings.temperature,
             maxOutputTokens=settings.max_output_tokens,
@@ -57,7 +68,9 @@ class GeminiEncoder(Encoder):
             responseMimeType=None if self.schema is None else "application/json",
             responseJsonSchema=self.schema,
             responseModalities=modalities,
-            speechConfig=voice if modalities == ["AUDIO"] else None,
+            speechConfig=speech_config(settings.voice or DEFAULT_VOICE)
+            if modalities == ["AUDIO"]
+            else None,
         )
 
     def _thinking(self) -> Json | None:
@@ -109,7 +122,7 @@ class GeminiEncoder(Encoder):
         media = self.attachment(part)
         if file := self.files.get(part.key):
             return {"fileData": {"mimeType": media.mime_type, "fileUri": file.uri}}
-        return {"inlineData": {"mimeType": media.mime_type, "data": Base64(media.data)}}
+        return inline_part(media)
 
     def _result(self, result: ToolResultPart) -> Json:
         response = present(

@@ -1,35 +1,33 @@
 """Gemini's image models, which answer generateContent."""
 
-import asyncio
 from math import isclose
 from typing import Any
-from urllib.parse import quote
 
+from multimodal_kit.adapters.gemini import GeminiService
 from multimodal_kit.adapters.gemini.decode import GeminiDecoder
+from multimodal_kit.adapters.gemini.encode import inline_part, model_path
 from multimodal_kit.adapters.images.generator import Answer, HostedImageGenerator, Job
 from multimodal_kit.adapters.images.inputs import InputLimits
 from multimodal_kit.errors import ConfigurationError, ContentFilterError, ProviderError
 from multimodal_kit.messages import GenerateRequest
-from multimodal_kit.net import Base64, Call
+from multimodal_kit.net import Call
 
 _WIDE = ((1, 1), (5, 4), (4, 3), (3, 2), (16, 9), (4, 1), (8, 1))
 _RATIOS = {f"{w}:{h}": w / h for pair in _WIDE for w, h in (pair, pair[::-1])} | {"21:9": 21 / 9}
 
 
-class GeminiImages(HostedImageGenerator):
+class GeminiImages(GeminiService, HostedImageGenerator):
     """A model such as gemini-2.5-flash-image. `options` are fields of `imageConfig`."""
 
-    default_provider = "gemini"
-    key_header = "x-goog-api-key"
     input_limits = InputLimits(max_images=14, max_bytes=9_000_000, max_total_bytes=19_000_000)
 
     async def run(self, job: Job) -> Answer:
-        path = f"models/{quote(self.model.removeprefix('models/'))}:generateContent"
+        path = model_path(self.model, "generateContent")
         response = await self.service.send(Call(path, json=self._body(job), paid=True))
-        decoder = GeminiDecoder(self.id, self.service.failure, self.service.max_event_bytes)
+        decoder = GeminiDecoder(self.service)
         try:
-            await asyncio.to_thread(lambda: decoder.whole(response.json()))
-            message, media, reason = decoder.draft.finish(GenerateRequest(messages=[]), self.id)
+            await decoder.read(response)
+            (message, media, reason), usage = await decoder.finish(GenerateRequest([]), self.id)
             if reason == "refusal" and not media:
                 raise ContentFilterError(f"{self.id} declined to make the image. {message.text}")
         except ProviderError as error:
@@ -37,22 +35,15 @@ class GeminiImages(HostedImageGenerator):
             if decoder.reported:
                 error.usage = await self.priced(decoder.usage())
             raise
-        return Answer([image.data for image in media.values()], decoder.usage(), message.text)
+        return Answer([image.data for image in media.values()], usage, message.text)
 
     def _body(self, job: Job) -> dict[str, Any]:
-        images = [
-            {"inlineData": {"mimeType": image.mime_type, "data": Base64(image.data)}}
-            for image in job.images
-        ]
+        parts = [*map(inline_part, job.images), {"text": job.prompt}]
         config: dict[str, Any] = {"responseModalities": ["TEXT", "IMAGE"]}
         if shape := self.options | ({"aspectRatio": _named(job.ratio)} if job.ratio else {}):
             config["imageConfig"] = shape
-        on_vertex = "aiplatform.googleapis.com" in self.endpoint.base_url
-        return {
-            "contents": [{"role": "user", "parts": [*images, {"text": job.prompt}]}],
-            "generationConfig": config,
-            **({} if on_vertex else self.preset.body),
-        }
+        contents = [{"role": "user", "parts": parts}]
+        return {"contents": contents, "generationConfig": config, **self.preset.body}
 
 
 def _named(ratio: float) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import sqrt
@@ -64,12 +63,17 @@ class HostedImageGenerator(HostedAdapter, ABC):
     bills_tokens: ClassVar[bool] = True
     max_ratio: ClassVar[int] = 16
 
-    def __init__(self, model: str, **settings: Unpack[GeneratorOptions]) -> None:
-        hosted: dict[str, Any] = dict(settings)
-        self.options = dict(hosted.pop("options", None) or {})
-        self._allow_private = hosted.pop("allow_private", False)
+    def __init__(
+        self,
+        model: str,
+        *,
+        options: Mapping[str, Any] | None = None,
+        allow_private: bool = False,
+        **settings: Unpack[HostedOptions],
+    ) -> None:
+        super().__init__(model, **settings)
+        self.options, self._allow_private = dict(options or {}), allow_private
         self._http_client = settings.get("http_client")
-        super().__init__(model, **hosted)
 
     @abstractmethod
     async def run(self, job: Job) -> Answer:
@@ -157,7 +161,7 @@ class HostedImageGenerator(HostedAdapter, ABC):
         if isinstance(result, str) and result.startswith(("http://", "https://", "data:")):
             result = await self._download(result)
         return await asyncio.to_thread(
-            lambda: measured(b64decode(result) if isinstance(result, str) else result)
+            lambda: measured(net.from_base64(result) if isinstance(result, str) else result)
         )
 
     async def _download(self, url: str, attempt: int = 0) -> bytes:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from multimodal_kit import media
 from multimodal_kit.errors import MediaError
-from multimodal_kit.limits import Limits
 from multimodal_kit.messages import Attachment, Size
 from multimodal_kit.messages.capabilities import scaled
 
@@ -52,7 +51,7 @@ def png(picture: "Image") -> Attachment:
 
 def measured(data: bytes) -> Attachment:
     """An image with its true type and upright size."""
-    found = media.inspect(BytesIO(data), filename=None, mime_type=None, limits=Limits())
+    found = media.inspect(BytesIO(data))
     if found.kind != "image":
         raise MediaError(f"An image is needed, but the file is {found.mime_type}.")
     return Attachment(data, found.mime_type, None, found.width, found.height)

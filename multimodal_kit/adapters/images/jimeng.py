@@ -2,11 +2,8 @@
 
 import asyncio
 import os
-from base64 import b64encode
 from datetime import UTC, datetime
 from typing import Any, Unpack
-
-from pydantic_core import to_json
 
 from multimodal_kit.adapters.images.generator import (
     Answer,
@@ -18,7 +15,8 @@ from multimodal_kit.adapters.images.inputs import InputLimits
 from multimodal_kit.adapters.images.volcengine import Signer
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import ConfigurationError, ContentFilterError, ProviderError
-from multimodal_kit.net import Call, Response
+from multimodal_kit.net import Base64, Call, Response
+from multimodal_kit.net.body import json_body
 from multimodal_kit.usage import Usage
 
 _SUCCESS = 10000
@@ -72,28 +70,29 @@ class Jimeng(HostedImageGenerator):
         if job.ratio:
             body["width"], body["height"] = job.size(body.pop("size", 2048**2))
         if job.images:
-            body["binary_data_base64"] = [b64encode(image.data) for image in job.images]
+            body["binary_data_base64"] = [Base64(image.data) for image in job.images]
         return self._call("CVSync2AsyncSubmitTask", body, paid=True)
 
     async def _result(self, task: str) -> Answer:
         call = self._call("CVSync2AsyncGetResult", {"task_id": task}, paid=False)
+        found: dict[str, Any] = {}
 
         def done(response: Response) -> bool:
             self._sign(call)  # a signature does not last as long as a task can
             with response.reading() as data:
-                return self._checked(data)["status"] not in ("in_queue", "generating")
+                found.update(self._checked(data))
+                return found["status"] not in ("in_queue", "generating")
 
-        response = await self.service.poll(call, done, interval=self._poll_interval)
-        with response.reading() as data:
-            found = data["data"]
-            if found["status"] != "done":
-                raise ProviderError(f"{self.id} lost the task {task} ({found['status']}).")
-            results = found.get("binary_data_base64") or found.get("image_urls") or ()
+        await self.service.poll(call, done, interval=self._poll_interval)
+        if found["status"] != "done":
+            raise ProviderError(f"{self.id} lost the task {task} ({found['status']}).")
+        results = found.get("binary_data_base64") or found.get("image_urls") or ()
         return Answer(results, Usage(input_tokens=0, output_tokens=0))
 
     def _call(self, action: str, body: dict[str, Any], *, paid: bool) -> Call:
         url = f"{self.endpoint.base_url.rstrip('/')}/?Action={action}&Version=2022-08-31"
-        return self._sign(Call(url, content=to_json({"req_key": self.model, **body}), paid=paid))
+        content = b"".join(json_body({"req_key": self.model, **body}).pieces())
+        return self._sign(Call(url, content=content, paid=paid))
 
     def _sign(self, call: Call) -> Call:
         call.headers = self._signer.headers(call.path, call.content or b"", datetime.now(UTC))

@@ -1,4 +1,4 @@
-"""Volcengine's request signature, a relative of AWS Signature Version 4."""
+"""Volcengine's request signature for its image service, a relative of AWS Signature Version 4."""
 
 import hmac
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ from urllib.parse import urlsplit
 class Signer:
     access_key: str
     secret_key: str
-    region: str = "cn-north-1"
-    service: str = "cv"
 
     def headers(self, url: str, body: bytes, now: datetime) -> dict[str, str]:
         """For a POST of JSON. The query must be sorted and escaped already; `now` is in UTC."""
@@ -26,7 +24,7 @@ class Signer:
         }
         names, lines = ";".join(signed), "".join(f"{n}:{value}\n" for n, value in signed.items())
         request = "\n".join(("POST", address.path or "/", address.query, lines, names, digest))
-        scope = f"{moment[:8]}/{self.region}/{self.service}/request"
+        scope = f"{moment[:8]}/cn-north-1/cv/request"
         claim = "\n".join(("HMAC-SHA256", moment, scope, sha256(request.encode()).hexdigest()))
         key = self.secret_key.encode()
         for link in (*scope.split("/"), claim):

@@ -238,4 +238,5 @@ def _tidied(response: GenerateResponse, spent: Usage) -> GenerateResponse:
             parts[index] = TextPart(text=part.text.lstrip())
             break
     message = response.message.model_copy(update={"parts": tuple(parts)})
-    return replace(response, message=message, usage=response.usage + spent)
+    usage, alone = response.usage + spent, not spent.input_tokens
+    return replace(response, message=message, usage=usage, measures_request=alone)

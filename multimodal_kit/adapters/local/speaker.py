@@ -9,13 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.loading import Lazy
+from multimodal_kit.adapters.speech.pcm import recorded
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.events import AudioDelta
-from multimodal_kit.messages import Attachment, Generated
-from multimodal_kit.usage import Usage
+from multimodal_kit.messages import Generated
 
 if TYPE_CHECKING:
     from piper import PiperVoice
@@ -38,11 +37,7 @@ class LocalSpeaker:
 
     async def synthesize(self, text: str, *, voice: str | None = None) -> Generated:
         """One WAV file, which is empty when the text has nothing to say."""
-        rate = (await self._voice(voice)).config.sample_rate
-        pcm = b"".join([sentence.data async for sentence in self.stream(text, voice=voice)])
-        seconds = len(pcm) / 2 / rate
-        audio = Attachment(media.wav(pcm, rate), "audio/wav", duration=seconds)
-        return Generated([audio], Usage.zero().model_copy(update={"output_audio_seconds": seconds}))
+        return await recorded(self.stream(text, voice=voice))
 
     async def stream(
         self, text: str, *, voice: str | None = None

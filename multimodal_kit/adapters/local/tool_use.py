@@ -136,6 +136,7 @@ class GuidedCall:
             finish_reason="length" if cut_off else "tool_calls",
             usage=self.usage,
             model=self._chat.id,
+            measures_request=False,
         )
 
     def _candidates(self, step: str, tool: ToolSpec) -> dict[str, str]:

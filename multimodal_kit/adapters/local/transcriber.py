@@ -11,6 +11,8 @@ from typing import Any
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.loading import Lazy
+from multimodal_kit.adapters.speech.pcm import seconds_of
+from multimodal_kit.adapters.speech.transcripts import language_code, whole_reading
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
@@ -31,21 +33,17 @@ class LocalTranscriber:
     async def transcribe(self, audio: Attachment, *, language: str | None = None) -> Reading:
         """Without a `language` (such as `en` or `pt-BR`), the first speech decides it."""
         whisper = await self._model.get()
-        language = _language_code(language, whisper.supported_languages) if language else None
+        if language and language_code(language) not in whisper.supported_languages:
+            known = ", ".join(whisper.supported_languages)
+            raise ConfigurationError(f"This model has no language {language!r}: {known}.")
+        language = language_code(language) if language else None
         pieces, segments, seconds = _pieces(audio), list[Finding](), 0.0
         while pcm := await asyncio.to_thread(next, pieces, b""):
             heard, language = await asyncio.to_thread(_hear, whisper, pcm, seconds, language)
             segments += heard
-            seconds += len(pcm) / 2 / _RATE
-        text = "".join(segment.text for segment in segments)
-        weighted = sum(len(segment.text) * (segment.confidence or 0) for segment in segments)
-        return Reading(
-            text=text.strip(),
-            segments=tuple(s.model_copy(update={"text": s.text.strip()}) for s in segments),
-            confidence=weighted / len(text) if text else None,
-            language=language,
-            usage=Usage.zero().model_copy(update={"input_audio_seconds": seconds}),
-        )
+            seconds += seconds_of(pcm, _RATE)
+        usage = Usage.zero().model_copy(update={"input_audio_seconds": seconds})
+        return whole_reading(segments, language, usage)
 
     def _load(self) -> Any:
         with needs_extra("speech", "Local transcription"):
@@ -64,25 +62,15 @@ class LocalTranscriber:
         convert(self._name, partial(download, self._name), folder)
 
 
-def _language_code(language: str, known: list[str]) -> str:
-    code = language.replace("_", "-").partition("-")[0].lower()
-    if code not in known:
-        raise ConfigurationError(f"This model has no language {language!r}: {', '.join(known)}.")
-    return code
-
-
 def _pieces(audio: Attachment) -> Iterator[bytes]:
-    """PCM in pieces that fit Whisper's window, each ending at its last third's quietest moment."""
-    import numpy as np
-
-    start, end, moment = _WINDOW * _RATE * 2 // 3, _WINDOW * _RATE, _RATE // 10  # in samples
+    """PCM that fits Whisper's window. It is cut as it is decoded, since not every file can seek."""
     held = bytearray()
     for pcm in media.decode_audio(io.BytesIO(audio.data), sample_rate=_RATE):
         held += pcm
-        while len(held) > 2 * end:
-            tail = np.frombuffer(held[2 * start : 2 * end], "<i2").astype(np.float32)
-            quietest = int(np.abs(tail).reshape(-1, moment).sum(axis=1).argmin())
-            cut = 2 * (start + quietest * moment + moment // 2)
+        while (seconds := seconds_of(held, _RATE)) > _WINDOW:
+            file = io.BytesIO(media.wav(bytes(held), _RATE))
+            _, end = media.split_audio(file, duration=seconds, max_seconds=_WINDOW)[0]
+            cut = 2 * int(end * _RATE)
             yield bytes(held[:cut])
             del held[:cut]
     yield bytes(held)
@@ -101,7 +89,7 @@ def _hear(
     length = len(samples) / _RATE
     heard = [
         Finding(
-            text=segment.text,
+            text=segment.text.strip(),
             confidence=math.exp(segment.avg_logprob),
             seconds=(offset + min(segment.start, length), offset + min(segment.end, length)),
         )

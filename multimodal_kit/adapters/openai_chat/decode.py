@@ -1,17 +1,17 @@
 """Answers from Chat Completions, in all its dialects."""
 
-from base64 import b64decode
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic_core import from_json
 
 from multimodal_kit.adapters.chat.decoder import Decoder
-from multimodal_kit.adapters.chat.draft import Block
+from multimodal_kit.adapters.chat.draft import SPEECH, Block
 from multimodal_kit.adapters.chat.encoder import Json
 from multimodal_kit.adapters.chat.openai import billed
 from multimodal_kit.events import Delta
 from multimodal_kit.messages import FinishReason
+from multimodal_kit.net import Service
 from multimodal_kit.usage import Usage
 
 _REASONS: dict[str, FinishReason] = {
@@ -24,8 +24,8 @@ _SAMPLE_RATE = 24_000
 
 
 class ChatDecoder(Decoder):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
         self._calls: dict[int | None, Block] = {}
         self._refused = False
 
@@ -96,10 +96,10 @@ class ChatDecoder(Decoder):
         if audio := message.get("audio"):
             yield from self._audio(audio, streamed)
         for image in message.get("images") or ():
-            header, _, data = image["image_url"]["url"].partition(";base64,")
-            block = self.draft.block(len(self.draft.blocks), "media")
-            block.mime_type = header.removeprefix("data:")
-            block.data += b64decode(data)
+            url = image["image_url"]["url"]
+            header = url[: url.index(";base64,")]
+            mime_type, start = header.removeprefix("data:"), len(f"{header};base64,")
+            self.draft.file(len(self.draft.blocks), mime_type, url, start)
         for call in message.get("tool_calls") or ():
             self._call(call, streamed)
         reason = choice.get("finish_reason")
@@ -141,15 +141,14 @@ class ChatDecoder(Decoder):
     def _audio(self, audio: Json, streamed: bool) -> Iterator[Delta]:
         if transcript := audio.get("transcript"):
             yield self.draft.text("text", transcript)
-        data = b64decode(audio.get("data") or "")
         if streamed:
-            yield from self.draft.pcm(data, _SAMPLE_RATE)
+            yield from self.draft.pcm(audio.get("data") or "", _SAMPLE_RATE)
         else:
-            block = self.draft.block("audio", "media")
-            block.data += data
-            block.mime_type = "audio/wav" if data.startswith(b"RIFF") else "audio/mpeg"
+            file = self.draft.file(SPEECH, "audio/mpeg", audio.get("data") or "")
+            if file.data[0].startswith(b"RIFF"):
+                file.mime_type = "audio/wav"
         kept = {name: audio[name] for name in ("id", "expires_at") if audio.get(name)}
-        self.draft.blocks["audio"].echo |= kept
+        self.draft.blocks[SPEECH].echo |= kept
 
     def _call(self, piece: Json, streamed: bool) -> None:
         index, function = piece.get("index"), piece.get("function") or {}

@@ -1,20 +1,22 @@
 """Answers from the Responses API."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from multimodal_kit.adapters.chat.decoder import Decoder
+from multimodal_kit.adapters.chat.draft import Answer
 from multimodal_kit.adapters.chat.encoder import Json, present
 from multimodal_kit.adapters.chat.openai import billed
 from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
+from multimodal_kit.messages import GenerateRequest
+from multimodal_kit.net import Service
 from multimodal_kit.usage import Usage
 
 
 class ResponsesDecoder(Decoder):
     """Deltas are only passed on. The answer is made from whole items, which come later."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
         self._items: list[Json] = []
         self._streamed_text = False
 
@@ -54,15 +56,22 @@ class ResponsesDecoder(Decoder):
     def usage(self) -> Usage:
         usage = self.reported
         inputs = usage.get("input_tokens_details") or {}
+        outputs = usage.get("output_tokens_details") or {}
         return Usage(
             input_tokens=usage.get("input_tokens"),
             output_tokens=usage.get("output_tokens"),
             cost=billed(usage),
             cached_tokens=inputs.get("cached_tokens") or 0,
             cache_write_tokens=inputs.get("cache_write_tokens") or 0,
-            reasoning_tokens=(usage.get("output_tokens_details") or {}).get("reasoning_tokens")
-            or 0,
+            reasoning_tokens=outputs.get("reasoning_tokens") or 0,
         )
+
+    async def finish(self, request: GenerateRequest, maker: str) -> tuple[Answer, Usage]:
+        (message, media, reason), usage = await super().finish(request, maker)
+        cap = request.settings.max_output_tokens
+        # llama.cpp calls an answer complete even when the cap has cut it.
+        cut = cap is not None and usage.output_tokens == cap
+        return (message, media, "length" if cut else reason), usage
 
     def _item(self, index: int, item: Json) -> Iterator[Delta]:
         echo = present(id=item.get("id"), phase=item.get("phase"))

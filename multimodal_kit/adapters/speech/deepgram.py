@@ -1,23 +1,16 @@
 """Deepgram's live transcription and its Aura voices."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing
 from typing import Any, Unpack
 from urllib.parse import urlencode
 
+from multimodal_kit import net
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.adapters.presets import Preset
-from multimodal_kit.adapters.speech import sockets
-from multimodal_kit.adapters.speech.pcm import seconds_of
-from multimodal_kit.adapters.speech.speaker import (
-    STALL_TIMEOUT,
-    HostedSpeaker,
-    SpeakerOptions,
-    Speech,
-)
+from multimodal_kit.adapters.speech.pcm import Speech, seconds_of
+from multimodal_kit.adapters.speech.speaker import STALL_TIMEOUT, HostedSpeaker, SpeakerOptions
 from multimodal_kit.adapters.speech.transcripts import joined, whole_reading
 from multimodal_kit.messages import Finding, Reading
-from multimodal_kit.net import Call
 from multimodal_kit.protocols.voice import SAMPLE_RATE
 from multimodal_kit.usage import Usage
 
@@ -58,21 +51,15 @@ class DeepgramRecognizer(_Deepgram):
             # Finalize is not always answered. This is: with the last results, and then Metadata.
             yield {"type": "CloseStream"}
 
-        async with aclosing(
-            sockets.converse(self.service, self._path(language), outgoing())
-        ) as events:
-            with sockets.reading(self.service):
-                async for event in events:
-                    if event["type"] == "Error":
-                        raise self.service.failure(event.get("description"), 400)
-                    if event["type"] == "Results" and (heard := _finding(event)).text:
-                        yield joined(finding.text for finding in [*settled, heard])
-                        settled += [heard] if event.get("is_final") else []
-                    elif event["type"] == "Metadata" and all_sent:
-                        usage = Usage(input_tokens=0, output_tokens=0, input_audio_seconds=seconds)
-                        yield whole_reading(settled, language, await self.priced(usage))
-                        return
-        raise sockets.closed_early(self.service)
+        async with net.converse(self.service, self._path(language), outgoing()) as receive:
+            while (event := await receive())["type"] != "Metadata" or not all_sent:
+                if event["type"] == "Error":
+                    raise self.service.failure(event.get("description"), 400)
+                if event["type"] == "Results" and (heard := _finding(event)).text:
+                    yield joined(finding.text for finding in [*settled, heard])
+                    settled += [heard] if event.get("is_final") else []
+            usage = Usage(input_tokens=0, output_tokens=0, input_audio_seconds=seconds)
+            yield whole_reading(settled, language, await self.priced(usage))
 
     def _path(self, language: str | None) -> str:
         wanted = {
@@ -103,7 +90,7 @@ class DeepgramSpeaker(_Deepgram, HostedSpeaker):
 
     def speak(self, text: str, voice: str) -> Speech:
         wanted = {"model": voice or self.model, "encoding": "linear16", "container": "wav"}
-        call = Call(f"speak?{_encoded({**wanted, **self._query})}", json={"text": text})
+        call = net.Call(f"speak?{_encoded({**wanted, **self._query})}", json={"text": text})
         return self.audio_from(call)
 
 

@@ -2,21 +2,21 @@
 
 from contextlib import aclosing
 from typing import Unpack
-from urllib.parse import quote
 
+from multimodal_kit.adapters.gemini import GeminiService
 from multimodal_kit.adapters.gemini.decode import GeminiDecoder
-from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions, Speech
+from multimodal_kit.adapters.gemini.encode import DEFAULT_VOICE, model_path, speech_config
+from multimodal_kit.adapters.speech.pcm import Speech
+from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions
 from multimodal_kit.errors import ContentFilterError, ProviderError
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.net import Call
 
 
-class GeminiSpeaker(HostedSpeaker):
+class GeminiSpeaker(GeminiService, HostedSpeaker):
     """A Gemini text-to-speech model, with one of its prebuilt voices."""
 
-    default_provider = "gemini"
-    key_header = "x-goog-api-key"
-    default_voice = "Kore"
+    default_voice = DEFAULT_VOICE
     default_max_characters = 1000
 
     def __init__(
@@ -25,12 +25,12 @@ class GeminiSpeaker(HostedSpeaker):
         super().__init__(model, **options)
 
     async def speak(self, text: str, voice: str) -> Speech:
-        decoder = GeminiDecoder(self.id, self.service.failure, self.service.max_event_bytes)
+        decoder = GeminiDecoder(self.service)
         async with aclosing(self.service.stream(self._call(text, voice))) as chunks:
             chunk = b"start"
             while chunk:
                 chunk = await anext(chunks, b"")  # the decoder takes no bytes for the end
-                for delta in decoder.feed(chunk):
+                for delta in await decoder.feed_large(chunk):
                     if isinstance(delta, AudioDelta):
                         yield delta
         if decoder.draft.finish_reason == "refusal":
@@ -42,12 +42,12 @@ class GeminiSpeaker(HostedSpeaker):
         yield decoder.usage()
 
     def _call(self, text: str, voice: str) -> Call:
-        speech = {"voiceConfig": {"prebuiltVoiceConfig": {"voiceName": voice}}}
-        model = quote(self.model.removeprefix("models/"), safe="")
-        return Call(
-            f"models/{model}:streamGenerateContent?alt=sse",
-            json={
-                "contents": [{"role": "user", "parts": [{"text": text}]}],
-                "generationConfig": {"responseModalities": ["AUDIO"], "speechConfig": speech},
+        body = {
+            "contents": [{"role": "user", "parts": [{"text": text}]}],
+            "generationConfig": {
+                "responseModalities": ["AUDIO"],
+                "speechConfig": speech_config(voice),
             },
-        )
+            **self.preset.body,
+        }
+        return Call(model_path(self.model, "streamGenerateContent?alt=sse"), json=body)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from multimodal_kit import media
-from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
+from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions, spending
 from multimodal_kit.adapters.speech import openai_facts
-from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions, Speech
+from multimodal_kit.adapters.speech.pcm import Speech
+from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions
 from multimodal_kit.adapters.speech.transcripts import whole_reading
-from multimodal_kit.errors import ConfigurationError, MediaError, ProviderError
+from multimodal_kit.errors import ConfigurationError, MediaError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Call
 from multimodal_kit.protocols.voice import SAMPLE_RATE
@@ -60,20 +61,21 @@ class OpenAITranscriber(HostedAdapter):
 
     async def transcribe(self, audio: Attachment, *, language: str | None = None) -> Reading:
         """`language` is a code such as `en` or `pt-BR`."""
-        pieces, readings, start = self._pieces(audio), list[Reading](), 0.0
-        try:
+        pieces, start = self._pieces(audio), 0.0
+        segments, detected = list[Finding](), None
+        with spending() as used:
             while piece := await asyncio.to_thread(next, pieces, None):
-                if (piece.duration or 0) >= _SHORTEST:
-                    readings.append(await self._read(piece, start, language))
-                start += piece.duration or 0
-        except ProviderError as error:
-            error.usage = Usage.sum(r.usage for r in readings) if readings else None
-            raise
-        return whole_reading(
-            [segment for reading in readings for segment in reading.segments],
-            next((reading.language for reading in readings if reading.language), language),
-            Usage.sum(reading.usage for reading in readings),
-        )
+                seconds = piece.duration or 0
+                if seconds >= _SHORTEST:
+                    with (await self.service.send(self._call(piece, language))).reading() as answer:
+                        if answer.get("error"):
+                            raise self.service.failure(answer)
+                        segments += _segments(answer, start, seconds)
+                        detected = detected or openai_facts.detected_language(answer)
+                        usage = openai_facts.transcription_usage(answer, seconds)
+                    used.append(await self.priced(usage))
+                start += seconds
+        return whole_reading(segments, detected or language, Usage.sum(used))
 
     def _pieces(self, audio: Attachment) -> Iterator[Attachment]:
         """A file that will do as it is, or else its sound. A video's pictures are never sent."""
@@ -88,28 +90,13 @@ class OpenAITranscriber(HostedAdapter):
             for span in media.split_audio(file, duration=seconds, max_seconds=self._piece_seconds):
                 yield media.encode_audio(file, "audio/wav", sample_rate=SAMPLE_RATE, seconds=span)
 
-    async def _read(self, piece: Attachment, start: float, language: str | None) -> Reading:
+    def _call(self, piece: Attachment, language: str | None) -> Call:
         form = {"model": self.model, "response_format": self._format}
         for name, value in openai_facts.hints(self.model, language, self._prompt).items():
             form[f"{name}[]" if isinstance(value, list) else name] = value
         # The service tells the type by the extension. The file's own name is nobody's business.
         file = replace(piece, filename=f"audio.{_EXTENSIONS[piece.mime_type]}")
-        call = Call("audio/transcriptions", form=form, files=[("file", file)])
-        seconds = piece.duration or 0
-        with (await self.service.send(call)).reading() as answer:
-            if answer.get("error"):
-                raise self.service.failure(answer)
-            stretches = answer.get("segments") or [
-                {"text": answer["text"], "start": 0, "end": seconds}
-            ]
-            segments = [_segment(stretch, start) for stretch in stretches]
-            usage = openai_facts.transcription_usage(answer, seconds)
-            reading = Reading(
-                text="",
-                segments=tuple(segment for segment in segments if segment.text),
-                language=openai_facts.detected_language(answer),
-            )
-        return reading.model_copy(update={"usage": await self.priced(usage)})
+        return Call("audio/transcriptions", form=form, files=[("file", file)])
 
 
 class OpenAISpeaker(HostedSpeaker):
@@ -142,10 +129,12 @@ class OpenAISpeaker(HostedSpeaker):
         return self.audio_from(Call("audio/speech", json=body), self._pcm_rate)
 
 
-def _segment(stretch: Mapping[str, Any], offset: float) -> Finding:
-    likelihood = stretch.get("avg_logprob")
-    return Finding(
-        text=stretch["text"].strip(),
-        confidence=None if likelihood is None else math.exp(min(likelihood, 0)),
-        seconds=(offset + stretch["start"], offset + stretch["end"]),
-    )
+def _segments(answer: Mapping[str, Any], offset: float, seconds: float) -> Iterator[Finding]:
+    for each in answer.get("segments") or [{"text": answer["text"], "start": 0, "end": seconds}]:
+        if text := each["text"].strip():
+            likelihood = each.get("avg_logprob")
+            yield Finding(
+                text=text,
+                confidence=None if likelihood is None else math.exp(min(likelihood, 0)),
+                seconds=(offset + each["start"], offset + each["end"]),
+            )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multimodal_kit.adapters.hosted import HostedAdapter
+from multimodal_kit.adapters.speech.transcripts import language_code
 from multimodal_kit.usage import Usage
 
 # Models, the day that OpenAI has announced for their shutdown, and what follows them.
@@ -28,7 +29,7 @@ def hints(model: str, language: str | None, prompt: str | None) -> dict[str, Any
     """The current models take a list of languages and the others one, always without a region."""
     fields: dict[str, Any] = {"prompt": prompt} if prompt else {}
     if language:
-        code = re.split("[-_]", language)[0].lower()
+        code = language_code(language)
         several = re.match("gpt-(live-)?transcribe", model)
         fields |= {"languages": [code]} if several else {"language": code}
     return fields

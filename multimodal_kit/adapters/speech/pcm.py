@@ -4,13 +4,37 @@ import asyncio
 import io
 import wave
 from collections.abc import AsyncGenerator, AsyncIterator, Sized
+from contextlib import aclosing
+from typing import Self
 
 from multimodal_kit import media
 from multimodal_kit.events import AudioDelta
-from multimodal_kit.messages import Attachment
+from multimodal_kit.messages import Attachment, Generated
+from multimodal_kit.usage import Usage
 
 _DECODED_RATE = 24_000
 _LONGEST_HEADER = 4096
+
+Speech = AsyncGenerator[AudioDelta | Usage, None]
+"""Audio as it is made and, unless it was free, what it used."""
+
+
+class Tally:
+    """Gives the audio of some speech, and keeps count of its seconds and its usage."""
+
+    def __init__(self, speech: Speech) -> None:
+        self._speech, self.aclose = speech, speech.aclose
+        self.seconds = 0.0
+        self.usage: Usage | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> AudioDelta:
+        while isinstance(item := await anext(self._speech), Usage):
+            self.usage = item
+        self.seconds += seconds_of(item.data, item.sample_rate)
+        return item
 
 
 def seconds_of(pcm: Sized, sample_rate: int) -> float:
@@ -20,6 +44,16 @@ def seconds_of(pcm: Sized, sample_rate: int) -> float:
 def recording(pcm: bytes, sample_rate: int) -> Attachment:
     seconds = seconds_of(pcm, sample_rate)
     return Attachment(media.wav(pcm, sample_rate), "audio/wav", duration=seconds)
+
+
+async def recorded(speech: Speech) -> Generated:
+    """All of the speech as one WAV file."""
+    async with aclosing(Tally(speech)) as tally:
+        audio = [delta async for delta in tally]
+    rate = audio[0].sample_rate if audio else _DECODED_RATE
+    file = await asyncio.to_thread(lambda: recording(b"".join(d.data for d in audio), rate))
+    free = Usage.zero().model_copy(update={"output_audio_seconds": file.duration})
+    return Generated([file], tally.usage or free)
 
 
 async def decoded(file: bytes) -> AudioDelta:
@@ -70,8 +104,5 @@ def _wav_header(start: bytearray) -> tuple[int, int, int] | None:
             channels, width, sample_rate, frames, *_ = reader.getparams()
     except (wave.Error, EOFError):
         return None
-    return (
-        (sample_rate, file.tell(), 2 * frames)
-        if (channels, width) == (1, 2) and sample_rate
-        else None
-    )
+    playable = (channels, width) == (1, 2) and sample_rate
+    return (sample_rate, file.tell(), 2 * frames) if playable else None

@@ -1,21 +1,16 @@
 """OpenAI's Realtime API, as a recogniser and as a speaker."""
 
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing
 from typing import Any, Unpack
 from urllib.parse import urlencode
 
-from multimodal_kit import media
+from multimodal_kit import media, net
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
-from multimodal_kit.adapters.speech import openai_facts, sockets
-from multimodal_kit.adapters.speech.pcm import from_raw, seconds_of
-from multimodal_kit.adapters.speech.speaker import (
-    STALL_TIMEOUT,
-    HostedSpeaker,
-    SpeakerOptions,
-    Speech,
-)
+from multimodal_kit.adapters.speech import openai_facts
+from multimodal_kit.adapters.speech.pcm import Speech, seconds_of
+from multimodal_kit.adapters.speech.speaker import STALL_TIMEOUT, HostedSpeaker, SpeakerOptions
+from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Reading
 from multimodal_kit.protocols.voice import SAMPLE_RATE
 from multimodal_kit.usage import Usage
@@ -66,25 +61,19 @@ class OpenAIRecognizer(HostedAdapter):
                 yield _append(bytes(2 * int(_SHORTEST * _RATE)))
             yield {"type": "input_audio_buffer.commit"}
 
-        talk = sockets.converse(self.service, "realtime?intent=transcription", outgoing())
-        async with aclosing(talk) as events:
-            with sockets.reading(self.service):
-                async for event in events:
-                    if event["type"] in ("error", f"{_TRANSCRIPTION}.failed"):
-                        raise self.service.failure(event)
-                    if event["type"] == f"{_TRANSCRIPTION}.delta":
-                        text += event.get("delta") or ""
-                        yield text.strip()
-                    elif event["type"] == f"{_TRANSCRIPTION}.completed":
-                        yield Reading(
-                            text=event["transcript"].strip(),
-                            language=openai_facts.detected_language(event),
-                            usage=await self.priced(
-                                openai_facts.transcription_usage(event, seconds)
-                            ),
-                        )
-                        return
-        raise sockets.closed_early(self.service)
+        path = "realtime?intent=transcription"
+        async with net.converse(self.service, path, outgoing()) as receive:
+            while (event := await receive())["type"] != f"{_TRANSCRIPTION}.completed":
+                if event["type"] in ("error", f"{_TRANSCRIPTION}.failed"):
+                    raise self.service.failure(event)
+                if event["type"] == f"{_TRANSCRIPTION}.delta":
+                    text += event.get("delta") or ""
+                    yield text.strip()
+            yield Reading(
+                text=event["transcript"].strip(),
+                language=openai_facts.detected_language(event),
+                usage=await self.priced(openai_facts.transcription_usage(event, seconds)),
+            )
 
     def _settings(self, language: str | None) -> Json:
         model = {"model": self.model, **openai_facts.hints(self.model, language, self._prompt)}
@@ -113,28 +102,20 @@ class OpenAIRealtimeSpeaker(HostedSpeaker):
         self._instructions = f"{_READ_ALOUD} {style}".strip()
 
     async def speak(self, text: str, voice: str) -> Speech:
-        used: list[Usage] = []
-        async with aclosing(self._audio(text, voice, used)) as chunks:
-            async for delta in from_raw(chunks, _RATE):
-                yield delta
-        yield used[0]
-
-    async def _audio(self, text: str, voice: str, used: list[Usage]) -> AsyncGenerator[bytes, None]:
         async def outgoing() -> AsyncIterator[Json]:
             yield {"type": "response.create", "response": self._response(text, voice)}
 
-        path = f"realtime?{urlencode({'model': self.model})}"
-        async with aclosing(sockets.converse(self.service, path, outgoing())) as events:
-            with sockets.reading(self.service):
-                async for event in events:
-                    if event["type"] == "error":
-                        raise self.service.failure(event)
-                    if event["type"] == "response.output_audio.delta" and event["delta"]:
-                        yield b64decode(event["delta"])
-                    elif event["type"] == "response.done":
-                        used.append(self._finished(event["response"]))
-                        return
-        raise sockets.closed_early(self.service)
+        path, pcm = f"realtime?{urlencode({'model': self.model})}", b""
+        async with net.converse(self.service, path, outgoing()) as receive:
+            while (event := await receive())["type"] != "response.done":
+                if event["type"] == "error":
+                    raise self.service.failure(event)
+                if event["type"] == "response.output_audio.delta":
+                    pcm += net.from_base64(event["delta"] or "")
+                if whole := len(pcm) & ~1:  # half a sample waits for its other half
+                    yield AudioDelta(data=pcm[:whole], sample_rate=_RATE)
+                    pcm = pcm[whole:]
+            yield self._finished(event["response"])
 
     def _response(self, text: str, voice: str) -> Json:
         script = {

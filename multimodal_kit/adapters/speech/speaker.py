@@ -2,16 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing
 from decimal import Decimal
 from typing import ClassVar, Unpack
 
-from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
+from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions, spending
 from multimodal_kit.adapters.pricing import Dollars
-from multimodal_kit.adapters.speech.pcm import from_file, from_raw, recording, seconds_of
-from multimodal_kit.errors import MediaError, ProviderError
-from multimodal_kit.events import AudioDelta
+from multimodal_kit.adapters.speech.pcm import Speech, Tally, from_file, from_raw, recorded
+from multimodal_kit.errors import ConfigurationError, MediaError, ProviderError
 from multimodal_kit.messages import Generated
 from multimodal_kit.net import Call
 from multimodal_kit.usage import Usage
@@ -19,8 +18,6 @@ from multimodal_kit.usage import Usage
 STALL_TIMEOUT = 30.0  # someone is listening, so a silent service is given up on early
 _NOT_AUDIO = (b'{"', b"{\n ", b'["', b"<!DOCTYPE", b"<html")  # an error under a 200
 _BREAKS = (r"[.!?]\s|[。！？\n]", r"[,;:]\s|[，；：、]", r"\s")
-
-Speech = AsyncGenerator[AudioDelta | Usage, None]
 
 
 class SpeakerOptions(HostedOptions, total=False):
@@ -52,6 +49,8 @@ class HostedSpeaker(HostedAdapter, ABC):
         self.voice = voice or self.default_voice
         self.max_characters = max_characters or self.default_max_characters
         self._character_price = character_price
+        if self.max_characters < 1:
+            raise ConfigurationError("max_characters must be 1 or more.")
 
     @abstractmethod
     def speak(self, text: str, voice: str) -> Speech:
@@ -59,24 +58,22 @@ class HostedSpeaker(HostedAdapter, ABC):
 
     async def stream(self, text: str, *, voice: str | None = None) -> Speech:
         """Yield PCM as it arrives, and last what all of it used."""
-        used: list[Usage] = []
-        try:
+        with spending() as used:
             for piece in split_text(text, self.max_characters):
-                async with aclosing(self._piece(piece, voice or self.voice, used)) as audio:
-                    async for delta in audio:
-                        yield delta
-        except ProviderError as error:
-            error.usage = Usage.sum(used) if used else None
-            raise
+                async with aclosing(Tally(self.speak(piece, voice or self.voice))) as audio:
+                    try:
+                        async for delta in audio:
+                            yield delta
+                    except MediaError as error:
+                        raise ProviderError(
+                            f"{self.id} did not answer with audio. {error}"
+                        ) from error
+                used.append(await self._billed(piece, audio))
         yield Usage.sum(used)
 
     async def synthesize(self, text: str, *, voice: str | None = None) -> Generated:
         """One WAV file, which is empty when the text has nothing to say."""
-        items = [item async for item in self.stream(text, voice=voice)]
-        audio = [item for item in items if isinstance(item, AudioDelta)]
-        sample_rate = audio[0].sample_rate if audio else 24_000
-        file = recording(b"".join(delta.data for delta in audio), sample_rate)
-        return Generated([file], Usage.sum(item for item in items if isinstance(item, Usage)))
+        return await recorded(self.stream(text, voice=voice))
 
     async def audio_from(self, call: Call, pcm_rate: int | None = None) -> Speech:
         """The audio of a response that is a file or, given `pcm_rate`, bare samples."""
@@ -88,28 +85,15 @@ class HostedSpeaker(HostedAdapter, ABC):
             async for delta in audio:
                 yield delta
 
-    async def _piece(
-        self, text: str, voice: str, used: list[Usage]
-    ) -> AsyncGenerator[AudioDelta, None]:
-        usage, seconds = Usage(input_tokens=0, output_tokens=0), 0.0
-        try:
-            async with aclosing(self.speak(text, voice)) as items:
-                async for item in items:
-                    if isinstance(item, Usage):
-                        usage = item
-                    else:
-                        seconds += seconds_of(item.data, item.sample_rate)
-                        yield item
-        except MediaError as error:
-            raise ProviderError(f"{self.id} did not answer with audio. {error}") from error
-        if not seconds:
+    async def _billed(self, text: str, spoken: Tally) -> Usage:
+        if not spoken.seconds:
             raise ProviderError(f"{self.id} gave no audio. Check that it is a speech model.")
-        usage = usage.model_copy(update={"output_audio_seconds": seconds})
+        usage = spoken.usage or Usage(input_tokens=0, output_tokens=0)
+        usage = usage.model_copy(update={"output_audio_seconds": spoken.seconds})
         if self._character_price is None:
-            used.append(await self.priced(usage))
-        else:
-            cost = Decimal(str(self._character_price)) * len(text) / 1_000_000
-            used.append(usage.model_copy(update={"cost": cost}))
+            return await self.priced(usage)
+        cost = Decimal(str(self._character_price)) * len(text) / 1_000_000
+        return usage.model_copy(update={"cost": cost})
 
 
 def split_text(text: str, limit: int) -> Iterator[str]:

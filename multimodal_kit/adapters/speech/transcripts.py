@@ -10,6 +10,11 @@ UNSPACED = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
 """The characters of Chinese and Japanese, which put no space between words."""
 
 
+def language_code(language: str) -> str:
+    """`pt` for `pt-BR`."""
+    return re.split("[-_]", language)[0].lower()
+
+
 def joined(stretches: Iterable[str]) -> str:
     return re.sub(
         f"(?<=[{UNSPACED}])\0(?=[{UNSPACED}])", "", "\0".join(filter(None, stretches))

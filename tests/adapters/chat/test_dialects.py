@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import time
 import wave
 from io import BytesIO
@@ -193,6 +194,36 @@ async def test_gemini_is_asked_for_speech_and_images():
     assert (speech["responseModalities"], "Puck" in str(speech)) == (["AUDIO"], True)
     drawing = (await sent(Google("gemini-2.5-flash-image")))["generationConfig"]
     assert drawing["responseModalities"] == ["TEXT", "IMAGE"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_large_media_arrives_whole_and_in_order(stream):
+    image, pcm = (random.Random(seed).randbytes(1_500_000) for seed in (1, 2))
+    parts = [
+        {"inlineData": {"mimeType": mime_type, "data": base64.b64encode(data).decode()}}
+        for mime_type, data in (("image/png", image), ("audio/pcm", pcm))
+    ]
+    content = {"parts": [*parts, {"text": "Done."}]}
+    body = {"candidates": [{"content": content, "finishReason": "STOP"}]}
+    wire = sse(body) if stream else json.dumps(body).encode()
+
+    async def chunks():
+        for start in range(0, len(wire), 65_536):
+            yield wire[start : start + 65_536]
+
+    adapter = Google(http_client=client(lambda _: httpx.Response(200, content=chunks()))).adapter
+    if stream:
+        sound, words, end = [event async for event in adapter.stream(GenerateRequest([ASK]))]
+        assert (sound.data == pcm, words.text) == (True, "Done.")
+    response = end.response if stream else await adapter.generate(GenerateRequest([ASK]))
+    drawn, spoken = response.media.values()
+    assert (drawn.data == image, spoken.data.endswith(pcm)) == (True, True)
+    assert (spoken.duration, response.message.text) == (31.25, "Done.")
+
+
+async def test_an_image_that_comes_as_a_link_is_an_error_and_not_an_empty_file():
+    with pytest.raises(errors.ProviderError, match="cannot read"):
+        await streamed({"images": [{"image_url": {"url": "https://files.test/a.png?sig=1"}}]})
 
 
 def piece(arguments, name=None, **fields):

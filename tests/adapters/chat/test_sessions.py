@@ -3,13 +3,14 @@
 import json
 from itertools import cycle, islice
 
+import httpx
 import pytest
 from PIL import Image
 from pydantic import BaseModel
 
-from multimodal_kit import Agent, ContextPolicy, ImageAsset, Media, Store
+from multimodal_kit import Agent, ContextPolicy, ImageAsset, Media, ProviderError, Store
 from multimodal_kit.messages import ModelSettings
-from tests.adapters.chat.fakes import FAKES, Messages
+from tests.adapters.chat.fakes import FAKES, Google, Messages, client, sse
 
 
 async def rotate(image: ImageAsset, degrees: int) -> Media:
@@ -66,3 +67,47 @@ async def test_an_asset_is_uploaded_once_and_erased_with_its_key(fake):
     assert next(iter(server.files)) in json.dumps(server.body)
     await reply.session.assets.delete("user_upload_001")
     assert not server.files
+
+
+def giving_up(times):
+    """Gemini, which bills 1,000 tokens for each of its first answers and then gives it up."""
+    failures = iter(range(times))
+
+    def handle(request):
+        if next(failures, None) is None:
+            return server.handle(request)
+        body = {
+            "candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}],
+            "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 7},
+        }
+        streamed = "alt=sse" in str(request.url)
+        return httpx.Response(200, content=sse(body) if streamed else json.dumps(body))
+
+    server = Google(http_client=client(handle), max_retries=1)
+    return server.adapter
+
+
+async def test_an_attempt_that_is_retried_is_counted():
+    agent = Agent(giving_up(1))
+    async with Agent(giving_up(1)).stream("Hello") as events:
+        streamed = [event async for event in events][-1].reply
+    plain = await agent.run("Hello")
+    later = await agent.run("Hello")
+    for reply in (streamed, plain):
+        assert (reply.usage.input_tokens, reply.usage.output_tokens) == (2000, 107)
+        assert reply.usage.cost > later.usage.cost
+
+
+async def test_every_failed_attempt_is_in_the_errors_usage():
+    with pytest.raises(ProviderError) as caught:
+        await Agent(giving_up(2)).run("Hello")
+    assert (caught.value.usage.input_tokens, caught.value.usage.output_tokens) == (2000, 14)
+
+
+async def test_a_retry_does_not_make_the_history_seem_longer():
+    estimates = []
+    for model in (giving_up(0), giving_up(1)):
+        reply = await Agent(model).run("word " * 800)
+        request = await reply.session.prepare(model, policy=ContextPolicy(max_input_tokens=4000))
+        estimates.append(request.estimated_tokens)
+    assert estimates[0] == pytest.approx(estimates[1], rel=0.05)
