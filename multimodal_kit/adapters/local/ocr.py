@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.loading import Lazy
+from multimodal_kit.adapters.ocr.lines import bounds
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
 
@@ -176,10 +177,8 @@ def _rows(cells: Sequence[_Cell], tilt: float) -> list[list[_Cell]]:
 
 
 def _line(row: Sequence[_Cell], size: tuple[int, int]) -> Finding:
-    xs = [min(1, max(0, x / size[0])) for cell in row for x, _ in cell.corners]
-    ys = [min(1, max(0, y / size[1])) for cell in row for _, y in cell.corners]
     return Finding(
         text=" ".join(cell.text for cell in row),
         confidence=fmean(cell.confidence for cell in row),
-        box=(min(xs), min(ys), max(xs), max(ys)),
+        box=bounds([corner for cell in row for corner in cell.corners], *size),
     )

@@ -10,14 +10,8 @@ from urllib.parse import quote, urlsplit
 
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.adapters.images.inputs import InputLimits
-from multimodal_kit.adapters.ocr.reader import (
-    HostedReader,
-    Json,
-    ReaderOptions,
-    bounds,
-    mean,
-    reading_of,
-)
+from multimodal_kit.adapters.ocr.lines import bounds, mean, reading_of
+from multimodal_kit.adapters.ocr.reader import HostedReader, Json, ReaderOptions
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading
@@ -60,17 +54,19 @@ class AzureRead(HostedReader):
             )
         finally:
             await uninterrupted(self._delete(path))
-        with response.reading() as job:
-            if job["status"] != "succeeded":
-                error = job.get("error") or {"message": f"The job's status is {job['status']}."}
-                raise self.service.failure(error.get("innererror") or error, 400)
-            result = job["analyzeResult"]
-            pages = result.get("pages", ())
-            return reading_of(
-                [line for page in pages for line in _lines(page)],
-                text=result.get("content", ""),
-                usage=self.used(len(pages), images=len(pages)),
-            )
+        return await self.interpret(response, self._reading)
+
+    def _reading(self, job: Json) -> Reading:
+        if job["status"] != "succeeded":
+            error = job.get("error") or {"message": f"The job's status is {job['status']}."}
+            raise self.service.failure(error.get("innererror") or error, 400)
+        result = job["analyzeResult"]
+        pages = result.get("pages", ())
+        return reading_of(
+            [line for page in pages for line in _lines(page)],
+            text=result.get("content", ""),
+            usage=self.used(len(pages), images=len(pages)),
+        )
 
     async def _submit(self, file: Attachment) -> str:
         """The result's path. Only its id is taken from the answer, so credentials stay at home."""

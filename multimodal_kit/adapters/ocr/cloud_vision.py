@@ -5,15 +5,8 @@ from typing import Any, Unpack
 
 from multimodal_kit.adapters.images.inputs import InputLimits
 from multimodal_kit.adapters.ocr import google
-from multimodal_kit.adapters.ocr.reader import (
-    HostedReader,
-    Json,
-    ReaderOptions,
-    bounds,
-    mean,
-    reading_of,
-    variant,
-)
+from multimodal_kit.adapters.ocr.lines import bounds, mean, reading_of
+from multimodal_kit.adapters.ocr.reader import HostedReader, Json, ReaderOptions, variant
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Base64, Call
 
@@ -50,23 +43,21 @@ class CloudVision(HostedReader):
     async def read(self, image: Attachment) -> Reading:
         request = {"image": {"content": Base64((await self.fitted(image)).data)}, **self._request}
         response = await self.send(Call("images:annotate", json={"requests": [request]}))
-        with response.reading() as data:
-            result = google.checked(data["responses"][0], self.service)
-            pages = result.get("fullTextAnnotation", {}).get("pages", ())
-            return reading_of(
-                [_line(words, page) for page in pages for words in _rows(page)],
-                language=google.language(
-                    each
-                    for page in pages
-                    for each in page.get("property", {}).get("detectedLanguages", ())
-                ),
-                labels=[
-                    Finding(text=label["description"], confidence=label.get("score"))
-                    for label in result.get("labelAnnotations", ())
-                ],
-                safety=result.get("safeSearchAnnotation", {}),
-                usage=self.used(1, images=1),
-            )
+        return await self.interpret(response, self._reading)
+
+    def _reading(self, data: Json) -> Reading:
+        result = google.checked(data["responses"][0], self.service)
+        pages = result.get("fullTextAnnotation", {}).get("pages", ())
+        return reading_of(
+            [_line(words, page) for page in pages for words in _rows(page)],
+            language=google.language(page.get("property", {}) for page in pages),
+            labels=[
+                Finding(text=label["description"], confidence=label.get("score"))
+                for label in result.get("labelAnnotations", ())
+            ],
+            safety=result.get("safeSearchAnnotation", {}),
+            usage=self.used(1, images=1),
+        )
 
 
 def _rows(page: Json) -> Iterator[list[Json]]:

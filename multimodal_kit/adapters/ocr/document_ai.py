@@ -5,7 +5,8 @@ from typing import Unpack
 
 from multimodal_kit.adapters.images.inputs import InputLimits
 from multimodal_kit.adapters.ocr import google
-from multimodal_kit.adapters.ocr.reader import HostedReader, Json, ReaderOptions, bounds, reading_of
+from multimodal_kit.adapters.ocr.lines import bounds, reading_of
+from multimodal_kit.adapters.ocr.reader import HostedReader, Json, ReaderOptions
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Base64, Call
@@ -39,21 +40,18 @@ class DocumentAI(HostedReader):
             "imagelessMode": True,
             "fieldMask": _FIELDS,
         }
-        with (await self.send(Call(self._path, json=body))).reading() as data:
-            document = google.checked(data["document"], self.service)
-            text, pages = document.get("text", ""), document.get("pages", ())
-            return reading_of(
-                [
-                    _line(line["layout"], text, page.get("pageNumber"))
-                    for page in pages
-                    for line in page.get("lines", ())
-                ],
-                text=text.strip(),
-                language=google.language(
-                    each for page in pages for each in page.get("detectedLanguages", ())
-                ),
-                usage=self.used(len(pages), images=len(pages)),
-            )
+        return await self.interpret(await self.send(Call(self._path, json=body)), self._reading)
+
+    def _reading(self, data: Json) -> Reading:
+        document = google.checked(data["document"], self.service)
+        text, pages = document.get("text", ""), document.get("pages", ())
+        lines = [
+            _line(line["layout"], text, page.get("pageNumber"))
+            for page in pages
+            for line in page.get("lines", ())
+        ]
+        usage = self.used(len(pages), images=len(pages))
+        return reading_of(lines, text=text.strip(), language=google.language(pages), usage=usage)
 
 
 def _line(layout: Json, text: str, page: int | None) -> Finding:

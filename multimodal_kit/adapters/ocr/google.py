@@ -26,6 +26,7 @@ def corners(vertices: Iterable[Json]) -> list[tuple[float, float]]:
     return [(vertex.get("x", 0), vertex.get("y", 0)) for vertex in vertices]
 
 
-def language(detected: Iterable[Json]) -> str | None:
+def language(pages: Iterable[Json]) -> str | None:
+    detected = (each for page in pages for each in page.get("detectedLanguages", ()))
     best = max(detected, key=lambda each: each.get("confidence", 0), default=None)
     return best.get("languageCode") if best else None

@@ -1,11 +1,10 @@
 """What the hosted readers share: credentials, inputs, jobs and prices."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from statistics import fmean
 from typing import Any, Unpack
 
 from multimodal_kit._tasks import resolved
@@ -18,7 +17,7 @@ from multimodal_kit.errors import (
     MediaLimitError,
     ProviderError,
 )
-from multimodal_kit.messages import Attachment, Finding, Reading
+from multimodal_kit.messages import Attachment, Reading
 from multimodal_kit.net import Call, Response
 from multimodal_kit.usage import Usage
 
@@ -39,7 +38,6 @@ class ReaderOptions(HttpOptions, total=False):
 
 
 class HostedReader(HostedAdapter):
-    default_provider = Preset("unused")  # each reader brings its own
     input_limits: InputLimits
     max_file_bytes = 0
     """Of a PDF or a video, which goes as it is."""
@@ -53,7 +51,8 @@ class HostedReader(HostedAdapter):
             if hosted.get("api_key"):
                 raise ConfigurationError(f"Give {preset.name} an api_key or a token, not both.")
             hosted["api_key"] = ""
-        super().__init__(model, provider=replace(preset, needs_key=False), **hosted)
+        self.default_provider = replace(preset, needs_key=False)
+        super().__init__(model, **hosted)
         if self.endpoint.official and not (self._token or self.endpoint.key):
             setting = "".join(f", or set {name}" for name in preset.key_variables[:1])
             raise ConfigurationError(
@@ -76,6 +75,15 @@ class HostedReader(HostedAdapter):
             if not callable(self._token):
                 raise
         return await self._authorized(poll, Call(path, "GET"))  # the token ran out meanwhile
+
+    async def interpret(self, response: Response, read: Callable[[Json], Reading]) -> Reading:
+        """Apply `read` to the JSON off the event loop, as a page can have thousands of words."""
+
+        def work() -> Reading:
+            with response.reading() as data:
+                return read(data)
+
+        return await asyncio.to_thread(work)
 
     async def fitted(self, file: Attachment) -> Attachment:
         """An image upright, without metadata and within the limits; a PDF as it is."""
@@ -124,24 +132,3 @@ class HostedReader(HostedAdapter):
 def variant(name: str, *settings: str) -> str:
     """A model's name with the settings that change its readings, which are stored by `id`."""
     return "+".join(filter(None, (name, *settings)))
-
-
-def bounds(
-    points: Sequence[tuple[float, float]], width: float = 1, height: float = 1
-) -> tuple[float, float, float, float] | None:
-    if not (points and width and height):
-        return None
-    xs = [min(1, max(0, x / width)) for x, _ in points]
-    ys = [min(1, max(0, y / height)) for _, y in points]
-    return min(xs), min(ys), max(xs), max(ys)
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
-def reading_of(lines: Sequence[Finding], **fields: Any) -> Reading:
-    fields.setdefault("text", "\n".join(line.text for line in lines))
-    confidence = mean(line.confidence for line in lines)
-    return Reading(segments=tuple(lines), confidence=confidence, **fields)

@@ -6,14 +6,8 @@ from typing import Any, Unpack
 from urllib.parse import quote
 
 from multimodal_kit.adapters.ocr import google
-from multimodal_kit.adapters.ocr.reader import (
-    HostedReader,
-    Json,
-    ReaderOptions,
-    bounds,
-    reading_of,
-    variant,
-)
+from multimodal_kit.adapters.ocr.lines import bounds, reading_of
+from multimodal_kit.adapters.ocr.reader import HostedReader, Json, ReaderOptions, variant
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Base64, Call
@@ -54,11 +48,12 @@ class VideoIntelligence(HostedReader):
         except ProviderError as error:  # the job goes on, and is billed
             error.retryable, error.usage = False, self.used(_minutes(video.duration))
             raise
-        with response.reading() as job:
-            results = google.checked(job, self.service)["response"]["annotationResults"]
-            return self._reading([google.checked(each, self.service) for each in results], video)
+        return await self.interpret(response, lambda job: self._reading(job, video))
 
-    def _reading(self, results: Sequence[Json], video: Attachment) -> Reading:
+    def _reading(self, job: Json, video: Attachment) -> Reading:
+        results = google.checked(job, self.service)["response"]["annotationResults"]
+        results = [google.checked(result, self.service) for result in results]
+
         def every(field: str) -> list[Json]:
             return [item for result in results for item in result.get(field, ())]
 
