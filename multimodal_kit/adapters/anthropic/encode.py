@@ -20,8 +20,8 @@ _CACHE = {"type": "ephemeral"}
 class MessagesEncoder(Encoder):
     def encode(self, *, stream: bool) -> Call:
         settings = self.settings
-        self._rules = Rules(self.target.maker, strict_turns=True, in_result=lambda part: True)
-        system, turns = arrange(self.request, self._rules, self.note)
+        rules = Rules(self.target.maker, strict_turns=True, in_result=lambda part: True)
+        system, turns = arrange(self.request, rules, self.note)
         messages = self._messages(turns)
         max_tokens = settings.max_output_tokens or self.target.capabilities.max_output_tokens
         thinking, effort = self._thinking(max_tokens, messages)
@@ -84,10 +84,7 @@ class MessagesEncoder(Encoder):
         return None if is_model(_NO_TEMPERATURE, self.target.model) else min(temperature, 1)
 
     def _tools(self) -> Json:
-        tools = [
-            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-            for tool in self.request.tools
-        ]
+        tools = self.functions("input_schema")
         if not tools or (choice := self.settings.tool_choice) is None:
             return {"tools": tools or None}
         kind = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
@@ -108,18 +105,13 @@ class MessagesEncoder(Encoder):
         match part.type:
             case "text":
                 return {"type": "text", "text": part.text}
-            case "reasoning" if "data" in self._rules.own(part):
-                return {"type": "redacted_thinking", "data": self._rules.own(part)["data"]}
+            case "reasoning" if "data" in self.own(part):
+                return {"type": "redacted_thinking", "data": self.own(part)["data"]}
             case "reasoning":
-                return {"type": "thinking", "thinking": part.text, **self._rules.own(part)}
+                return {"type": "thinking", "thinking": part.text, **self.own(part)}
             case "tool_call":
-                name, arguments = part.name, part.arguments
-                return {
-                    "type": "tool_use",
-                    "id": call_id(part.id),
-                    "name": name,
-                    "input": arguments,
-                }
+                call = {"id": call_id(part.id), "name": part.name, "input": part.arguments}
+                return {"type": "tool_use", **call}
             case "tool_result":
                 content = [self._block(inner) for inner in part.content]
                 return present(

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from multimodal_kit.adapters.catalog import known_capabilities
 from multimodal_kit.adapters.chat.decoder import LARGE, Decoder
-from multimodal_kit.adapters.chat.encoder import Encoder, Target
+from multimodal_kit.adapters.chat.encoder import Encoder
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.errors import ProviderError
 from multimodal_kit.events import ResponseEnd, StreamEvent
@@ -47,10 +47,11 @@ class ChatAdapter(HostedAdapter):
         **options: Unpack[HostedOptions],
     ) -> None:
         super().__init__(model, **options)
-        self.upload, self._cache = upload, cache
+        self.upload, self.cache = upload, cache
         self.capabilities = capabilities or self._default_capabilities()
         host = urlsplit(self.endpoint.base_url).hostname
-        self._maker = f"{self.api}:{model}@{host}"
+        self.maker = f"{self.api}:{model}@{host}"
+        """The `Echo.provider` of its signatures: only the same model at the same host takes them."""
 
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
         uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
@@ -157,8 +158,7 @@ class ChatAdapter(HostedAdapter):
         return uploads
 
     def _call(self, request: GenerateRequest, uploads: "Uploads | None", *, stream: bool) -> Call:
-        target = Target(self.model, self.preset, self.capabilities, self._maker, self._cache)
-        return self.encoder(target, request, uploads.files if uploads else {}).call(stream=stream)
+        return self.encoder(self, request, uploads.files if uploads else {}).call(stream=stream)
 
     async def _response(
         self,
@@ -167,7 +167,7 @@ class ChatAdapter(HostedAdapter):
         headers: Mapping[str, str],
         wasted: Usage | None,
     ) -> GenerateResponse:
-        (message, media, reason), usage = await decoder.finish(request, self._maker)
+        (message, media, reason), usage = await decoder.finish(request, self.maker)
         if request.media or media:
             counts = _media_counts("input", request.media) | _media_counts("output", media)
             usage = usage.model_copy(update=counts)

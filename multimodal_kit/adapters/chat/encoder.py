@@ -2,45 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
-from multimodal_kit.adapters.presets import Preset
+from multimodal_kit.adapters.chat.history import echoed
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
-from multimodal_kit.messages import (
-    Attachment,
-    Capabilities,
-    GenerateRequest,
-    MediaPart,
-    ToolCallPart,
-)
+from multimodal_kit.messages import Attachment, GenerateRequest, MediaPart, ToolCallPart
 from multimodal_kit.net import Call
 
 if TYPE_CHECKING:
+    from multimodal_kit.adapters.chat.adapter import ChatAdapter
     from multimodal_kit.protocols import ProviderFile
 
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Target:
-    """The model that a codec writes for and reads from."""
-
-    model: str
-    preset: Preset
-    capabilities: Capabilities
-    maker: str
-    """The `Echo.provider` of its signatures: only the same model at the same host takes them."""
-    cache: bool
-
-
 class Encoder(ABC):
-    """Writes one request. `files` holds the media, by key, that is in the Files API."""
+    """Writes one request for the model of `target`.
+
+    `files` holds the media, by key, that is in the Files API.
+    """
 
     def __init__(
-        self, target: Target, request: GenerateRequest, files: "Mapping[str, ProviderFile]"
+        self, target: "ChatAdapter", request: GenerateRequest, files: "Mapping[str, ProviderFile]"
     ) -> None:
         self.target, self.request, self.files = target, request, files
         self.settings = request.settings
@@ -73,6 +58,15 @@ class Encoder(ABC):
         if options := self.settings.provider_options.get(self.target.preset.name):
             call.json = _merged(call.json, options)
         return call
+
+    def functions(self, schema_field: str = "parameters") -> list[Json]:
+        return [
+            {"name": tool.name, "description": tool.description, schema_field: tool.parameters}
+            for tool in self.request.tools
+        ]
+
+    def own(self, part: Any) -> Json:
+        return echoed(part, self.target.maker)
 
     def attachment(self, part: MediaPart) -> Attachment:
         if part.key not in self.request.media:

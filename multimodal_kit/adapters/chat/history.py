@@ -36,10 +36,11 @@ class Rules:
     in_answer: Callable[[AnyMediaPart], bool] = _never
     """Whether an assistant message can."""
 
-    def own(self, part: Any) -> dict[str, Any]:
-        """What this model asked to have back with the part. Empty for anyone else's part."""
-        echo = part.echo
-        return echo.data if echo and echo.provider == self.maker else {}
+
+def echoed(part: Any, maker: str) -> dict[str, Any]:
+    """What this maker asked to have back with the part. Empty for anyone else's part."""
+    echo = part.echo
+    return echo.data if echo and echo.provider == maker else {}
 
 
 def arrange(request: GenerateRequest, rules: Rules, note: str | None) -> tuple[str, list[Turn]]:
@@ -118,7 +119,7 @@ def _answer(parts: tuple[ContentPart, ...], rules: Rules, waiting: list[Turn]) -
     for part in parts:
         if isinstance(part, MediaPart) and not rules.in_answer(part):
             waiting.append(("user", [TextPart(text=f"Your output {part.key}:"), part]))
-        elif part.type == "tool_call" or _is_content(part) or rules.own(part):
+        elif part.type == "tool_call" or _is_content(part) or echoed(part, rules.maker):
             kept.append(part)
     while kept and kept[-1].type == "reasoning":  # reasoning must lead to something
         kept.pop()

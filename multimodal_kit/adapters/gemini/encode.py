@@ -32,10 +32,10 @@ def speech_config(voice: str) -> Json:
 class GeminiEncoder(Encoder):
     def encode(self, *, stream: bool) -> Call:
         self._old = is_model(OLD_GEMINI, self.target.model)
-        self._rules = Rules(
+        rules = Rules(
             self.target.maker, strict_turns=True, in_result=self._in_result, in_answer=self._signed
         )
-        system, turns = arrange(self.request, self._rules, self.note)
+        system, turns = arrange(self.request, rules, self.note)
         body = present(
             contents=[self._content(turn) for turn in turns],
             systemInstruction={"parts": [{"text": system}]} if system else None,
@@ -86,10 +86,7 @@ class GeminiEncoder(Encoder):
         return {**shown, "thinkingLevel": effort.upper()}
 
     def _tools(self) -> Json:
-        declarations = [
-            {"name": t.name, "description": t.description, "parametersJsonSchema": t.parameters}
-            for t in self.request.tools
-        ]
+        declarations = self.functions("parametersJsonSchema")
         if not declarations:
             return {}
         fields: Json = {"tools": [{"functionDeclarations": declarations}]}
@@ -105,7 +102,7 @@ class GeminiEncoder(Encoder):
             return {"role": "user", "parts": [self._result(result) for result in parts]}
         if role == "user":
             return {"role": "user", "parts": [self._part(part) for part in parts]}
-        written = [self._part(part) | self._rules.own(part) for part in parts]
+        written = [self._part(part) | self.own(part) for part in parts]
         first_call = next((part for part in written if "functionCall" in part), None)
         if first_call and not self._old:
             first_call.setdefault("thoughtSignature", _UNSIGNED)
@@ -139,4 +136,4 @@ class GeminiEncoder(Encoder):
 
     def _signed(self, part: AnyMediaPart) -> bool:
         """A model's turn may hold an image only with the signature that came with it."""
-        return bool(self._rules.own(part)) and part.key not in self.files
+        return bool(self.own(part)) and part.key not in self.files

@@ -17,12 +17,12 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 class ChatEncoder(OpenAIEncoder):
     def encode(self, *, stream: bool) -> Call:
         preset, settings = self.target.preset, self.settings
-        self._rules = Rules(
+        rules = Rules(
             self.target.maker, preset.late_system, preset.strict_turns, in_answer=self._is_kept
         )
         body = present(
             model=self.target.model,
-            messages=self._messages(*arrange(self.request, self._rules, self.note)),
+            messages=self._messages(*arrange(self.request, rules, self.note)),
             temperature=self.temperature(),
             stop=list(settings.stop) or None,
             reasoning_effort=self.effort(),
@@ -38,17 +38,7 @@ class ChatEncoder(OpenAIEncoder):
         return Call("chat/completions", json=body)
 
     def _tools(self) -> Json:
-        tools = [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool.parameters,
-                },
-            }
-            for tool in self.request.tools
-        ]
+        tools = [{"type": "function", "function": each} for each in self.functions()]
         choice: Any = self.settings.tool_choice
         if choice not in (None, "auto", "none", "required"):
             choice = {"type": "function", "function": {"name": choice}}
@@ -76,7 +66,7 @@ class ChatEncoder(OpenAIEncoder):
                     for r in parts
                 ]
                 continue
-            if self._rules.strict_turns and role == "user" and _follows_tool(messages):
+            if self.target.preset.strict_turns and role == "user" and _follows_tool(messages):
                 messages.append({"role": "assistant", "content": "Noted."})
             if len(parts) == 1 and type(parts[0]) is TextPart and not parts[0].echo:
                 messages.append({"role": role, "content": parts[0].text})
@@ -93,7 +83,7 @@ class ChatEncoder(OpenAIEncoder):
         message: Json = {"role": "assistant", "content": text or None}
         calls = [self._call(part) for part in parts if part.type == "tool_call"]
         for part in parts:
-            echo = self._rules.own(part)
+            echo = self.own(part)
             if part.type == "audio":
                 message["audio"] = {"id": echo["id"]}
             elif part.type == "reasoning":
@@ -116,14 +106,14 @@ class ChatEncoder(OpenAIEncoder):
     def _call(self, call: ToolCallPart) -> Json:
         function = {"name": call.name, "arguments": arguments_text(call)}
         fields = {"id": self._id(call.id), "type": "function", "function": function}
-        return fields | self._rules.own(call)
+        return fields | self.own(call)
 
     def _id(self, original: str) -> str:
         return call_id(original, short=self.target.preset.short_call_ids)
 
     def _is_kept(self, part: AnyMediaPart) -> bool:
         """The provider keeps its own speech for a while, under an id."""
-        expires_at: float = self._rules.own(part).get("expires_at") or 0
+        expires_at: float = self.own(part).get("expires_at") or 0
         return part.type == "audio" and expires_at > time.time() + 60
 
     def _part(self, part: TextPart | AnyMediaPart) -> Json:

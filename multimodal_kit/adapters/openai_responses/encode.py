@@ -23,12 +23,12 @@ class ResponsesEncoder(OpenAIEncoder):
                 "OpenAIChat."
             )
         native = is_model(OPENAI_MODELS, model)  # other servers take only text in a result
-        self._rules = Rules(
+        rules = Rules(
             self.target.maker, self.target.preset.late_system, in_result=lambda part: native
         )
         if self.schema is not None and not native:  # some take `text.format` and ignore it
             self.note = schema_note(self.schema)
-        system, turns = arrange(self.request, self._rules, self.note)
+        system, turns = arrange(self.request, rules, self.note)
         effort, reasons = self.effort(), not is_model(NEVER_REASONS, model)
         summary = None if effort == "none" else "auto"
         schema = None if self.schema is None else self.named_schema(self.schema)
@@ -48,16 +48,8 @@ class ResponsesEncoder(OpenAIEncoder):
         return Call("responses", json=body)
 
     def _tools(self) -> Json:
-        tools = [
-            {
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.parameters,
-                "strict": False,  # or the API makes every optional argument required
-            }
-            for tool in self.request.tools
-        ]
+        # Unless told otherwise, the API makes every optional argument required.
+        tools = [{"type": "function", **each, "strict": False} for each in self.functions()]
         choice: Any = self.settings.tool_choice
         if choice not in (None, "auto", "none", "required"):
             choice = {"type": "function", "name": choice}
@@ -75,9 +67,8 @@ class ResponsesEncoder(OpenAIEncoder):
 
     def _answer(self, parts: list[Any]) -> Iterator[Json]:
         """Items keep their ids only beside their reasoning: the API wants all or none."""
-        own = self._rules.own
         reasoned = any(part.type == "reasoning" for part in parts)
-        for (kind, echo), group in groupby(parts, lambda part: (part.type, own(part))):
+        for (kind, echo), group in groupby(parts, lambda part: (part.type, self.own(part))):
             item_id = echo.get("id") if reasoned else None
             if kind == "reasoning":
                 yield {"type": "reasoning", **echo}

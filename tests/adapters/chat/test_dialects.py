@@ -1,10 +1,12 @@
 """What is particular to each API and provider."""
 
 import base64
+import gc
 import json
 import random
 import time
 import wave
+import weakref
 from io import BytesIO
 from typing import Annotated, Literal
 
@@ -68,6 +70,23 @@ async def test_a_tools_image_goes_where_each_api_allows():
     new, old = [(await sent(Google(m), ROUND))["contents"] for m in (None, "gemini-2.5-flash")]
     assert "inlineData" in new[2]["parts"][0]["functionResponse"]["parts"][0]
     assert "inlineData" in old[3]["parts"][1]
+
+
+@pytest.mark.parametrize("fake", FAKES)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_is_freed_without_the_garbage_collector(fake, stream):
+    adapter, request = fake().adapter, GenerateRequest(ROUND, PNG, [TOOL])
+    gc.disable()
+    try:
+        if stream:
+            assert [event async for event in adapter.stream(request)]
+        else:
+            await adapter.generate(request)
+        alive = weakref.ref(request)
+        del request
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 async def test_mistral_gets_its_own_dialect():
