@@ -19,6 +19,7 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.limits import Limits
 from multimodal_kit.messages import Attachment, Generated, Size
+from multimodal_kit.protocols import with_price
 from multimodal_kit.usage import Usage
 
 _MASK_IN_WORDS = (
@@ -109,7 +110,7 @@ class HostedImageGenerator(HostedAdapter, ABC):
         if self.bills_tokens:
             return Usage(estimated_calls=1)
         usage = Usage(input_tokens=0, output_tokens=0, output_images=1, estimated_calls=1)
-        return usage.model_copy(update={"cost": self.cost(usage)})
+        return with_price(self, usage)
 
     def _job(
         self, prompt: str, images: Sequence[Attachment], mask: Attachment | None, shape: str | None
