@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path, PureWindowsPath
@@ -13,6 +12,7 @@ import mcp_types as types
 from mcp import MCPError
 from pydantic_core import to_json
 
+from multimodal_kit import net
 from multimodal_kit._tasks import together
 from multimodal_kit.agent import RunContext, Tool
 from multimodal_kit.agent.shapes import Scene
@@ -126,13 +126,13 @@ class McpTool(Tool):
 def _inline(block: types.ImageContent | types.AudioContent | types.EmbeddedResource) -> Media:
     if isinstance(block, types.EmbeddedResource):
         return _resource(block.resource, block.resource.uri.partition("?")[0])
-    return Media(b64decode(block.data), mime_type=block.mime_type)
+    return Media(net.from_base64(block.data), mime_type=block.mime_type)
 
 
 def _resource(found: types.TextResourceContents | types.BlobResourceContents, name: str) -> Media:
     if isinstance(found, types.TextResourceContents):
         return Media(found.text.encode(), filename=name, mime_type=found.mime_type or "text/plain")
-    return Media(b64decode(found.blob), filename=name, mime_type=found.mime_type)
+    return Media(net.from_base64(found.blob), filename=name, mime_type=found.mime_type)
 
 
 class _Delivery(AsyncExitStack):

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from multimodal_kit.adapters.speech.pcm import Speech, Tally, decoded
 from multimodal_kit.events import AudioDelta
-from multimodal_kit.protocols import Priced, Speaker
+from multimodal_kit.protocols import Priced, Speaker, with_price
 from multimodal_kit.usage import Usage
 from multimodal_kit.voice.journal import Journal
 from multimodal_kit.voice.outbox import Outbox, described
@@ -76,5 +76,6 @@ async def _whole(speaker: Speaker, text: str, voice: str | None) -> Speech:
 def _unreported(speaker: Speaker, seconds: float) -> Usage:
     """A speaker without a price is free. One that has a price was cut off before it could tell."""
     usage = Usage(input_tokens=0, output_tokens=0, cost=Decimal(0), output_audio_seconds=seconds)
-    price = getattr(speaker, "cost", None)
-    return usage.model_copy(update={"cost": price(usage), "estimated_calls": 1}) if price else usage
+    if isinstance(speaker, Priced):
+        return with_price(speaker, usage.model_copy(update={"estimated_calls": 1}))
+    return usage
