@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from multimodal_kit.adapters import local
+from multimodal_kit import adapters
 from multimodal_kit.adapters.local.cache import built_once, download
 from multimodal_kit.messages import Attachment
 
@@ -23,7 +23,7 @@ def sample(name):
 
 @cache  # pytest makes an imported fixture again for each module that imports it
 def _shared(kind, *name):
-    return getattr(local, kind)(*name, threads=1)
+    return getattr(adapters, kind)(*name, threads=1)
 
 
 def _fixture(name, kind, *model):
