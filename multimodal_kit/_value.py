@@ -1,4 +1,6 @@
-"""The base of every value that has a JSON form."""
+"""The base of every value that has a JSON form, and the check of a set of options."""
+
+from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict
 
@@ -7,3 +9,9 @@ class Value(BaseModel):
     """An immutable model whose validator is built on first use, which keeps imports quick."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid")
+
+
+def check_options(taker: str, given: Mapping[str, object], declared: type) -> None:
+    """Refuse keyword arguments that the `TypedDict` lacks, as a plain signature would."""
+    if unknown := given.keys() - declared.__annotations__.keys():
+        raise TypeError(f"{taker} has no option {', '.join(sorted(unknown))}.")

@@ -152,6 +152,14 @@ class ProviderError(MultimodalKitError):
         self.retry_after = retry_after
         self.request_id = request_id
 
+    @property
+    def is_outage(self) -> bool:
+        """Whether the fault is the service's and not the request's, so other calls would fail too."""
+        if isinstance(self, MediaRejectedError | ContextOverflowError):
+            return False
+        down = isinstance(self, RateLimitError | ProviderConnectionError)
+        return down or self.retryable or (self.status or 0) >= 500
+
 
 class AuthenticationError(ProviderError):
     """The service did not accept the credential."""

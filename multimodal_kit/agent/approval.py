@@ -42,7 +42,7 @@ async def decide(run: Run, decisions: Decisions) -> list[ToolCallPart]:
         )
     calls = list(run.history.open_calls.values())
     run.turn.opened = True
-    await run.session.record(ApprovalEntry())
+    await run.session.record(ApprovalEntry(idempotency_key=run.turn.key))
     denied = [call for call in calls if decisions.get(call.id, True) is not True]
     await run.session.append(
         *(

@@ -12,7 +12,10 @@ from multimodal_kit.messages import GenerateResponse
 
 
 async def earlier_reply(run: Run) -> Reply[Any] | None:
-    outcome = run.history.receipts.get(run.turn.key or "")
+    key, history = run.turn.key or "", run.history
+    if history.receipts.get(key, 0) is None:
+        history = await run.session.log.whole()
+    outcome = history.receipts.get(key)
     if not isinstance(outcome, Outcome):
         return None
     run.turn.span.attributes["repeat_of"] = outcome.trace_id
@@ -23,7 +26,7 @@ async def earlier_reply(run: Run) -> Reply[Any] | None:
         output=None if paused and run.agent.output else await _output(run, outcome),
         assets=[found[key] for key in outcome.keys if key in found],
         finish_reason=outcome.finish_reason,
-        pending=await run.session.pending() if paused else (),
+        pending=await run.session.pending() if history.paused_by == key else (),
         model=outcome.model,
         usage=outcome.usage,
         degradations=list(outcome.degradations),
@@ -42,18 +45,14 @@ async def carry_on(run: Run) -> bool:
             "The turn with this idempotency key did not finish, and the session has moved on since. "
             "To run it anew, give it another key."
         )
+    slots = [slot for row in history.rows[start:] for slot in row.slots if not slot.looked_at]
+    found = await run.session.assets.find(slot.key for slot in slots)
+    if history.answered < start and any(slot.key not in found for slot in slots):
+        return False  # nothing was done, and media for this turn only must be stored again
     run.turn.opened = True
     await run.session.close_open_calls(run.turn)
-    made = [
-        slot.key
-        for row in history.rows[start:]
-        for slot in row.slots
-        if slot.role != "user" and not slot.looked_at
-    ]
-    found = await run.session.assets.find(made)
-    run.assets += [
-        found[key] for key in dict.fromkeys(made) if key in found and found[key].info.tool
-    ]
+    made = dict.fromkeys(slot.key for slot in slots if slot.role != "user")
+    run.assets += [found[key] for key in made if key in found and found[key].info.tool]
     last = history.rows[-1].message
     if history.awaiting_approval:
         run.pending, run.finish_reason = await run.session.pending(), "approval"

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from multimodal_kit._tasks import resolved
+from multimodal_kit._value import check_options
 from multimodal_kit.agent.ceilings import Ceilings
 from multimodal_kit.agent.references import ReferenceScanner
 from multimodal_kit.agent.reply import Reply
@@ -42,8 +43,7 @@ class Run:
     def __init__(
         self, agent: "Agent[Any]", session: Session, options: RunOptions, streamed: bool
     ) -> None:
-        if unknown := options.keys() - RunOptions.__annotations__.keys():
-            raise TypeError(f"A run has no option {', '.join(unknown)}.")
+        check_options("A run", options, RunOptions)
         self.agent, self.session, self.streamed = agent, session, streamed
         self.turn = session.turn(request_id=options.get("request_id"))
         self.turn.key = options.get("idempotency_key")
@@ -56,6 +56,7 @@ class Run:
         self.ceilings = Ceilings(
             options.get("max_tokens", agent.max_tokens), options.get("max_cost", agent.max_cost)
         )
+        self.turn.ceiling = self.ceilings.check
         self.references = ReferenceScanner(session.assets)
         self.instructions: str | None = None
         self.rounds = self.generations = self.bad_outputs = 0

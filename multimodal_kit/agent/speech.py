@@ -19,6 +19,7 @@ from multimodal_kit.messages import (
     TextPart,
     View,
 )
+from multimodal_kit.protocols import Transcriber
 
 _UNSPOKEN = (
     (r"```.*?(?:```|\Z)", " "),
@@ -45,13 +46,11 @@ async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
     agent, assets = run.agent, run.session.assets
     spoken = not any(part.type == "text" for part in parts)
     transcriber = agent.router.transcriber_for(run.model)
-    hears = run.model.capabilities.hearing
     if agent.keep_audio and not (spoken and transcriber):
         await run.session.append(Message.user(*parts))
         return []
-    keys = [part.key for part in parts if part.type == "audio"]
     heard: list[ContentPart] = []
-    notes: list[Event] = []
+    steps: list[Degradation] = []
     try:
         if transcriber is None:
             raise UnsupportedMediaError(f"keep_audio=False needs a transcriber. {ADD_TRANSCRIBER}")
@@ -59,25 +58,36 @@ async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
             if part.type != "audio":
                 heard.append(part)
                 continue
-            reading = await transcript_of(await assets.get(part.key), transcriber, run.turn)
-            words = reading.text.strip() or "(silence)"
-            heard.append(
-                TextPart(text=words if spoken else labels.fenced(words, part.key, "transcript"))
-            )
-            if agent.keep_audio:
-                as_sound = hears and not (part.view and part.view.as_text)
-                heard.append(
-                    part if as_sound else AudioPart(key=part.key, view=View(label_only=True))
-                )
-            reasons = [] if hears and agent.keep_audio else ["The model got the transcript."]
-            for reason in [*reasons, *reading.doubts]:
-                notes += run.degraded(Degradation(kind="text", reason=reason, key=part.key))
+            standing, reasons = await _transcribed(run, transcriber, part, spoken)
+            heard += standing
+            steps += [Degradation(kind="text", reason=why, key=part.key) for why in reasons]
         await run.session.append(Message.user(*heard))
     finally:
-        for key in keys if not agent.keep_audio else ():
-            if assets.home_of(key) is assets:
-                await assets.delete(key)
-    return notes
+        for part in () if agent.keep_audio else parts:
+            if part.type == "audio" and assets.home_of(part.key) is assets:
+                await assets.delete(part.key)
+    return [event for step in steps for event in run.degraded(step)]
+
+
+async def _transcribed(
+    run: Run, transcriber: Transcriber, part: AudioPart, spoken: bool
+) -> tuple[list[ContentPart], list[str]]:
+    """What stands in a recording's place, and the ways in which that is a step down."""
+    hears = run.agent.keep_audio and run.model.capabilities.hearing
+    as_sound = hears and not (part.view and part.view.as_text)
+    try:
+        reading = await transcript_of(await run.session.assets.get(part.key), transcriber, run.turn)
+    except ProviderError as error:
+        if not as_sound:
+            raise
+        return [part], [f"The model heard it, but history has no transcript: {error}"]
+    words = reading.text.strip() or "(silence)"
+    standing: list[ContentPart] = [
+        TextPart(text=words if spoken else labels.fenced(words, part.key, "transcript"))
+    ]
+    if run.agent.keep_audio:
+        standing.append(part if as_sound else AudioPart(key=part.key, view=View(label_only=True)))
+    return standing, [*([] if hears else ["The model got the transcript."]), *reading.doubts]
 
 
 async def with_speech(run: Run, response: GenerateResponse) -> tuple[GenerateResponse, list[Event]]:

@@ -20,7 +20,6 @@ from multimodal_kit.errors import (
     MissingExtraError,
     RefusedError,
     ToolError,
-    redact,
 )
 from multimodal_kit.events import AssetAdded, Event, ToolFinished, ToolStarted
 from multimodal_kit.messages import Message, ToolCallPart
@@ -106,7 +105,7 @@ class ToolRound:
             if after.error is None:
                 return _Done(after.result, inputs=inputs)
             span.end(after.error)
-            return _Done(error=_describe(after.error))
+            return _Done(error=self._describe(after.error))
 
     def _tool(self, call: ToolCallPart) -> Tool:
         if call.name not in self._tools:
@@ -154,9 +153,9 @@ class ToolRound:
                 )
                 message = Message.tool(call, *parts)
             except _UNSTORABLE as error:
-                text = f"The tool ran, but its result was not kept. {_describe(error)}"
+                text = f"The tool ran, but its result was not kept. {self._describe(error)}"
                 message = Message.tool(call, text, is_error=True)
-        await session.append(message)
+        (message,) = await session.append(message)
         self._run.assets += new
         return [
             *(AssetAdded(asset=asset.info) for asset in new),
@@ -171,8 +170,8 @@ class ToolRound:
                 return [slot.key for slot in row.slots]
         return []
 
-
-def _describe(error: Exception) -> str:
-    own_words = isinstance(error, ToolError | RefusedError) and str(error)
-    text = own_words or f"{type(error).__name__}: {error}"
-    return redact(text[:_MAX_ERROR].encode(errors="replace").decode())
+    def _describe(self, error: Exception) -> str:
+        own_words = isinstance(error, ToolError | RefusedError) and str(error)
+        text = own_words or f"{type(error).__name__}: {error}"
+        # An address that the limit would cut must be replaced first.
+        return self._run.turn.trace.redacted(text[: 4 * _MAX_ERROR])[:_MAX_ERROR]

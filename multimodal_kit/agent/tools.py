@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack, overload
 
 from multimodal_kit._tasks import resolved
+from multimodal_kit._value import check_options
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.agent.shapes import Scene
 from multimodal_kit.agent.signatures import is_async, name_of, read_signature
@@ -39,8 +40,7 @@ class Tool:
     """A function that a model can call. Subclass it for tools that have no Python signature."""
 
     def __init__(self, function: Callable[..., Any], **options: Unpack[ToolOptions]) -> None:
-        if unknown := options.keys() - ToolOptions.__annotations__.keys():
-            raise TypeError(f"A tool has no option {', '.join(unknown)}.")
+        check_options("A tool", options, ToolOptions)
         self.function, self.options = function, options
         self.name = options.get("name") or name_of(function)
         if not _NAME.fullmatch(self.name):

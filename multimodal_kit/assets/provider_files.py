@@ -25,7 +25,7 @@ class ProviderFiles:
         left = []
         for row, data in await self.db.read(derived_rows.pending_files):
             file = ProviderFile.model_validate_json(data)
-            if _lapsed(file, timedelta()) or await _removed(file, reachable.get(file.account)):
+            if _lapsed(file, timedelta()) or await _removed(file, reachable):
                 await self.db.write(derived_rows.forget_file, row)
             else:
                 left.append(file)
@@ -58,11 +58,13 @@ def _lapsed(file: ProviderFile, margin: timedelta) -> bool:
     return file.expires_at is not None and file.expires_at <= datetime.now(UTC) + margin
 
 
-async def _removed(file: ProviderFile, host: FileHost | None) -> bool:
-    if host is None:
+async def _removed(file: ProviderFile, reachable: dict[str, FileHost]) -> bool:
+    if file.account not in reachable:
         return False
     try:
-        await host.delete_file(file)
-    except ProviderError:
+        await reachable[file.account].delete_file(file)
+    except ProviderError as error:
+        if error.is_outage:  # its other files would each wait to fail in the same way
+            del reachable[file.account]
         return False
     return True

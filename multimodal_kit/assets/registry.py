@@ -151,10 +151,13 @@ class AssetRegistry:
     async def _already_here(self, item: Media) -> Asset | None:
         if item.key is not None:
             keys.check_chosen(item.key, self.space)
-        elif isinstance(old := item.source, Asset) and self.home_of(old.key).is_same(old.registry):
-            await old._locate()
-            return old
-        return None
+        old = item.source
+        if not isinstance(old, Asset) or item.describes_anew:
+            return None
+        if not self.home_of(old.key).is_same(old.registry):
+            return None
+        await old._locate()
+        return old
 
     def _asset(self, row: AssetRow) -> Asset:
         info = AssetInfo.model_validate_json(row.info)

@@ -97,6 +97,12 @@ class Media:
         return core_schema.is_instance_schema(cls)
 
     @property
+    def describes_anew(self) -> bool:
+        """Whether it sets anything that is stored. An asset never changes, so that takes a copy."""
+        stored = self.key, self.filename, self.description, self.metadata, self.this_turn_only
+        return any(stored) or self.expires_in is not None
+
+    @property
     def view(self) -> View | None:
         view = View(max_side=self.max_side, as_text=self.as_text, label_only=self.label_only)
         return None if view == View() else view

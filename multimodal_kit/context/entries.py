@@ -75,6 +75,8 @@ class ApprovalEntry(Value):
 
     type: Literal["approval"] = "approval"
     call_ids: tuple[str, ...] = ()
+    idempotency_key: str | None = None
+    """Of the run that decided them."""
 
 
 class HeardEntry(Value):

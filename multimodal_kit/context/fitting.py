@@ -104,14 +104,10 @@ class Fitting:
             self.showings[slot] = await forms.show(self._ask(slot))
             self._costs[slot] = self.showings[slot].cost
         except _UNSHOWABLE as error:
-            if self._is_owed(slot):
+            if self._history.is_owed(slot):
                 raise
             self._selection.leave_out(slot, labels.UNSHOWABLE)
             self._degrade("omitted", slot, str(error))
-
-    def _is_owed(self, slot: Slot) -> bool:
-        """Whether the user sent it in this turn, and so expects an answer about it."""
-        return slot.role == "user" and slot.row >= self._history.turn
 
     def _total(self) -> Cost:
         return Cost(*map(sum, zip(*(self._costs[slot] for slot in self._chosen), strict=True)))
@@ -142,7 +138,7 @@ class Fitting:
             self._scale = _SCALES[_SCALES.index(self._scale) + 1]
             self._start_again()
             return
-        elif len(counted) > 1 or not self._is_owed(counted[0]):
+        elif len(counted) > 1 or not self._history.is_owed(counted[0]):
             leaving = self._surplus(counted, limit)
             for slot in leaving:
                 selection.leave_out(slot, reason)

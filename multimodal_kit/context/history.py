@@ -95,8 +95,10 @@ class History:
         """Of all the media that has appeared."""
         self.pins: dict[str, None] = {}
         self.summary: SummaryEntry | None = None
-        self.receipts: dict[str, Outcome | int] = {}
-        """By idempotency key: how the turn ended or, until it has, where it starts."""
+        self.receipts: dict[str, Outcome | int | None] = {}
+        """By idempotency key: where its turn starts, then how it ended, and `None` once let go."""
+        self.paused_by: str | None = None
+        """The idempotency key of the run whose calls wait for approval."""
         self.usages: list[Usage] = []
         # By model:
         self.windows: dict[str, WindowEntry] = {}
@@ -123,13 +125,17 @@ class History:
                 if entry.max_input_tokens:
                     self.ceilings[entry.model] = entry.max_input_tokens
             case "approval":
-                self.awaiting_approval = entry.call_ids
+                self.awaiting_approval, self.paused_by = entry.call_ids, None
+                if entry.idempotency_key:
+                    self.receipts[entry.idempotency_key] = self.turn
             case "heard":
                 self._keep_heard(entry)
             case "usage":
                 self._count(entry.usage)
             case "receipt":
                 self.receipts[entry.key] = entry.outcome
+                if entry.outcome.finish_reason == "approval":
+                    self.paused_by = entry.key
 
     def release(self) -> None:
         """Let go of the rows that every model's window has passed, so that memory stays flat."""
@@ -141,9 +147,14 @@ class History:
         kept = {*self.system_rows, *(row for w in self.windows.values() for row, _ in w.carried)}
         self.rows[:end] = [row if row.index in kept else blank for row in self.rows[:end]]
         self.released = end
+        self.receipts |= {key: None for key, it in self.receipts.items() if isinstance(it, Outcome)}
 
     def slot(self, at: SlotId) -> Slot:
         return self.rows[at[0]].slots[at[1]]
+
+    def is_owed(self, slot: Slot) -> bool:
+        """Whether the user sent it in this turn, and so expects an answer about it."""
+        return slot.role == "user" and slot.row >= self.turn
 
     def correction(self, model: str, budget: int) -> float:
         """What to multiply estimates by. A small request's error is mostly fixed overhead, so it

@@ -58,6 +58,9 @@ class Meter(Protocol):
 
     def charge(self, usage: Usage) -> None: ...
 
+    def check_ceiling(self) -> None:
+        """Raise `LimitError` if it may spend no more."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Target:

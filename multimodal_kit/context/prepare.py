@@ -24,7 +24,7 @@ from multimodal_kit.context.tokens import (
 )
 from multimodal_kit.context.trimming import Trimming, last_cut, sent_rows
 from multimodal_kit.context.window import MediaWindow, Selection
-from multimodal_kit.errors import ContextOverflowError, redact
+from multimodal_kit.errors import AssetNotFoundError, ContextOverflowError, redact
 from multimodal_kit.messages import Degradation, GenerateRequest, Message
 
 _NOTICE_TOKENS = 60
@@ -129,6 +129,7 @@ class _Preparation:
 
     async def _show(self, slots: Sequence[Slot]) -> None:
         history, target = self._history, self._target
+        gone = self._gone_uploads(slots)
         window = MediaWindow(history, self._window, slots, self._assets, target)
         self._selection = selection = window.select()
         text_bytes = min(self._room, sum(row.tokens for row in history.rows[self._window.start :]))
@@ -140,10 +141,23 @@ class _Preparation:
         )
         window.step(selection, await fitting.earlier_tokens())
         await fitting.fit()
-        self._showings, self._degradations = fitting.showings, fitting.degradations
+        self._showings, self._degradations = fitting.showings, [*gone, *fitting.degradations]
         if selection.dropped:
             dropped = self._window.dropped | {slot.id for slot in selection.dropped}
             self._window = self._window.model_copy(update={"dropped": dropped})
+
+    def _gone_uploads(self, slots: Sequence[Slot]) -> list[Degradation]:
+        """What the user sent in this turn and is no more. No model answers about it unseen."""
+        history, model = self._history, self._target.model
+        gone = [s for s in slots if history.is_owed(s) and s.key not in self._assets]
+        for slot in gone:
+            later = history.rows[slot.row + 1 :]
+            if slot.row > history.answered and all(row.message.role != "user" for row in later):
+                raise AssetNotFoundError(
+                    f"{slot.key} was deleted or expired before the model saw it. Send it again."
+                )
+        reason = "It was deleted or has expired."
+        return [Degradation(kind="omitted", reason=reason, key=s.key, model=model) for s in gone]
 
     def _media_room(self) -> int:
         """The tokens that are left once all text that can go has gone."""

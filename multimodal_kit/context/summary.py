@@ -37,6 +37,7 @@ async def summarize(
     system = Message.system(_INSTRUCTIONS.format(words=size // 2))
     room = max(input_budget(model.capabilities) - size - 200, 200)
     for batch in _batches([_line(row, assets) for row in rows], room):
+        target.meter.check_ceiling()
         prompt = Message.user(f"Summary so far:\n{text or '(none)'}\n\nNew messages:\n{batch}")
         with tracing.span(model.id, "summary") as span:
             request = GenerateRequest([system, prompt], request_id=span.trace.request_id or None)

@@ -11,7 +11,6 @@ from multimodal_kit.errors import (
     ProviderConnectionError,
     ProviderError,
     ProviderTimeoutError,
-    RateLimitError,
     UnsupportedMediaError,
 )
 from multimodal_kit.events import AudioDelta, Degraded, Delta, ResponseEnd, TextDelta
@@ -166,7 +165,7 @@ class Attempts:
                 return None
             if retry := self._same_model_again(attempt, error, learned):
                 return retry
-            if _is_outage(error):
+            if error.is_outage:
                 self._router.rest(model, error.retry_after)
                 self._outage = error
             elif not isinstance(error, MediaRejectedError | ContextOverflowError):
@@ -207,10 +206,3 @@ class Attempts:
         return Degraded(
             degradation=Degradation(kind="fallback", reason=reason, model=attempt.model.id)
         )
-
-
-def _is_outage(error: ProviderError) -> bool:
-    down = isinstance(error, RateLimitError | ProviderConnectionError) or (error.status or 0) >= 500
-    return (down or error.retryable) and not isinstance(
-        error, MediaRejectedError | ContextOverflowError
-    )

@@ -5,16 +5,22 @@ from dataclasses import replace
 from multimodal_kit.errors import ProviderConnectionError
 from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message, TextPart
 
-_ASK = "Your answer was cut off there. Write only the rest of it, repeating nothing."
+# Without an overlap, a cut between words could not be told from one inside a word.
+_ASK = "Your answer was cut off there. Write only the rest of it, starting with these last words:\n"
 _SAME = 12  # characters in common that are not chance
 
 
 def asking_for_the_rest(request: GenerateRequest, delivered: str) -> GenerateRequest:
     if request.output_schema or not delivered.strip():
         return request
-    return replace(
-        request, messages=[*request.messages, Message.assistant(delivered), Message.user(_ASK)]
-    )
+    ask = Message.user(_ASK + _last_words(delivered))
+    return replace(request, messages=[*request.messages, Message.assistant(delivered), ask])
+
+
+def _last_words(text: str) -> str:
+    end = max(len(text) - 2 * _SAME, 0)
+    space = text.rfind(" ", max(end - 2 * _SAME, 0), end)
+    return text if end < 2 * _SAME else text[space + 1 if space >= 0 else end :]
 
 
 def the_rest(delivered: str, text: str, *, restarted: bool) -> str:

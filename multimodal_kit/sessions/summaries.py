@@ -59,15 +59,17 @@ class SessionSummary(_Summary):
 async def trace_page(
     db: Database, space_id: str | None, filters: Filters, limit: int
 ) -> Page[TraceSummary]:
-    rows = await db.read(listing.traces, space_id, filters, _checked(limit) + 1)
+    rows = await db.read(listing.traces, space_id, filters, checked_limit(limit) + 1)
     return _page(rows, limit, _trace)
 
 
 async def session_page(db: Database, filters: Filters, limit: int) -> Page[SessionSummary]:
-    return _page(await db.read(listing.sessions, filters, _checked(limit) + 1), limit, _session)
+    return _page(
+        await db.read(listing.sessions, filters, checked_limit(limit) + 1), limit, _session
+    )
 
 
-def _checked(limit: int) -> int:
+def checked_limit(limit: int) -> int:
     if limit < 1:
         raise ConfigurationError("A page's limit is 1 or more.")
     return limit

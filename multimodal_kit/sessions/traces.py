@@ -34,10 +34,11 @@ class Traces:
         self, *, session: "Session | None" = None, limit: int = 50, **filters: "Unpack[Filters]"
     ) -> builtins.list[Trace]:
         """Whole traces, the last to end first."""
+        from multimodal_kit.sessions.summaries import checked_limit
         from multimodal_kit.storage.listing import whole_traces
 
         space = session.space.id if session else None
-        rows = await self._vault.db.read(whole_traces, space, filters, limit)
+        rows = await self._vault.db.read(whole_traces, space, filters, checked_limit(limit))
         return [load_trace(row[-1]) for row in rows]
 
     async def summaries(
@@ -69,7 +70,7 @@ class Traces:
             root.status,
             model,
             sum([KIND_BITS[kind] for kind in kinds]),
-            (root.ended_at or root.started_at) - root.started_at,
+            root.seconds,
             usage.input_tokens,
             usage.output_tokens,
             None if usage.cost is None else round(usage.cost * 10**9),

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Self
 
@@ -92,6 +93,8 @@ class Turn:
         """An idempotency key, stored with the user's message."""
         self.reading = asyncio.Semaphore(1)
         """Bounds how many engines read media at once."""
+        self.ceiling: Callable[[Usage], None] | None = None
+        """Raises if the turn has used too much to go on."""
         self.calls: dict[str, Call] = {}
         """The latest request for each model."""
         self._untraced: Call | None = None
@@ -116,6 +119,10 @@ class Turn:
         """Count what a tool, a conversion or a failed call used. Responses are counted for you."""
         self._used.append(usage)
         self._unlogged.append(usage)
+
+    def check_ceiling(self) -> None:
+        if self.ceiling:
+            self.ceiling(self.usage)
 
     def model_span(self, model: str, request: GenerateRequest) -> Span:
         """Start the span of a model call. Without this, appending the response records one."""

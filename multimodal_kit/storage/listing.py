@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, TypedDict
 
+from multimodal_kit._value import check_options
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Kind
 from multimodal_kit.storage.database import Connection
@@ -66,8 +67,7 @@ def _page(
     conditions: dict[str, list[Any]],
 ) -> list[Any]:
     """Rows that start with their time and id."""
-    if unknown := filters.keys() - Filters.__annotations__.keys():
-        raise TypeError(f"A list has no filter {', '.join(unknown)}.")
+    check_options("A list", filters, Filters)
     if (user := filters.get("user")) is not None:
         conditions["owner = ?"] = [owner_id(checked_name(user, "user id"))]
     for column, value in ("status", filters.get("status")), ("model", filters.get("model")):

@@ -59,6 +59,12 @@ class Trace:
             _tell(sink.started, span)
         return span
 
+    def redacted(self, text: str) -> str:
+        """An error's text with no secrets, and with keys for the addresses that were lent."""
+        for address, key in list(self.withheld.items()):
+            text = text.replace(address, f"asset:{key}")
+        return redact(text)
+
     def unlink(self) -> None:
         """Point the spans at a copy with no spans, unless a sink may have kept them.
 
@@ -108,10 +114,8 @@ class Span:
             return
         self.ended_at = time.time()
         if isinstance(error, Exception):
-            text = f"{type(error).__name__}: {error}"
-            for address, key in list(self.trace.withheld.items()):
-                text = text.replace(address, f"asset:{key}")
-            self.status, self.error = "error", redact(text)
+            self.status = "error"
+            self.error = self.trace.redacted(f"{type(error).__name__}: {error}")
             self.attributes["error_type"] = type(error).__name__
         elif error is not None:
             self.status = "cancelled"

@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
+from multimodal_kit._value import check_options
 from multimodal_kit.adapters.speech.local import as_recognizer
 from multimodal_kit.adapters.speech.silero import SileroDetector
 from multimodal_kit.agent import Agent
@@ -63,8 +64,7 @@ class VoiceSession:
     ) -> None:
         if sample_rate not in _RATES or (output_rate or SAMPLE_RATE) not in _RATES:
             raise ConfigurationError("sample_rate and output_rate are in hertz, 8000 to 192000.")
-        if unknown := options.keys() - TurnOptions.__annotations__.keys():
-            raise TypeError(f"VoiceSession has no option {', '.join(unknown)}.")
+        check_options("VoiceSession", options, TurnOptions)
         self.session = session or agent.new_session()
         if speaker is None:
             voice = voice or (agent.settings.voice if agent.settings else None)

@@ -167,8 +167,11 @@ async def play(steps, budget, summarized, able):
             await session.append(
                 Message.assistant(*calls), *(Message.tool(c, WORDS, asset) for c in calls)
             )
+        elif keys and step == "pin":
+            await session.pin(keys[size % len(keys)])
         elif keys:
-            await (session.pin if step == "pin" else session.assets.delete)(keys[size % len(keys)])
+            await session.append(Message.assistant("ok"), Message.user("Forget that"))
+            await session.assets.delete(keys[size % len(keys)])
         record = await session.messages()
         request = await session.prepare(model, policy=policy)
         check_request(request, able)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import together
+from multimodal_kit._value import check_options
 from multimodal_kit.agent.batch import rows
 from multimodal_kit.agent.batch.identity import input_id, name_of, task_id
 from multimodal_kit.agent.batch.pace import Pace
@@ -54,8 +55,7 @@ class MapOptions(TypedDict, total=False):
 
 class Job:
     def __init__(self, agent: "Agent[Any]", prompt: Prompt, options: MapOptions) -> None:
-        if unknown := options.keys() - MapOptions.__annotations__.keys():
-            raise TypeError(f"map has no option {', '.join(unknown)}.")
+        check_options("map", options, MapOptions)
         self._agent, self._options = agent, options
         self._prompt: list[str | Media] = []
         with suppress(HistoryError):  # the prompt may be empty, since each input adds to it

@@ -37,6 +37,7 @@ async def read_with(
 ) -> Reading:
     async def make() -> Derived:
         async with meter.reading:
+            meter.check_ceiling()
             with tracing.span(engine.id, "convert", key=asset.key) as span:
                 try:
                     reading = await read()
