@@ -1,6 +1,7 @@
 """The state that a session's log adds up to."""
 
 from dataclasses import dataclass
+from itertools import starmap
 
 from multimodal_kit.context.entries import (
     Entry,
@@ -59,7 +60,7 @@ class Row:
             marker = _INTERRUPTED if message.interrupted else TextPart(text="[no answer]")
             self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
         self.tokens = message_tokens(self.sent)
-        self.slots = [self._slot(number, part) for number, part in enumerate(message.media)]
+        self.slots = tuple(starmap(self._slot, enumerate(message.media)))
 
     def _slot(self, number: int, part: AnyMediaPart) -> Slot:
         message = self.message

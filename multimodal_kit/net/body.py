@@ -10,6 +10,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from multimodal_kit.errors import ConfigurationError
 
 PIECE = 3 * 64 * 1024  # a multiple of three, so that only the last piece is padded
+_ONE_WRITE = 4 * PIECE
 
 
 class Base64:
@@ -31,12 +32,13 @@ class Body:
         self.size = sum(map(len, segments))
 
     def content(self) -> bytes | AsyncIterator[bytes]:
-        return b"".join(self.pieces()) if self.size <= PIECE else self._stream()
+        return b"".join(self.pieces()) if self.size <= _ONE_WRITE else self._stream()
 
     async def _stream(self) -> AsyncIterator[bytes]:
         for piece in self.pieces():
             yield piece
-            await asyncio.sleep(0)  # a fast socket never makes the sender wait
+            if len(piece) >= PIECE // 4:
+                await asyncio.sleep(0)  # a fast socket never makes the sender wait
 
     def pieces(self) -> Iterator[bytes]:
         for segment in self._segments:

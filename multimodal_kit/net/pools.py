@@ -31,6 +31,10 @@ def _ssl_context(secure: bool) -> ssl.SSLContext:
     return httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+def origin(url: httpx.URL) -> tuple[str, bytes, int | None]:
+    return url.scheme, url.raw_host, url.port
+
+
 def route(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
     proxies = {} if url.host in _LOOPBACK else getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
@@ -57,7 +61,7 @@ class Pool:
         self.closed = False
 
     async def reuse(self, url: httpx.URL) -> httpx.AsyncBaseTransport | None:
-        idle = self._idle[url.raw_scheme, url.netloc]
+        idle = self._idle[origin(url)]
         while idle:
             _, transport = idle.pop()
             if not isinstance(transport, Connection) or transport.reusable:
@@ -66,11 +70,11 @@ class Pool:
         return None
 
     async def create(self, url: httpx.URL) -> httpx.AsyncBaseTransport:
-        origin = url.raw_scheme, url.netloc
-        if origin not in self._routes:
+        server = origin(url)
+        if server not in self._routes:
             instant = url.scheme == "http" and url.host in _LOOPBACK
-            self._routes[origin] = route(url) if instant else await asyncio.to_thread(route, url)
-        context, proxy = self._routes[origin]
+            self._routes[server] = route(url) if instant else await asyncio.to_thread(route, url)
+        context, proxy = self._routes[server]
         proxy = None if self._direct else proxy
         if not (self._fast or proxy):
             return Connection(url, context, _KEEP_ALIVE)
@@ -83,14 +87,14 @@ class Pool:
     async def give_back(self, url: httpx.URL, transport: httpx.AsyncBaseTransport) -> None:
         if self.closed:
             return await transport.aclose()
-        idle, now = self._idle[url.raw_scheme, url.netloc], monotonic()
+        idle, now = self._idle[origin(url)], monotonic()
         idle.append((now, transport))
         while idle and idle[0][0] < now - _KEEP_ALIVE:  # left over from a burst
             await idle.popleft()[1].aclose()
         return None
 
     async def close_idle(self, url: httpx.URL) -> None:
-        idle = self._idle[url.raw_scheme, url.netloc]
+        idle = self._idle[origin(url)]
         while idle:
             await idle.pop()[1].aclose()
 

@@ -19,7 +19,7 @@ from multimodal_kit.net.body import Body, json_body
 from multimodal_kit.net.calls import Call, Response
 from multimodal_kit.net.exchange import Exchange, basic_auth
 from multimodal_kit.net.failures import failure
-from multimodal_kit.net.pools import loop_pool
+from multimodal_kit.net.pools import loop_pool, origin
 from multimodal_kit.net.retries import Retries
 
 _TIMEOUTS = httpx.Timeout(None, connect=limits.CONNECT_TIMEOUT).as_dict()
@@ -59,7 +59,7 @@ class Service:
         # A placeholder such as "none" is no secret, and is also a word.
         self._secrets = [secret for secret in secrets if len(secret) >= 8]
         self._client, self._fast = http_client, fast
-        self._last_url = "", self._base
+        self._home, self._last_url = origin(self._base), ("", self._base)
         self.max_retries, self.max_event_bytes = max_retries, max_event_bytes
         self.timeout, self.stall_timeout = timeout, stall_timeout
 
@@ -124,7 +124,7 @@ class Service:
     async def exchange(self, call: Call) -> tuple[Exchange, int]:
         """The call, ready to start, and the size of its body."""
         url = self.url(call.path)
-        at_home = url.netloc == self._base.netloc and url.scheme == self._base.scheme
+        at_home = origin(url) == self._home
         headers = {"user-agent": "multimodal-kit", **(self.headers if at_home else {})}
         if call.request_id:
             headers["x-request-id"] = quote(call.request_id[:200], safe=":/=@+")
@@ -148,7 +148,10 @@ class Service:
         if path == last_path:
             return url
         if path.startswith(("http://", "https://")):
-            return httpx.URL(path)
+            try:
+                return httpx.URL(path)
+            except httpx.InvalidURL:
+                raise ProviderError(f"{self.name} gave an address that is not a URL.") from None
         base, _, base_query = str(self._base).partition("?")
         route, _, query = path.partition("?")
         query = "&".join(filter(None, (base_query, query)))

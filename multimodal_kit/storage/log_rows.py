@@ -56,9 +56,8 @@ def append(
     """
     for owner_id in sorted({home.owner_id for entry in entries for home, _ in entry.cites}):
         db.lock(owner_id)
-    revision, length = claim(db, space, holder, len(entries))
-    first, stale = length - len(entries), False
-    missed = _tail(db, space, known, Position(revision, first))
+    end = _make_room(db, space, holder, known, len(entries))
+    missed, first, stale = _tail(db, space, known, end), end.next_seq, False
     for seq, entry in enumerate(entries, first):
         db.execute(
             "INSERT INTO entries VALUES (?, ?, ?, ?)", (space.id, seq, entry.kind, entry.data)
@@ -70,6 +69,19 @@ def append(
         drop_summaries(db, space.id, first)
         return None
     return missed
+
+
+def _make_room(
+    db: Connection, space: Space, holder: str | None, known: Position, entries: int
+) -> Position:
+    """Where the log ended. That is nearly always `known`, and checking costs less than asking."""
+    sql = (
+        "UPDATE spaces SET entries = ? WHERE id = ? AND holder = ? AND revision = ? AND entries = ?"
+    )
+    if holder and db.execute(sql, (known.next_seq + entries, space.id, holder, *known)).rowcount:
+        return known
+    revision, length = claim(db, space, holder, entries)
+    return Position(revision, length - entries)
 
 
 def drop_summaries(db: Connection, space_id: str, start: int) -> None:
