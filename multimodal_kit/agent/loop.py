@@ -44,7 +44,9 @@ async def turn_events(run: Run, opening: Events) -> Events:
 async def from_inputs(run: Run, inputs: Sequence[str | Media]) -> Events:
     parts, assets = await store_inputs(inputs, run.session.assets)
     if any(asset.kind == "audio" for asset in assets):
-        notes = await speech.append_heard(run, parts)
+        from multimodal_kit.agent.voice_notes import append_heard
+
+        notes = await append_heard(run, parts)
     else:
         notes = []
         await run.session.append(Message(role="user", parts=tuple(parts)))

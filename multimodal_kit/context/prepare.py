@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
+from typing import TYPE_CHECKING
 
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import Entry, SummaryEntry, WindowEntry
-from multimodal_kit.context.fitting import Fitting
-from multimodal_kit.context.forms import Showing
 from multimodal_kit.context.history import History, ReleasedError, Row, Slot
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rendering import Rendering
@@ -26,6 +25,9 @@ from multimodal_kit.context.trimming import Trimming, last_cut, sent_rows
 from multimodal_kit.context.window import MediaWindow, Selection
 from multimodal_kit.errors import AssetNotFoundError, ContextOverflowError, redact
 from multimodal_kit.messages import Degradation, GenerateRequest, Message
+
+if TYPE_CHECKING:
+    from multimodal_kit.context.forms import Showing
 
 _NOTICE_TOKENS = 60
 _NOTE_TOKENS = 14  # the most that a label's note adds
@@ -128,6 +130,8 @@ class _Preparation:
         return [*(Slot(-1, n, self._assets[key].part) for n, key in enumerate(pins)), *slots]
 
     async def _show(self, slots: Sequence[Slot]) -> None:
+        from multimodal_kit.context.fitting import Fitting
+
         history, target = self._history, self._target
         gone = self._gone_uploads(slots)
         window = MediaWindow(history, self._window, slots, self._assets, target)

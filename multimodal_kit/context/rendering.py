@@ -1,11 +1,10 @@
 """From rows and showings to the messages that are sent."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
-from multimodal_kit.context.forms import Showing
 from multimodal_kit.context.history import Row, Slot
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.messages import (
@@ -19,6 +18,9 @@ from multimodal_kit.messages import (
     media_part,
 )
 
+if TYPE_CHECKING:
+    from multimodal_kit.context.forms import Showing
+
 _ATTACHED_KINDS = ("image", "audio", "video")
 
 
@@ -28,7 +30,7 @@ class Rendering:
     def __init__(
         self,
         assets: Mapping[str, Asset],
-        showings: Mapping[Slot, Showing],
+        showings: Mapping[Slot, "Showing"],
         reasons: Mapping[Slot, str],
         can_view: bool,
     ) -> None:
