@@ -10,7 +10,6 @@ from pydantic_core import PydanticSerializationError, to_json
 from multimodal_kit.errors import ConfigurationError
 
 PIECE = 3 * 64 * 1024  # a multiple of three, so that only the last piece is padded
-_ONE_WRITE = 4 * PIECE
 
 
 class Base64:
@@ -32,7 +31,7 @@ class Body:
         self.size = sum(map(len, segments))
 
     def content(self) -> bytes | AsyncIterator[bytes]:
-        return b"".join(self.pieces()) if self.size <= _ONE_WRITE else self._stream()
+        return b"".join(self.pieces()) if self.size <= PIECE else self._stream()
 
     async def _stream(self) -> AsyncIterator[bytes]:
         for piece in self.pieces():
