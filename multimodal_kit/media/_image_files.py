@@ -22,6 +22,7 @@ _PLUGINS = {
 }
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _JPEG_END = b"\xff\xd9"
+_MAX_BOXES = 20
 
 
 @contextmanager
@@ -110,7 +111,7 @@ def measure_image(data: bytes, mime_type: str, limits: Limits) -> Measures:
             image.verify()  # every chunk has a checksum
         elif image.format == "TIFF":
             _check_tiff(image, len(data), limits)
-        else:
+        elif not (image.format == "HEIF" and _boxes_are_whole(data)):
             if (image.format == "GIF" and not data.endswith(b"\0;")) or image.format == "AVIF":
                 image.seek(count - 1)
             image.load()
@@ -128,6 +129,15 @@ def _check_jpeg(data: bytes, pixels_start: int) -> None:
     trial = _open(data)
     trial.draft("L", (1, 1))
     trial.load()
+
+
+def _boxes_are_whole(data: bytes) -> bool:
+    """Whether a HEIC ends where its pixels' box or a later one does. Decoding it takes far longer."""
+    at, kinds = 0, list[bytes]()
+    while (size := int.from_bytes(data[at : at + 4])) and len(kinds) < _MAX_BOXES:
+        kinds.append(data[at + 4 : at + 8])
+        at += int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size
+    return at == len(data) and b"mdat" in kinds
 
 
 def _check_tiff(image: Any, size: int, limits: Limits) -> None:
