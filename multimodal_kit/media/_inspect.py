@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import BinaryIO
 
-from multimodal_kit.errors import MediaError
+from multimodal_kit.errors import LimitError, MediaError
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _types
 from multimodal_kit.media._checks import check_limit
@@ -32,14 +32,23 @@ def inspect(
     if not size:
         raise MediaError("The file is empty (0 bytes). Save or download it again.")
     check_limit(size, "bytes", limits, "max_bytes")
+    claimed = _types.claimed_type(filename, mime_type)
     try:
-        found = _measure(
-            file, size, _identify(file, _types.claimed_type(filename, mime_type)), limits, on_pages
-        )
+        found = _measure(file, size, _identify(file, claimed), limits, on_pages)
+    except MediaError as error:
+        if isinstance(error, LimitError) or not _is_chance_frame(file, claimed):
+            raise
+        found = Measures(kind="file", mime_type=_types.UNKNOWN)
     finally:
         file.seek(0)
     check_limit(found.duration or 0, "seconds", limits, "max_duration")
     return found
+
+
+def _is_chance_frame(file: BinaryIO, claimed: str) -> bool:
+    """One binary file in 13,000 starts as a frame of MP3 or AAC does, with twelve set bits."""
+    file.seek(0)
+    return claimed not in _types.READABLE and b"\xff\xf0" <= file.read(2) < b"\xff\xfe"
 
 
 def _identify(file: BinaryIO, claimed: str) -> str:

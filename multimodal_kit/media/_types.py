@@ -55,6 +55,7 @@ _SPELLINGS = {
     SVG: ".svg",
 }
 _ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
+_BITMAP = re.compile(rb"BM.{12}[\x0c-\x7c]\0\0\0", re.DOTALL)  # with the size of its header
 _BINARY = re.compile(rb"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # a terminal's log has bells and backspaces
 _SVG_START = re.compile(
     rb"(?:\xef\xbb\xbf|\s|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*(?:\[.*?\]\s*)?>)*+<(?:\w+:)?svg[\s>]",
@@ -108,6 +109,8 @@ def signature_type(head: bytes) -> str | None:
         return "audio/wav"
     if head[:4] == b"PK\3\4":
         return "application/zip"
+    if head[:2] == b"BM" and not _BITMAP.match(head):
+        return None
     found = filetype.guess_mime(head)
     return canonical_type(found) if found else None
 

@@ -1,3 +1,4 @@
+import random
 from io import BytesIO
 
 import numpy as np
@@ -178,3 +179,11 @@ def test_ogg_files_that_were_joined_are_one_recording(second):
     for start in 15, total - 2:
         pcm = b"".join(media.decode_audio(file, sample_rate=8000, seconds=(start, total)))
         assert len(pcm) / 16_000 == pytest.approx(total - start, abs=0.1)
+
+
+@pytest.mark.parametrize("start", [b"\xff\xf1", b"\xff\xfb", b"BM"])
+def test_binary_data_that_starts_like_media_by_chance_is_a_file(start):
+    data = start + random.Random(1).randbytes(3000)
+    assert media.inspect(BytesIO(data)).kind == "file"
+    with pytest.raises(MediaError, match="damaged"):
+        media.inspect(BytesIO(data), filename="picture.bmp" if start == b"BM" else "song.mp3")
