@@ -32,7 +32,7 @@ class _Connection(sqlite3.Connection):
 
 def _connect(path: Path | str, wait: float = 0) -> _Connection:
     return sqlite3.connect(
-        path, wait, isolation_level=None, check_same_thread=False, factory=_Connection
+        path, timeout=wait, isolation_level=None, check_same_thread=False, factory=_Connection
     )
 
 

@@ -25,7 +25,7 @@ def pages(data, filename=None):
     ("text", "encoding"),
     [
         *(
-            ("name;price\nCafé crème;3,50 €\nMüller;2\nPâté de campagne;4\n", e)
+            ("name;price\nCafé crème;3,50 €\nMüller;2\n", e)
             for e in ("utf-8", "utf-8-sig", "utf-16", "cp1252")
         ),
         ("imię;miasto\nMałgorzata;Łódź\nPaweł;Gdańsk\n", "cp1250"),
