@@ -72,7 +72,7 @@ def encode_audio(
     out, samples = BytesIO(), 0
     with decoding("recording"), av.open(out, "w", format) as container:
         stream: Any = container.add_stream(codec, rate=sample_rate, layout="mono")
-        stream.bit_rate = bit_rate
+        stream.codec_context.bit_rate = bit_rate
         for pcm in decode_audio(file, sample_rate=sample_rate, seconds=seconds):
             frame = _frame(pcm, sample_rate)
             frame.pts, frame.time_base = samples, Fraction(1, sample_rate)

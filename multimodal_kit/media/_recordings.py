@@ -19,6 +19,8 @@ Span = tuple[float, float]
 
 # Playlists and scripts are formats too, and would have the decoder open other files and addresses.
 _SAFE = {"format_whitelist": "mov,matroska,ogg,wav,mp3,flac,aac,aiff,amr,avi,mpeg,mpegts"}
+# Tags need not be UTF-8. PyAV 19 allows for that itself, but Python 3.11 cannot have it.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}
 _MAX_SKIPPED = 40  # about a second
 _AS_AUDIO = {
     "video/mp4": "audio/mp4",
@@ -41,7 +43,7 @@ def opened(file: BinaryIO) -> Iterator[Any]:
     file.seek(0)
     with (
         decoding("recording"),
-        av.open(file, "r", options=_SAFE, metadata_errors="ignore") as container,
+        av.open(file, "r", options=_SAFE, **_ANY_TAGS) as container,
     ):
         yield container
 
@@ -73,7 +75,8 @@ def measure_recording(file: BinaryIO, mime_type: str, limits: Limits) -> Measure
         if video is None and not has_audio:
             raise MediaError("The file holds neither sound nor video. Save or download it again.")
         if video:
-            check_limit(video.width * video.height, "pixels", limits, "max_pixels")
+            codec = video.codec_context
+            check_limit(codec.width * codec.height, "pixels", limits, "max_pixels")
         first = next(container.decode(video) if video else sound_frames(container))
         duration = _duration(container)
         if video is None:

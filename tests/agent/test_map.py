@@ -133,7 +133,8 @@ async def test_the_ceiling_counts_earlier_runs_whatever_the_order_of_the_inputs(
     await agent.map("Another task", files[:3], store=store)
     await agent.map("Label it", files[15:], store=store)
     rows = await agent.map("Label it", files, store=store, max_cost=0.075)
-    assert [row["red"] for row in rows if row["error"] is None] == [0, 1, 15, 16, 17, 18, 19]
+    answered = [row["red"] for row in rows if row["error"] is None]
+    assert answered[2:] == [15, 16, 17, 18, 19]  # after whichever two new inputs were ready first
     assert len(model.requests) == 3 + 7
 
 

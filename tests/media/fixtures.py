@@ -90,7 +90,7 @@ def recording(
         first = next(frames, None)
         if video:
             eye = container.add_stream(video, rate=fps, options={"preset": "ultrafast", "g": "25"})
-            eye.width, eye.height = first.size
+            eye.codec_context.width, eye.codec_context.height = first.size
             eye.set_display_rotation(rotation)
         if audio:
             ear = container.add_stream(audio, rate=16_000, layout="mono")

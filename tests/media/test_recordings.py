@@ -187,3 +187,11 @@ def test_binary_data_that_starts_like_media_by_chance_is_a_file(start):
     assert media.inspect(BytesIO(data)).kind == "file"
     with pytest.raises(MediaError, match="damaged"):
         media.inspect(BytesIO(data), filename="picture.bmp" if start == b"BM" else "song.mp3")
+
+
+def test_tags_that_are_not_utf8_are_no_obstacle():
+    tagged = make.recording("mp4", audio="aac", pcm=make.tone(1))
+    data = tagged.replace(b"Lavf", "Café".encode("latin-1"))  # the encoder's name
+    assert data != tagged
+    assert media.inspect(BytesIO(data)).duration == pytest.approx(1, abs=0.2)
+    assert "Café".encode("latin-1") not in media.without_place(BytesIO(data), "audio/mp4")
