@@ -183,7 +183,7 @@ class Asset:
         return {"type": "string", KIND_KEYWORD: cls._accepts or "asset"}
 
     @classmethod
-    def _resolve(cls, value: object, info: core_schema.ValidationInfo[Any]) -> Self:
+    def _resolve(cls, value: object, info: "core_schema.ValidationInfo[Any]") -> Self:
         """Keys are looked up by the function that the validation context holds."""
         resolve = (info.context or {}).get("resolve_asset")
         asset = resolve(value, cls._accepts) if resolve and isinstance(value, str) else value
