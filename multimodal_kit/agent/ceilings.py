@@ -9,7 +9,7 @@ from multimodal_kit.protocols import ModelAdapter, with_price
 from multimodal_kit.usage import Usage
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ceilings:
     """Checked before each paid step. An answer's length is not known ahead, so the last may pass."""
 

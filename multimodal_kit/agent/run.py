@@ -86,7 +86,7 @@ class Run:
             raise ToolError(
                 f"This turn has made its {self.generations} paid generations (Agent's max_generations)."
             )
-        self.ceilings.check(self.turn.usage)
+        self.turn.check_ceiling()
         self.generations += 1
 
     def degraded(self, degradation: Degradation) -> list[Degraded]:

@@ -1,4 +1,4 @@
-"""Threads for sync tools, which may never return.
+"""Threads for work that may never return, such as a sync tool.
 
 A `ThreadPoolExecutor` would let such a tool keep others waiting, and the interpreter from exiting.
 anyio's threads would not, but they add a fifteenth to the CPU time of a turn.

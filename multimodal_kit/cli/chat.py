@@ -1,13 +1,10 @@
 """`multimodal-kit chat`: one question, or a conversation."""
 
 import argparse
-import asyncio
 import gc
 import re
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 import multimodal_kit as kit
 from multimodal_kit.cli import options
@@ -105,17 +102,13 @@ def _note(text: str) -> None:
 
 async def _read_line(prompt: str) -> str | None:
     """`None` at the end of input. The thread is a daemon, so that Ctrl-C does not wait for it."""
-    line = Future[str | None]()
-    line.set_running_or_notify_cancel()  # or a cancel would make the thread's result an error
+    from multimodal_kit.agent.threads import in_spare_thread
 
-    def read() -> None:
-        try:
-            line.set_result(input(prompt).strip())
-        except EOFError:
-            line.set_result(None)
-        except Exception as error:
-            remedy = "Set PYTHONIOENCODING to its encoding, or attach a file with -a."
-            line.set_exception(ConfigurationError(f"The input cannot be read ({error}). {remedy}"))
-
-    threading.Thread(target=read, daemon=True).start()
-    return await asyncio.wrap_future(line)
+    try:
+        line: str = await in_spare_thread(lambda: input(prompt))
+    except EOFError:
+        return None
+    except Exception as error:
+        remedy = "Set PYTHONIOENCODING to its encoding, or attach a file with -a."
+        raise ConfigurationError(f"The input cannot be read ({error}). {remedy}") from error
+    return line.strip()

@@ -62,8 +62,12 @@ class Response:
         try:
             yield self.json()
         except MISSHAPEN as error:
-            raise ProviderError(
-                f"{self.service} sent JSON of an unexpected shape ({type(error).__name__}).",
-                status=self.status,
-                request_id=self.request_id,
-            ) from error
+            raise misshapen(self.service, error, self.status, self.request_id) from error
+
+
+def misshapen(
+    service: str, error: Exception, status: int | None = None, request_id: str | None = None
+) -> ProviderError:
+    """The error for one of `MISSHAPEN`."""
+    words = f"{service} sent JSON of an unexpected shape ({type(error).__name__})."
+    return ProviderError(words, status=status, request_id=request_id)

@@ -18,7 +18,7 @@ from multimodal_kit.errors import (
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.net.calls import MISSHAPEN
+from multimodal_kit.net.calls import MISSHAPEN, misshapen
 from multimodal_kit.net.pools import route
 from multimodal_kit.net.service import Service
 
@@ -62,9 +62,7 @@ async def converse(
     except MultimodalKitError:
         raise
     except MISSHAPEN as error:
-        raise ProviderError(
-            f"{service.name} sent JSON of an unexpected shape ({type(error).__name__})."
-        ) from error
+        raise misshapen(service.name, error) from error
     finally:
         await cancel_and_wait([sending])
         await socket.close()

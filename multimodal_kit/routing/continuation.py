@@ -8,6 +8,7 @@ from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message, 
 # Without an overlap, a cut between words could not be told from one inside a word.
 _ASK = "Your answer was cut off there. Write only the rest of it, starting with these last words:\n"
 _SAME = 12  # characters in common that are not chance
+_REPEATED = 2 * _SAME
 
 
 def asking_for_the_rest(request: GenerateRequest, delivered: str) -> GenerateRequest:
@@ -18,9 +19,12 @@ def asking_for_the_rest(request: GenerateRequest, delivered: str) -> GenerateReq
 
 
 def _last_words(text: str) -> str:
-    end = max(len(text) - 2 * _SAME, 0)
-    space = text.rfind(" ", max(end - 2 * _SAME, 0), end)
-    return text if end < 2 * _SAME else text[space + 1 if space >= 0 else end :]
+    """At least `_REPEATED` characters, from the start of a word if one is near."""
+    start = len(text) - _REPEATED
+    if start < _REPEATED:
+        return text
+    space = text.rfind(" ", start - _REPEATED, start)
+    return text[start if space < 0 else space + 1 :]
 
 
 def the_rest(delivered: str, text: str, *, restarted: bool) -> str:

@@ -28,7 +28,7 @@ async def keep_unanswered(session: Session, inputs: Sequence[str | Media]) -> No
 def share_budget(stream: TurnStream, journal: Journal) -> Callable[[], None]:
     """Count the exchange's speech towards the turn's `max_cost`. Gives the check for more speech."""
     run = stream.run
-    run.ceilings = replace(run.ceilings, outside=journal.used)
+    run.ceilings.outside = journal.used
     cost_alone = replace(run.ceilings, max_tokens=None)
     return lambda: cost_alone.check(run.turn.usage)
 
