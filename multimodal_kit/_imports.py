@@ -1,10 +1,7 @@
-"""Imports that wait for first use."""
+"""The error for an optional package that is not installed."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from typing import Any
 
 from multimodal_kit.errors import MissingExtraError
 
@@ -19,17 +16,3 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
             f"{purpose} needs the '{extra}' extra ({error.name} is not installed). In a clone of "
             f'multimodal-kit, run: pip install ".[{extra}]" (with uv: uv sync --extra {extra})'
         ) from error
-
-
-def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """Make a package's `__getattr__`. `modules` maps submodules to the names that they export."""
-    homes = {name: module for module, names in modules.items() for name in names.split()}
-
-    def load(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        value = getattr(import_module(f"{package}.{homes[name]}"), name)
-        setattr(sys.modules[package], name, value)
-        return value
-
-    return load

@@ -65,12 +65,12 @@ def _background(pid: int) -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
     return loop, thread
 
 
-async def resolved(value: T | Awaitable[T]) -> T:
+async def maybe_await(value: T | Awaitable[T]) -> T:
     """The result of a function that may or may not be async."""
     return await value if isinstance(value, Awaitable) else value
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but a failure cancels the rest."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:

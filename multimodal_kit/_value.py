@@ -1,5 +1,6 @@
-"""The base of every value that has a JSON form, and the check of a set of options."""
+"""What values are made with: a base for those with a JSON form, random ids and option checks."""
 
+import os
 from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict
@@ -15,3 +16,8 @@ def check_options(taker: str, given: Mapping[str, object], declared: type) -> No
     """Refuse keyword arguments that the `TypedDict` lacks, as a plain signature would."""
     if unknown := given.keys() - declared.__annotations__.keys():
         raise TypeError(f"{taker} has no option {', '.join(sorted(unknown))}.")
+
+
+def new_id() -> str:
+    """128 random bits, in hexadecimal."""
+    return os.urandom(16).hex()

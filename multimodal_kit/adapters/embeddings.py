@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any, Unpack
 
-from multimodal_kit._tasks import together
+from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions, spending
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Embeddings
@@ -55,7 +55,7 @@ class OpenAIEmbedder(HostedAdapter):
             return found.vectors
 
         with spending() as used:
-            batches = await together(map(embed_batch, self._batches(texts)))
+            batches = await gather_or_cancel(map(embed_batch, self._batches(texts)))
         return Embeddings([vector for batch in batches for vector in batch], Usage.sum(used))
 
     def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from multimodal_kit import adapters
-from multimodal_kit.adapters.endpoint import find_preset
+from multimodal_kit.adapters.hosted import find_preset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.protocols import ModelAdapter
 

@@ -1,9 +1,8 @@
 """The agent loop, and tools from typed functions."""
 
-from multimodal_kit.agent.agent import Agent
+from multimodal_kit.agent.agent import Agent, TurnStream
 from multimodal_kit.agent.image_tools import image_tools
-from multimodal_kit.agent.references import find_references, replace_references
-from multimodal_kit.agent.reply import Reply
+from multimodal_kit.agent.reply import Reply, find_references, replace_references
 from multimodal_kit.agent.run_context import (
     AfterModel,
     AfterTool,
@@ -13,7 +12,6 @@ from multimodal_kit.agent.run_context import (
     HookEvent,
     RunContext,
 )
-from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool, tool
 
 __all__ = [

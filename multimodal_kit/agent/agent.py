@@ -1,33 +1,87 @@
 """A model, its tools and their settings."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from multimodal_kit import limits
 from multimodal_kit._tasks import run_sync
-from multimodal_kit.agent import loop
-from multimodal_kit.agent.approval import Decisions
-from multimodal_kit.agent.builtins import Builtins
-from multimodal_kit.agent.inputs import Prompt, gather_inputs
-from multimodal_kit.agent.output import Output
+from multimodal_kit._value import new_id
+from multimodal_kit.agent import _loop
+from multimodal_kit.agent._builtin_tools import Builtins
+from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._run import Run, RunOptions
+from multimodal_kit.agent._schemas import Output
+from multimodal_kit.agent._tool_calls import Decisions
 from multimodal_kit.agent.reply import OutputT, Reply
-from multimodal_kit.agent.run import Run, RunOptions
 from multimodal_kit.agent.run_context import Hook, RunContext
-from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool
 from multimodal_kit.assets import MediaInput
 from multimodal_kit.context import ContextPolicy
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.events import Event
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.protocols import Embedder, OcrEngine, Speaker, Transcriber
 from multimodal_kit.routing import ModalityRouter, Models
 from multimodal_kit.sessions import Session, Store
-from multimodal_kit.storage.blobs import new_id
 
 if TYPE_CHECKING:
-    from multimodal_kit.agent.batch import MapOptions
+    from multimodal_kit.agent._batch import MapOptions
+
+
+class TurnStream:
+    """Use it as `async with agent.stream(...) as events: async for event in events`.
+
+    The turn starts with the first event that is asked for. Leaving the block early cancels it.
+    """
+
+    def __init__(self, run: Run, events: AsyncGenerator[Event, None]) -> None:
+        self.run, self._events = run, events
+        self._waiting: asyncio.Task[Any] | None = None
+        self._aborted = self._ended = False
+
+    def abort(self) -> None:
+        """Stop the turn from any task of its loop. The stream ends with the reason `"abort"`."""
+        if self._waiting and not self._aborted:
+            self._waiting.cancel()
+        self._aborted = True
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if self._ended:
+            raise StopAsyncIteration
+        self.run.turn.bind()
+        if not self._aborted:
+            task = self._waiting = asyncio.current_task()
+            try:
+                return await self._events.__anext__()
+            except StopAsyncIteration:
+                pass
+            except BaseException as error:
+                ours = self._aborted and isinstance(error, asyncio.CancelledError)
+                if not (ours and task and task.uncancel() == 0):
+                    self._ended = True
+                    raise
+            finally:
+                self._waiting = None
+        await self.aclose()
+        return self.run.reply()._as_event(typed=self.run.agent.output is not None)
+
+    async def aclose(self) -> None:
+        self._ended = True
+        self.run.turn.bind()
+        await self._events.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
 
 Instructions = str | Callable[[RunContext], str | Awaitable[str]]
 
@@ -94,7 +148,7 @@ class Agent(Generic[OutputT]):
         Without `session` it runs in a new one: in `store`, or else in memory while the reply lives.
         """
         run = Run(self, session or self.new_session(), options, streamed=False)
-        return await _finished(run, loop.from_inputs(run, gather_inputs(prompt, media)))
+        return await _finished(run, _loop.from_inputs(run, gather_inputs(prompt, media)))
 
     def run_sync(
         self,
@@ -116,7 +170,7 @@ class Agent(Generic[OutputT]):
         """`run`, as events. The last is `TurnEnd`, which has the reply."""
         run = Run(self, session or self.new_session(), options, streamed=True)
         return TurnStream(
-            run, loop.turn_events(run, loop.from_inputs(run, gather_inputs(prompt, media)))
+            run, _loop.turn_events(run, _loop.from_inputs(run, gather_inputs(prompt, media)))
         )
 
     async def resume(
@@ -124,14 +178,14 @@ class Agent(Generic[OutputT]):
     ) -> Reply[OutputT]:
         """Go on with a turn that paused for approval, from any process. It can be done only once."""
         run = Run(self, session, options, streamed=False)
-        return await _finished(run, loop.from_decisions(run, decisions))
+        return await _finished(run, _loop.from_decisions(run, decisions))
 
     def resume_stream(
         self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
     ) -> TurnStream:
         """`resume`, as events."""
         run = Run(self, session, options, streamed=True)
-        return TurnStream(run, loop.turn_events(run, loop.from_decisions(run, decisions)))
+        return TurnStream(run, _loop.turn_events(run, _loop.from_decisions(run, decisions)))
 
     async def map(
         self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"
@@ -141,7 +195,7 @@ class Agent(Generic[OutputT]):
         An input is media, or a list of text and media. A row has `input`, `output`, `error`, `model`,
         tokens, `cost` and `degradations`, and a column for each field of a typed output.
         """
-        from multimodal_kit.agent.batch import Job
+        from multimodal_kit.agent._batch import Job
 
         return await Job(self, prompt, options).run(inputs)
 
@@ -167,8 +221,8 @@ class Agent(Generic[OutputT]):
         return (self.store or Store()).session(new_id(), user="default")
 
 
-async def _finished(run: Run, opening: loop.Events) -> Reply[Any]:
-    async with aclosing(loop.turn_events(run, opening)) as events:
+async def _finished(run: Run, opening: _loop.Events) -> Reply[Any]:
+    async with aclosing(_loop.turn_events(run, opening)) as events:
         async for _ in events:
             pass
     return run.reply()

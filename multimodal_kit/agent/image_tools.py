@@ -148,12 +148,12 @@ def _prepared(
     generator: ImageGenerator, images: list[Attachment], mask: bytes | None, marks: MaskMarks | None
 ) -> tuple[list[Attachment], Attachment | None]:
     """What the protocol promises a generator. The library's own fit pictures for themselves."""
-    from multimodal_kit.adapters.images import inputs, masks
-    from multimodal_kit.adapters.images.generator import HostedImageGenerator
+    from multimodal_kit.adapters.images import base
+    from multimodal_kit.adapters.images.base import HostedImageGenerator
 
-    area = masks.changed_area(mask, marks) if mask else None
+    area = base.changed_area(mask, marks) if mask else None
     if isinstance(generator, HostedImageGenerator):
-        return images, inputs.png(area) if area else None
-    limits = getattr(generator, "input_limits", inputs.InputLimits(transparency=True))
-    images, area = inputs.fit_inputs(images, area, limits)
-    return images, inputs.png(masks.with_hole(area)) if area else None
+        return images, base.png(area) if area else None
+    limits = getattr(generator, "input_limits", base.InputLimits(transparency=True))
+    images, area = base.fit_inputs(images, area, limits)
+    return images, base.png(base.with_hole(area)) if area else None

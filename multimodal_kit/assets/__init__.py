@@ -1,10 +1,9 @@
 """Assets by key: ingestion, the registry, and what is derived from them."""
 
+from multimodal_kit.assets._backend import Derived, Erasure, StorageBackend, UrlSigner
 from multimodal_kit.assets.asset import Asset, AudioAsset, DocumentAsset, ImageAsset, VideoAsset
-from multimodal_kit.assets.derived import Derived
 from multimodal_kit.assets.registry import AssetRegistry
 from multimodal_kit.assets.source import Media, MediaInput
-from multimodal_kit.assets.vault import Erasure, UrlSigner, Vault
 
 __all__ = [
     "Asset",
@@ -16,7 +15,7 @@ __all__ = [
     "ImageAsset",
     "Media",
     "MediaInput",
+    "StorageBackend",
     "UrlSigner",
-    "Vault",
     "VideoAsset",
 ]

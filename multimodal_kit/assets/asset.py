@@ -1,6 +1,10 @@
 """Stored assets, as applications and tools receive them."""
 
 import asyncio
+import mimetypes
+import re
+import shutil
+import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -13,20 +17,25 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, Self, TypeVa
 from pydantic_core import core_schema, from_json
 
 from multimodal_kit import media
-from multimodal_kit._tasks import run_sync
-from multimodal_kit.assets.derived import Derived
+from multimodal_kit._tasks import maybe_await, run_sync, uninterrupted
+from multimodal_kit.assets._backend import Derived
+from multimodal_kit.assets.redactions import register_address
+from multimodal_kit.assets.references import file_system_of, is_web
 from multimodal_kit.assets.source import Reference
-from multimodal_kit.errors import AssetNotFoundError, StorageError
+from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, StorageError
+from multimodal_kit.limits import MB
 from multimodal_kit.messages import AnyMediaPart, AssetInfo, Kind
 from multimodal_kit.protocols import UploadCache
-from multimodal_kit.storage import asset_rows
-from multimodal_kit.storage.asset_rows import AssetRow, Content
+from multimodal_kit.storage import asset_sql
+from multimodal_kit.storage.asset_sql import AssetRow, Content
 from multimodal_kit.storage.blobs import off_loop
+from multimodal_kit.storage.filesystems import create_private, failing_as
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from multimodal_kit.assets.registry import AssetRegistry
+
 
 T = TypeVar("T")
 KIND_KEYWORD = "x-asset-kind"
@@ -73,7 +82,7 @@ class Asset:
     def __init__(self, info: AssetInfo, registry: "AssetRegistry", row: AssetRow) -> None:
         self.info = info
         self.registry = registry
-        self._vault, self._content, self._location = registry.vault, row.content, row.location
+        self._backend, self._content, self._location = registry.backend, row.content, row.location
         self._seen_at = time.monotonic()
 
     @property
@@ -83,8 +92,8 @@ class Asset:
 
     async def read(self) -> bytes:
         """The original bytes."""
-        if self._vault.in_memory and not self._location:
-            return self._vault.blobs.open((await self._locate()).blob, self.key).read()
+        if self._backend.in_memory and not self._location:
+            return self._backend.blobs.open((await self._locate()).blob, self.key).read()
         return await self.process(lambda file: file.read())
 
     def read_sync(self) -> bytes:
@@ -95,7 +104,7 @@ class Asset:
     async def open(self) -> AsyncIterator[BinaryIO]:
         """The original as a seekable binary file. Reading it blocks, so do that in a thread."""
         async with self._opener() as opener:
-            with await off_loop(self._vault.blobs, opener) as file:
+            with await off_loop(self._backend.blobs, opener) as file:
                 yield file
 
     async def process(self, work: Callable[[BinaryIO], T]) -> T:
@@ -110,13 +119,11 @@ class Asset:
 
     def local_path(self) -> AbstractAsyncContextManager[Path]:
         """A private, temporary copy of the original, which lasts for an `async with` block."""
-        from multimodal_kit.assets.addresses import local_path
 
         return local_path(self)
 
     async def signed_url(self, seconds: int = 300) -> str:
         """An address from which anyone can fetch the original for that long."""
-        from multimodal_kit.assets.addresses import signed_url
 
         return await signed_url(self, await self._locate(), seconds)
 
@@ -124,19 +131,19 @@ class Asset:
         """What `make` gives, made once for these bytes under this name and erased with them."""
         if time.monotonic() - self._seen_at > _TRUSTED_SECONDS:
             await self._locate()
-        return await self._vault.derived.get_or_make(self._content, name, make)
+        return await self._backend.derived.get_or_make(self._content, name, make)
 
     async def derived(self, name: str) -> Derived | None:
         """What is kept under this name, such as a rendition that a trace names."""
         await self._locate()
-        return await self._vault.derived.get(self._content, name)
+        return await self._backend.derived.get(self._content, name)
 
     def uploads(self, name: str) -> UploadCache:
         """Where adapters remember providers' copies of one form of this asset."""
-        return self._vault.provider_files.of(self._content, name)
+        return self._backend.provider_files.of(self._content, name)
 
     async def _locate(self) -> Content:
-        content = await self._vault.db.read(asset_rows.locate, self.registry.space, self.key)
+        content = await self._backend.db.read(asset_sql.locate, self.registry.namespace, self.key)
         if content is None or content.id != self._content:
             raise AssetNotFoundError(f"The asset {self.key!r} was deleted or has expired.")
         self._seen_at = time.monotonic()
@@ -148,7 +155,7 @@ class Asset:
         blob = (await self._locate()).blob
         try:
             if self._location is None:
-                yield partial(self._vault.blobs.open, blob, repr(self.key))
+                yield partial(self._backend.blobs.open, blob, repr(self.key))
             else:
                 from multimodal_kit.assets.references import opener
 
@@ -230,3 +237,68 @@ ASSET_TYPES: dict[Kind, type[Asset]] = {
     "document": DocumentAsset,
     "file": Asset,
 }
+
+
+_LONGEST = 7 * 24 * 3600  # the most that S3 signs for
+INERT_TYPE = re.compile(r"(image|audio|video)/[a-z0-9-]+|application/pdf")  # no +xml runs as a page
+
+
+def file_name(asset: Asset) -> str:
+    """The key with a fitting extension, which is safe on any file system."""
+    own = re.search(r"\.[A-Za-z0-9]{1,8}\Z", asset.filename or "")
+    known = mimetypes.guess_all_extensions(asset.mime_type) if asset.kind != "file" else []
+    suffix = own[0].lower() if own else ""
+    return asset.key + (known[0] if known and suffix not in known else suffix)
+
+
+@asynccontextmanager
+async def local_path(asset: Asset) -> AsyncIterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix="multimodal-kit-"))
+
+    def copy(file: BinaryIO) -> Path:
+        path = folder / file_name(asset)
+        with failing_as(StorageError, "No temporary copy"), create_private(path) as target:
+            shutil.copyfileobj(file, target, MB)
+        return path
+
+    try:
+        path = await uninterrupted(asset.process(copy))
+        register_address(str(path), asset.key)
+        yield path
+    finally:
+        await uninterrupted(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
+
+
+async def signed_url(asset: Asset, content: Content, seconds: int) -> str:
+    if not 1 <= seconds <= _LONGEST:
+        raise ConfigurationError(f"A signed URL lasts from 1 to {_LONGEST:,} seconds.")
+    backend, seconds = asset.registry.backend, _within_life(asset, int(seconds))
+    url = await asyncio.to_thread(_direct, asset, content, seconds)
+    if url is None:
+        if backend.url_signer is None:
+            raise ConfigurationError(
+                f"No address serves {asset.key!r} as it is: it is encrypted, in memory or on this "
+                "machine. Use asset.local_path(), or serve it yourself with Store(url_signer=...)."
+            )
+        url = await maybe_await(backend.url_signer(asset, seconds))
+    register_address(url, asset.key)
+    return url
+
+
+def _within_life(asset: Asset, seconds: int) -> int:
+    if (expiry := asset.info.expires_at) is None:
+        return seconds
+    return max(1, min(seconds, int((expiry - expiry.now(expiry.tzinfo)).total_seconds())))
+
+
+def _direct(asset: Asset, content: Content, seconds: int) -> str | None:
+    backend, location = asset.registry.backend, asset.location
+    mime_type = (
+        asset.mime_type if INERT_TYPE.fullmatch(asset.mime_type) else "application/octet-stream"
+    )
+    if location is None:
+        return backend.blobs.sign(content.blob.name or "", seconds, mime_type)
+    if is_web(location):
+        return location
+    with failing_as(StorageError, f"No address for {asset.key!r} could be signed"):
+        return file_system_of(location, backend).sign("", seconds, mime_type)

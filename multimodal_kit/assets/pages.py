@@ -7,9 +7,8 @@ from contextlib import suppress
 from pydantic_core import from_json, to_json
 
 from multimodal_kit import media
+from multimodal_kit.assets._backend import Derived, StorageBackend
 from multimodal_kit.assets.asset import Asset
-from multimodal_kit.assets.derived import Derived
-from multimodal_kit.assets.vault import Vault
 from multimodal_kit.errors import StorageError
 from multimodal_kit.messages import Attachment
 
@@ -18,7 +17,7 @@ _PAGES_A_PIECE = 200  # each is written or parsed in one call, which the event l
 
 
 async def pages_of(document: Asset) -> "list[media.Page]":
-    limits = document.registry.vault.limits
+    limits = document.registry.backend.limits
 
     async def make() -> Derived:
         return await document.process(
@@ -29,10 +28,12 @@ async def pages_of(document: Asset) -> "list[media.Page]":
     return await asyncio.to_thread(_unpacked, pieces, document.info.pages or 1)
 
 
-async def keep_pages(vault: Vault, content_id: str, pages: "Sequence[media.Page]") -> None:
+async def keep_pages(
+    backend: StorageBackend, content_id: str, pages: "Sequence[media.Page]"
+) -> None:
     """For pages that have been read already."""
     with suppress(StorageError):  # the file is stored, and they can be read from it again
-        await vault.derived.get_or_make(
+        await backend.derived.get_or_make(
             content_id, _NAME, lambda: asyncio.to_thread(_packed, pages)
         )
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import urlsplit
 
 from multimodal_kit import net
+from multimodal_kit.assets._backend import StorageBackend
 from multimodal_kit.assets.source import Reference
-from multimodal_kit.assets.vault import Vault
 from multimodal_kit.errors import ConfigurationError, DamagedMediaError, MediaError
 from multimodal_kit.storage.blobs import Blob
-from multimodal_kit.storage.chunks import CHUNK, Tally, checked_file
-from multimodal_kit.storage.places import Bucket, Folder, Place, failing_as, local_path
+from multimodal_kit.storage.file_blobs import CHUNK, Tally, checked_file
+from multimodal_kit.storage.filesystems import Bucket, FileSystem, Folder, failing_as, local_path
 
 if TYPE_CHECKING:
     from multimodal_kit.assets.asset import Asset
@@ -41,9 +41,9 @@ def is_web(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
 
 
-def place_of(location: str, vault: Vault) -> Place:
+def file_system_of(location: str, backend: StorageBackend) -> FileSystem:
     path = local_path(location)
-    return Folder(path) if path else Bucket(location, vault.options_for(location))
+    return Folder(path) if path else Bucket(location, backend.options_for(location))
 
 
 def tally(file: BinaryIO, size: int) -> tuple[Blob, str]:
@@ -56,15 +56,17 @@ def tally(file: BinaryIO, size: int) -> tuple[Blob, str]:
 
 @asynccontextmanager
 async def fetched(
-    reference: Reference, vault: Vault
+    reference: Reference, backend: StorageBackend
 ) -> AsyncIterator[tuple[BinaryIO, str | None, str | None]]:
     """The file as it is now, with the name and type that its source gives it."""
     location, allow_private = reference
     if is_web(location):
-        async with net.download(location, limits=vault.limits, allow_private=allow_private) as got:
+        async with net.download(
+            location, limits=backend.limits, allow_private=allow_private
+        ) as got:
             yield got.file, got.filename, got.mime_type
         return
-    place = place_of(location, vault)
+    place = file_system_of(location, backend)
     with failing_as(MediaError, f"Cannot read {place}"):
         file = await asyncio.to_thread(place.open, "")
     with file:
@@ -89,7 +91,7 @@ async def opener(
 
     async with AsyncExitStack() as stack:
         try:
-            file, _, _ = await stack.enter_async_context(fetched(reference, asset.registry.vault))
+            file, _, _ = await stack.enter_async_context(fetched(reference, asset.registry.backend))
         except MediaError as error:
             raise unreadable from error
         if file.seek(0, os.SEEK_END) != blob.size:

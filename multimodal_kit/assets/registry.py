@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from multimodal_kit.assets import keys
-from multimodal_kit.assets.adding import Adding, Writer
+from multimodal_kit.assets import _ingest
+from multimodal_kit.assets._backend import Erasure, StorageBackend, UrlSigner
+from multimodal_kit.assets._ingest import Adding, Writer
 from multimodal_kit.assets.asset import ASSET_TYPES, Asset
 from multimodal_kit.assets.source import Media, MediaInput, as_media
-from multimodal_kit.assets.vault import Erasure, UrlSigner, Vault
 from multimodal_kit.errors import AssetKeyError, AssetNotFoundError
 from multimodal_kit.limits import Limits
 from multimodal_kit.messages import AssetInfo, Kind
-from multimodal_kit.storage import EncryptionKey, Location, Space, asset_rows, erasure
-from multimodal_kit.storage.asset_rows import AssetRow
+from multimodal_kit.storage import EncryptionKey, Location, Namespace, asset_sql, erasure
+from multimodal_kit.storage.asset_sql import AssetRow
 
-_STANDALONE = Space("default", "assets")
+_STANDALONE = Namespace("default", "assets")
 _FindWriter = Callable[["AssetRegistry"], Writer | None]
 
 
@@ -36,17 +36,22 @@ class AssetRegistry:
         url_signer: UrlSigner | None = None,
         limits: Limits | None = None,
     ) -> None:
-        vault = Vault(url, database, storage_options, encryption_key, url_signer, limits)
-        self._bind(vault, _STANDALONE, None, None)
+        backend = StorageBackend(url, database, storage_options, encryption_key, url_signer, limits)
+        self._bind(backend, _STANDALONE, None, None)
 
     def _bind(
         self,
-        vault: Vault,
-        space: Space,
+        backend: StorageBackend,
+        namespace: Namespace,
         library: "AssetRegistry | None",
         writer: _FindWriter | None,
     ) -> None:
-        self.vault, self.space, self.library, self._writer = vault, space, library, writer
+        self.backend, self.namespace, self.library, self._writer = (
+            backend,
+            namespace,
+            library,
+            writer,
+        )
 
     async def add(
         self,
@@ -74,7 +79,9 @@ class AssetRegistry:
         items = [as_media(source) for source in sources]
         kept = {item: asset for item in items if (asset := await self._already_here(item))}
         if new := [item for item in dict.fromkeys(items) if item not in kept]:
-            adding = Adding(self.vault, self.space, self._writer(self) if self._writer else None)
+            adding = Adding(
+                self.backend, self.namespace, self._writer(self) if self._writer else None
+            )
             kept |= zip(new, map(self._asset, await adding.run(new, parents, tool)), strict=True)
         return [kept[item] for item in items]
 
@@ -88,18 +95,18 @@ class AssetRegistry:
         """The assets of those keys that resolve here."""
         by_home: dict[AssetRegistry, list[str]] = {}
         for key in set(wanted):
-            if keys.KEY.fullmatch(key):
+            if _ingest.KEY.fullmatch(key):
                 by_home.setdefault(self.home_of(key), []).append(key)
         found = [
             home._asset(row)
             for home, names in by_home.items()
-            for row in await self.vault.db.read(asset_rows.find, home.space, names)
+            for row in await self.backend.db.read(asset_sql.find, home.namespace, names)
         ]
         return {asset.key: asset for asset in found}
 
     async def list(self) -> builtins.list[Asset]:
         """This registry's own assets, oldest first."""
-        rows = await self.vault.db.read(asset_rows.list_live, self.space)
+        rows = await self.backend.db.read(asset_sql.list_live, self.namespace)
         return [self._asset(row) for row in rows]
 
     async def delete(self, key: str) -> Erasure:
@@ -110,7 +117,7 @@ class AssetRegistry:
             )
         if not await self._was_given(key):
             raise AssetNotFoundError(await self.explain_missing(key))
-        return await self.vault.erase(erasure.erase_keys, self.space.id, [key])
+        return await self.backend.erase(erasure.erase_keys, self.namespace.id, [key])
 
     async def explain_missing(self, key: str, kind: Kind | None = None) -> str:
         """Why a key gives no asset of this kind, with the nearest keys that do."""
@@ -122,21 +129,23 @@ class AssetRegistry:
             cause = f"The asset {key!r} was deleted or has expired."
         else:
             cause = f"There is no asset {key[:100]!r}."
-        nearest = keys.nearest(key, [name for name in kinds if kind in (None, kinds[name])])
+        nearest = _ingest.nearest(key, [name for name in kinds if kind in (None, kinds[name])])
         if not nearest:
             return f"{cause} No {kind or 'asset'} is stored here."
         return f"{cause} Nearest keys: {', '.join(nearest)}."
 
     def home_of(self, key: str) -> "AssetRegistry":
-        return self.library if self.library and key.startswith(keys.LIBRARY_PREFIX) else self
+        return self.library if self.library and key.startswith(_ingest.LIBRARY_PREFIX) else self
 
     def is_same(self, other: "AssetRegistry") -> bool:
         """Whether both stand for one session or library of one store."""
-        return other is self or (other.vault is self.vault and other.space == self.space)
+        return other is self or (
+            other.backend is self.backend and other.namespace == self.namespace
+        )
 
     async def aclose(self) -> None:
-        if self.space is _STANDALONE:  # any other shares its store's database
-            await self.vault.db.aclose()
+        if self.namespace is _STANDALONE:  # any other shares its store's database
+            await self.backend.db.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -145,12 +154,12 @@ class AssetRegistry:
         await self.aclose()
 
     async def _was_given(self, key: str) -> bool:
-        valid = keys.KEY.fullmatch(key) is not None
-        return valid and await self.vault.db.read(asset_rows.is_taken, self.space, key)
+        valid = _ingest.KEY.fullmatch(key) is not None
+        return valid and await self.backend.db.read(asset_sql.is_taken, self.namespace, key)
 
     async def _already_here(self, item: Media) -> Asset | None:
         if item.key is not None:
-            keys.check_chosen(item.key, self.space)
+            _ingest.check_chosen(item.key, self.namespace)
         old = item.source
         if not isinstance(old, Asset) or item.describes_anew:
             return None
@@ -165,12 +174,12 @@ class AssetRegistry:
 
 
 def registry_in(
-    vault: Vault,
-    space: Space,
+    backend: StorageBackend,
+    namespace: Namespace,
     library: AssetRegistry | None = None,
     writer: _FindWriter | None = None,
 ) -> AssetRegistry:
     """The registry of one of a store's sessions or libraries."""
     registry = AssetRegistry.__new__(AssetRegistry)
-    registry._bind(vault, space, library, writer)
+    registry._bind(backend, namespace, library, writer)
     return registry

@@ -2,9 +2,9 @@
 
 from multimodal_kit.assets import Asset
 from multimodal_kit.assets.pages import pages_of
-from multimodal_kit.context.forms.drawing import Pdf
-from multimodal_kit.context.forms.reading import ocr_of, reading_name, transcript_of
-from multimodal_kit.context.forms.recording import timed_lines
+from multimodal_kit.context.convert.drawing import Pdf
+from multimodal_kit.context.convert.recording import timed_lines
+from multimodal_kit.context.convert.text import ocr_of, reading_name, transcript_of
 from multimodal_kit.context.labels import clock
 from multimodal_kit.context.policy import Meter
 from multimodal_kit.errors import MultimodalKitError

@@ -1,26 +1,163 @@
 """The state that a session's log adds up to."""
 
 from dataclasses import dataclass
+from functools import cache
 from itertools import starmap
+from typing import Annotated, Literal
 
-from multimodal_kit.context.entries import (
-    Entry,
-    HeardEntry,
-    MessageEntry,
-    Outcome,
-    SlotId,
-    SummaryEntry,
-    WindowEntry,
-)
+from pydantic import Field, TypeAdapter
+
+from multimodal_kit._value import Value
 from multimodal_kit.context.tokens import message_tokens
-from multimodal_kit.messages import AnyMediaPart, ContentPart, Message, Size, TextPart, ToolCallPart
+from multimodal_kit.messages import (
+    AnyMediaPart,
+    ContentPart,
+    Degradation,
+    FinishReason,
+    Kind,
+    Message,
+    Size,
+    TextPart,
+    ToolCallPart,
+)
 from multimodal_kit.usage import Usage
+
+MediaRefId = tuple[int, int]
+"""A message's index in the history, and a media part's among that message's media."""
+
+
+class MessageEntry(Value):
+    type: Literal["message"] = "message"
+    message: Message
+    starts_turn: bool = False
+    idempotency_key: str | None = None
+    trace_id: str | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    estimated_tokens: int | None = None
+    """What the request for this response was thought to hold, to compare with its bill."""
+    shown_sizes: dict[str, Size] | None = None
+    """The sizes that the coordinates in this response refer to."""
+
+
+class WindowEntry(Value):
+    """Where one model's window stands after a step. Under other budgets it starts afresh."""
+
+    type: Literal["window"] = "window"
+    model: str
+    budgets: tuple[int, int]
+    start: int = 0
+    """The first message that is sent."""
+    carried: tuple[MediaRefId, ...] = ()
+    """Media of earlier messages that the model is still told of."""
+    dropped: frozenset[MediaRefId] = frozenset()
+    """Media that is only a label from now on."""
+
+
+class SummaryEntry(Value):
+    type: Literal["summary"] = "summary"
+    text: str
+    end: int
+    """It covers the messages before this one."""
+    keys: tuple[str, ...] = ()
+    """The assets among the messages that it added to the last summary."""
+
+
+class PinEntry(Value):
+    type: Literal["pin"] = "pin"
+    key: str
+    kind: Kind
+
+
+class UnpinEntry(Value):
+    type: Literal["unpin"] = "unpin"
+    key: str
+
+
+class RefusalEntry(Value):
+    """What a provider would not take, so that it is not sent again."""
+
+    type: Literal["refusal"] = "refusal"
+    model: str
+    keys: tuple[str, ...] = ()
+    max_input_tokens: int | None = None
+
+
+class ApprovalEntry(Value):
+    """The calls that wait for approval; none once they are decided."""
+
+    type: Literal["approval"] = "approval"
+    call_ids: tuple[str, ...] = ()
+    idempotency_key: str | None = None
+    """Of the run that decided them."""
+
+
+class HeardEntry(Value):
+    """The user heard only so many characters of a turn's spoken text."""
+
+    type: Literal["heard"] = "heard"
+    trace_id: str
+    characters: int
+
+
+class UsageEntry(Value):
+    """What was used outside responses: tools, conversions, summaries and failed calls."""
+
+    type: Literal["usage"] = "usage"
+    usage: Usage
+
+
+class Outcome(Value):
+    """How a turn ended."""
+
+    finish_reason: FinishReason
+    text: str
+    shown_sizes: dict[str, Size]
+    current_keys: tuple[str, ...]
+    """With `shown_sizes`, what it takes to read a typed output from the text again."""
+    keys: tuple[str, ...] = ()
+    model: str
+    usage: Usage
+    degradations: tuple[Degradation, ...] = ()
+    trace_id: str
+
+
+class ReceiptEntry(Value):
+    """A turn with an idempotency key has ended."""
+
+    type: Literal["receipt"] = "receipt"
+    key: str
+    outcome: Outcome
+
+
+Entry = (
+    MessageEntry
+    | WindowEntry
+    | SummaryEntry
+    | PinEntry
+    | UnpinEntry
+    | RefusalEntry
+    | ApprovalEntry
+    | HeardEntry
+    | UsageEntry
+    | ReceiptEntry
+)
+
+
+@cache
+def _codec() -> TypeAdapter[Entry]:
+    return TypeAdapter(Annotated[Entry, Field(discriminator="type")])
+
+
+def load_entry(data: bytes) -> Entry:
+    return _codec().validate_json(data)
+
 
 _INTERRUPTED = TextPart(text=" [interrupted]")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Slot:
+class MediaRef:
     """One place where an asset appears. A pinned asset that is in no message has the row -1."""
 
     row: int
@@ -33,7 +170,7 @@ class Slot:
     """It is a recording that the user sent in place of words."""
 
     @property
-    def id(self) -> SlotId:
+    def id(self) -> MediaRefId:
         return self.row, self.number
 
     @property
@@ -44,10 +181,10 @@ class Slot:
 VIEW_TOOL = "view_asset"
 
 
-class Row:
+class HistoryMessage:
     """A message, with what each request would otherwise work out again."""
 
-    __slots__ = ("index", "message", "sent", "slots", "tokens", "trace_id", "turn")
+    __slots__ = ("index", "message", "refs", "sent", "tokens", "trace_id", "turn")
 
     def __init__(self, index: int, message: Message, turn: int, trace_id: str | None) -> None:
         self.index, self.message, self.trace_id = index, message, trace_id
@@ -60,13 +197,13 @@ class Row:
             marker = _INTERRUPTED if message.interrupted else TextPart(text="[no answer]")
             self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
         self.tokens = message_tokens(self.sent)
-        self.slots = tuple(starmap(self._slot, enumerate(message.media)))
+        self.refs = tuple(starmap(self._ref, enumerate(message.media)))
 
-    def _slot(self, number: int, part: AnyMediaPart) -> Slot:
+    def _ref(self, number: int, part: AnyMediaPart) -> MediaRef:
         message = self.message
         looked_at = any(result.name == VIEW_TOOL for result in message.tool_results)
         spoken = message.role == "user" and part.type == "audio" and not message.text.strip()
-        return Slot(self.index, number, part, message.role, looked_at, spoken)
+        return MediaRef(self.index, number, part, message.role, looked_at, spoken)
 
 
 _RELEASE_BATCH = 1000
@@ -80,7 +217,7 @@ class History:
     """Built by applying entries in order."""
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[HistoryMessage] = []
         self.released = 0
         """Rows before this one may be blanks. `Log.whole` gives them all."""
         self.system_rows: list[int] = []
@@ -144,18 +281,21 @@ class History:
         end = min(end, self.summary.end if self.summary else end, len(self.rows) - 1)
         if end - self.released < _RELEASE_BATCH:
             return
-        end, blank = self.rows[end].turn, Row(-1, Message(role="user", parts=()), 0, None)
+        end, blank = (
+            self.rows[end].turn,
+            HistoryMessage(-1, Message(role="user", parts=()), 0, None),
+        )
         kept = {*self.system_rows, *(row for w in self.windows.values() for row, _ in w.carried)}
         self.rows[:end] = [row if row.index in kept else blank for row in self.rows[:end]]
         self.released = end
         self.receipts |= {key: None for key, it in self.receipts.items() if isinstance(it, Outcome)}
 
-    def slot(self, at: SlotId) -> Slot:
-        return self.rows[at[0]].slots[at[1]]
+    def ref(self, at: MediaRefId) -> MediaRef:
+        return self.rows[at[0]].refs[at[1]]
 
-    def is_owed(self, slot: Slot) -> bool:
+    def is_current_upload(self, ref: MediaRef) -> bool:
         """Whether the user sent it in this turn, and so expects an answer about it."""
-        return slot.role == "user" and slot.row >= self.turn
+        return ref.role == "user" and ref.row >= self.turn
 
     def correction(self, model: str, budget: int) -> float:
         """What to multiply estimates by. A small request's error is mostly fixed overhead, so it
@@ -172,9 +312,9 @@ class History:
             self.turn = index
         if entry.idempotency_key:
             self.receipts[entry.idempotency_key] = index
-        row = Row(index, message, self.turn, entry.trace_id)
+        row = HistoryMessage(index, message, self.turn, entry.trace_id)
         self.rows.append(row)
-        self.kinds.update(slot.part.type for slot in row.slots)
+        self.kinds.update(ref.part.type for ref in row.refs)
         if message.role == "system":
             self.system_rows.append(index)
         elif message.role == "assistant":
@@ -202,7 +342,7 @@ class History:
                 length = len(row.message.text)
                 if length > left:
                     heard = _cut(row.message, left)
-                    self.rows[row.index] = Row(row.index, heard, row.turn, row.trace_id)
+                    self.rows[row.index] = HistoryMessage(row.index, heard, row.turn, row.trace_id)
                 left = max(left - length, 0)
 
 

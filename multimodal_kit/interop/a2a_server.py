@@ -1,6 +1,7 @@
 """An agent, served over A2A."""
 
-from collections.abc import Collection
+import asyncio
+from collections.abc import Callable, Collection
 from typing import Any
 
 from multimodal_kit import limits
@@ -10,6 +11,7 @@ from multimodal_kit.agent.reply import plain
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.interop import exchange
+from multimodal_kit.limits import MAX_KEPT_TASK_BYTES
 from multimodal_kit.messages import MediaPart
 from multimodal_kit.sessions import Session, Store
 
@@ -17,11 +19,14 @@ with needs_extra("a2a", "A2A"):
     from a2a import types
     from a2a.auth.user import User
     from a2a.server.agent_execution import AgentExecutor, RequestContext
+    from a2a.server.context import ServerCallContext
     from a2a.server.events import EventQueue
     from a2a.server.request_handlers import DefaultRequestHandler
     from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
     from a2a.server.routes.common import DefaultServerCallContextBuilder, StarletteUser
-    from a2a.server.tasks import TaskUpdater
+    from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
+    from a2a.types import ListTasksRequest, ListTasksResponse, Task, TaskState
+    from a2a.utils.errors import InternalError
     from google.protobuf.json_format import ParseDict
     from starlette.applications import Starlette
     from starlette.authentication import SimpleUser
@@ -29,11 +34,11 @@ with needs_extra("a2a", "A2A"):
     from starlette.routing import Route
 
     from multimodal_kit.interop import a2a_parts
-    from multimodal_kit.interop.a2a_tasks import RecentTasks, Sessions
     from multimodal_kit.interop.gate import Gate, user_of
-    from multimodal_kit.web.admission import Authenticate
-    from multimodal_kit.web.failures import described
+    from multimodal_kit.web.admission import Authenticate, described
 
+
+Sessions = Callable[[str, str], Session]
 _MODES = ["text/plain", "application/json", "image/*", "audio/*", "video/*", "application/pdf"]
 _STATES = {
     "approval": types.TaskState.TASK_STATE_INPUT_REQUIRED,
@@ -177,3 +182,63 @@ def _note(reply: Reply[Any]) -> str:
 
 def _updater(context: RequestContext, queue: EventQueue) -> TaskUpdater:
     return TaskUpdater(queue, context.task_id or "", context.context_id or "")
+
+
+_RUNNING = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
+
+
+class RecentTasks(InMemoryTaskStore):
+    """An ended task goes after `seconds`, when memory is short, or once what it holds is erased."""
+
+    def __init__(self, sessions: Sessions, seconds: float) -> None:
+        super().__init__()
+        self._sessions, self._seconds = sessions, seconds
+        self._ended: dict[str, tuple[ServerCallContext, int, asyncio.TimerHandle]] = {}
+        self._size = 0
+        self._deleting: set[asyncio.Task[None]] = set()
+
+    async def save(self, task: Task, context: ServerCallContext) -> None:
+        await super().save(task, context)
+        self._untrack(task.id)
+        if task.status.state not in _RUNNING:
+            timer = asyncio.get_running_loop().call_later(self._seconds, self._expire, task.id)
+            self._ended[task.id] = context, (size := task.ByteSize()), timer
+            self._size += size
+        while self._size > MAX_KEPT_TASK_BYTES and len(self._ended) > 1:
+            self._expire(next(iter(self._ended)))
+
+    async def get(self, task_id: str, context: ServerCallContext) -> Task | None:
+        task = await super().get(task_id, context)
+        return None if task is None or await self._erased(task, context) else task
+
+    async def list(self, params: ListTasksRequest, context: ServerCallContext) -> ListTasksResponse:
+        while True:
+            page = await super().list(params, context)
+            if not any([await self._erased(task, context) for task in page.tasks]):
+                return page
+
+    async def _erased(self, task: Task, context: ServerCallContext) -> bool:
+        """The store is asked each time, since another process may have done the erasing."""
+        if "keys" not in task.metadata:
+            return False
+        keys = {value.string_value for value in task.metadata.fields["keys"].list_value.values}
+        try:
+            session = self._sessions(context.user.user_name, task.context_id)
+            if len(await session.assets.find(keys)) == len(keys) and await session.messages():
+                return False
+        except Exception as error:  # the SDK would send its text to the caller
+            raise InternalError(described(error, task.id).message) from None
+        self._untrack(task.id)
+        await self.delete(task.id, context)
+        return True
+
+    def _expire(self, task_id: str) -> None:
+        deleting = asyncio.create_task(self.delete(task_id, self._ended[task_id][0]))
+        self._deleting.add(deleting)
+        deleting.add_done_callback(self._deleting.discard)
+        self._untrack(task_id)
+
+    def _untrack(self, task_id: str) -> None:
+        if entry := self._ended.pop(task_id, None):
+            self._size -= entry[1]
+            entry[2].cancel()

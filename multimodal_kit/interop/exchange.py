@@ -13,7 +13,7 @@ from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.assets.source import is_url
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import MAX_INLINE_BYTES, Limits
-from multimodal_kit.net.body import PIECE
+from multimodal_kit.net._base64 import PIECE
 
 _ASSET_URI = re.compile(r"asset:(?://)?")
 

@@ -6,10 +6,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from multimodal_kit._value import new_id
 from multimodal_kit.limits import GatewayLimits
-from multimodal_kit.storage.blobs import new_id
-from multimodal_kit.web.admission import Admission, Authenticate, body_of
-from multimodal_kit.web.failures import described, status_and_headers
+from multimodal_kit.web.admission import (
+    Admission,
+    Authenticate,
+    body_of,
+    described,
+    status_and_headers,
+)
 
 _USER = "multimodal_kit.user"
 _INVALID_REQUEST = -32600

@@ -1,26 +1,94 @@
 """A connection to an MCP server."""
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Any, Self, get_args
+from copy import deepcopy
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, Self, Unpack, get_args
 
+from pydantic_core import to_json
+
+from multimodal_kit import net
 from multimodal_kit._imports import needs_extra
-from multimodal_kit._tasks import cancel_and_wait, uninterrupted
-from multimodal_kit.agent import Tool
+from multimodal_kit._tasks import cancel_and_wait, gather_or_cancel, uninterrupted
+from multimodal_kit.agent import RunContext, Tool
+from multimodal_kit.agent._schemas import ValidationContext
 from multimodal_kit.agent.tools import ToolOptions
-from multimodal_kit.errors import ConfigurationError, ProviderConnectionError
+from multimodal_kit.assets import Asset, Media
+from multimodal_kit.assets.source import is_url
+from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, ToolError
 from multimodal_kit.interop import exchange
-from multimodal_kit.interop.mcp_forms import Form
-from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_EVENT_BYTES, STALL_TIMEOUT
+from multimodal_kit.interop.fields import Schema, replace_fields, string_fields
+from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_EVENT_BYTES, MAX_LINKS, STALL_TIMEOUT, Limits
 
 with needs_extra("mcp", "MCP"):
     import httpx2
     import mcp_types as types
-    from mcp import Client, StdioServerParameters
+    from mcp import Client, MCPError, StdioServerParameters
     from mcp.client.streamable_http import streamable_http_client
 
-    from multimodal_kit.interop.mcp_tool import McpTool
+
+Form = Literal["base64", "data_url", "url", "path", "output_path", "text"]
+
+_FILE = r"(image|img|photo|picture|mask|audio|video|media|pdf|doc|document|file|attachment)s?"
+_PATH = r"(paths?|filepaths?|filenames?|files?|file names?)"
+_NOTES: dict[Form, str] = {
+    "base64": "Give an asset key; its bytes are sent.",
+    "data_url": "Give an asset key; its bytes are sent.",
+    "url": "An asset key may stand for a URL.",
+    "path": "Give an asset key, not a path.",
+    "output_path": "Give a bare file name; the file comes back as an asset.",
+}
+
+
+def with_keys(
+    schema: Mapping[str, Any], chosen: Mapping[str, Form], *, local: bool
+) -> tuple[Schema, dict[str, Form]]:
+    """The schema to show the model, and the form of each field that takes a file.
+
+    Paths are ours only for a `local` server; another's mean nothing on this machine.
+    """
+    shown, forms = deepcopy(dict(schema)), dict[str, Form]()
+    for name, field, string in list(string_fields(shown)):
+        form = chosen.get(name) or _guess(name, {**field, **string})
+        if form == "text" or (form.endswith("path") and not local and name not in chosen):
+            continue
+        forms[name] = form
+        for keyword in ("format", "pattern", "minLength", "contentEncoding", "contentMediaType"):
+            string.pop(keyword, None)
+        field["description"] = f"{field.get('description', '')} {_NOTES[form]}".strip()
+    return shown, forms
+
+
+def _guess(name: str, field: Schema) -> Form:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", name).lower()
+    about, declared = str(field.get("description", "")).lower(), field.get("format")
+
+    def named(pattern: str) -> bool:
+        return re.search(rf"\b{pattern}$", words) is not None
+
+    def described(pattern: str) -> bool:
+        may_be_file = named(_FILE) or named("(data|content|bytes|source|input|output)")
+        return may_be_file and re.search(rf"\b{pattern}\b", about) is not None
+
+    if declared == "data-url" or named("data ur[il]s?") or re.search(r"\bdata:? ur[il]", about):
+        return "data_url"
+    if field.get("contentEncoding") == "base64" or declared in ("byte", "base64", "base64url"):
+        return "base64"
+    if re.search(r"\b(base64|b64)\b", words) or described("base-?64"):
+        return "base64"
+    is_path = declared in ("path", "file-path") or named("(paths?|filepaths?)") or described("path")
+    if is_path or (named(rf"(input|output|{_FILE}) {_PATH}") and not named("file names?")):
+        written = re.match(r"(out|output|dest|destination|save)\b", words)
+        return "output_path" if written else "path"
+    if declared in ("uri", "url") or named("(ur[il]s?)") or described("ur[il]"):
+        return "url"
+    if about or not named(_FILE):
+        return "text"
+    return "path" if named("files?") else "text" if named("doc(ument)?s?") else "base64"
 
 
 class McpClient:
@@ -156,3 +224,148 @@ class McpClient:
         return ProviderConnectionError(
             f"The MCP server could not be reached ({type(error).__name__}: {error}). Check {hint}."
         )
+
+
+PREVIEW = "multimodal-kit/preview"
+"""In `_meta`, it marks a block that only stands in for a linked resource."""
+_GENERATED_KEYS = ("user_upload_", "gen_v", "asset_", "asset:")
+_NOT_A_PATH = re.compile(r"data:|(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
+
+
+class McpTool(Tool):
+    def __init__(
+        self,
+        client: "McpClient",
+        listed: types.Tool,
+        files: Mapping[str, Form],
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        self._client, self._remote_name = client, listed.name
+        schema, self.forms = with_keys(listed.input_schema, files, local=client.is_local)
+        options.setdefault("description", listed.description or "")
+        options.setdefault("parameters", {"properties": {}, **schema})
+        super().__init__(self.invoke, **options)
+
+    async def parse(
+        self, arguments: Mapping[str, Any], scene: ValidationContext
+    ) -> tuple[dict[str, Any], list[Asset]]:
+        """Keys become assets here, and files only in `invoke`. The server validates the rest."""
+        assets: list[Asset] = []
+
+        async def resolve(name: str, value: Any) -> Any:
+            form, key = self.forms[name], exchange.asset_key(str(value))
+            if form == "output_path":
+                return value
+            if asset := (await scene.assets.find([key])).get(key):
+                assets.append(asset)
+                return asset
+            if not self._passes(form, str(value)):
+                hint = await scene.assets.explain_missing(key)
+                raise ToolError(f"{name} takes an asset key{' or a URL' * (form == 'url')}. {hint}")
+            return value
+
+        return await replace_fields(arguments, self.forms, resolve), assets
+
+    def _passes(self, form: Form, text: str) -> bool:
+        """Whether what is no key goes on as it is. A server on this machine might open it."""
+        if form == "path" or text.startswith(_GENERATED_KEYS):
+            return not text
+        return not (self._client.is_local and text) or _NOT_A_PATH.match(text) is not None
+
+    async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
+        async with _Delivery(self.forms) as delivery:
+            sent = await replace_fields(arguments, self.forms, delivery.form_of)
+            try:
+                result = await self._client.connection.call_tool(self._remote_name, sent)
+            except MCPError as error:
+                raise ToolError(
+                    delivery.outbox.scrubbed(f"The MCP server failed: {error}")
+                ) from None
+            items = await self._contents(result, run.session.store.limits)
+            items = [delivery.outbox.scrubbed(x) if isinstance(x, str) else x for x in items]
+            words = "\n".join(item for item in items if isinstance(item, str))
+            if result.is_error:
+                raise ToolError(words or "The tool failed, and gave no reason.")
+            items += await asyncio.to_thread(delivery.written, items)
+        return items if any(isinstance(item, Media) for item in items) else words
+
+    async def _contents(self, result: types.CallToolResult, limits: Limits) -> list[str | Media]:
+        blocks = [block for block in result.content if not (block.meta or {}).get(PREVIEW)]
+        links = [block for block in blocks if isinstance(block, types.ResourceLink)]
+        followed = [] if result.is_error else links[:MAX_LINKS]
+        web = exchange.Links(limits, self._client.allow_private)
+        copies = iter(await gather_or_cancel(self._follow(link, web) for link in followed))
+        items: list[str | Media] = []
+        for block in blocks:
+            if isinstance(block, types.ResourceLink):
+                items += next(copies, [exchange.unfetched(block.uri, "It is one of many.")])
+            elif isinstance(block, types.TextContent):
+                items.append(block.text)
+            else:
+                items.append(await asyncio.to_thread(_inline, block))
+        if result.structured_content is not None and not items:
+            items.append(to_json(result.structured_content).decode())
+        return items
+
+    async def _follow(self, link: types.ResourceLink, web: exchange.Links) -> list[str | Media]:
+        """Only the server reads what is not on the web, so a `file:` link opens nothing here."""
+        copy = None
+        if is_url(link.uri):
+            copy = await web.copy(link.uri, link.name, link.mime_type)
+            if isinstance(copy, Media):
+                return [copy]
+        try:
+            found = await self._client.connection.read_resource(link.uri)
+        except MCPError as error:
+            return [copy or exchange.unfetched(link.uri, str(error))]
+        return [await asyncio.to_thread(_resource, each, link.name) for each in found.contents]
+
+
+def _inline(block: types.ImageContent | types.AudioContent | types.EmbeddedResource) -> Media:
+    if isinstance(block, types.EmbeddedResource):
+        return _resource(block.resource, block.resource.uri.partition("?")[0])
+    return Media(net.from_base64(block.data), mime_type=block.mime_type)
+
+
+def _resource(found: types.TextResourceContents | types.BlobResourceContents, name: str) -> Media:
+    if isinstance(found, types.TextResourceContents):
+        return Media(found.text.encode(), filename=name, mime_type=found.mime_type or "text/plain")
+    return Media(net.from_base64(found.blob), filename=name, mime_type=found.mime_type)
+
+
+class _Delivery(AsyncExitStack):
+    """The files of one call. Those on disk are copies, and last as long as the block."""
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        super().__init__()
+        self._forms, self.outbox = forms, exchange.Outbox()
+        self._folders: list[Path] = []
+
+    async def form_of(self, name: str, value: Any) -> Any:
+        form = self._forms[name]
+        if form == "output_path":
+            return self._output_path(str(value))
+        if not isinstance(value, Asset):
+            return value
+        if form == "url":
+            return await self.outbox.url(value)
+        if form == "path":
+            path = await self.enter_async_context(value.local_path())
+            return self.outbox.given(str(path), value.key)
+        text = self.outbox.given(await exchange.inline(value), value.key)
+        return f"data:{value.mime_type};base64,{text}" if form == "data_url" else text
+
+    def written(self, returned: list[str | Media]) -> list[Media]:
+        """What the tool left in its output folders, unless it sent that back as well."""
+        sent = [item.source for item in returned if isinstance(item, Media)]
+        paths = [path for folder in self._folders for path in sorted(folder.iterdir())]
+        files = [(p.name, p.read_bytes()) for p in paths if p.is_file() and not p.is_symlink()]
+        return [Media(data, filename=name) for name, data in files if data not in sent]
+
+    def _output_path(self, wanted: str) -> str:
+        """The model's text gives an extension, by which tools choose a format, and no more."""
+        folder = Path(self.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
+        self._folders.append(folder)
+        suffix = PureWindowsPath(wanted).suffix
+        name = "output" + (suffix if suffix[1:].isalnum() and len(suffix) <= 10 else "")
+        return self.outbox.given(str(folder / name), name)

@@ -2,26 +2,26 @@
 
 import asyncio
 import re
+from base64 import b64encode
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
-from multimodal_kit import limits, tracing
+from multimodal_kit import limits, media, tracing
 from multimodal_kit._imports import needs_extra
+from multimodal_kit._value import new_id
 from multimodal_kit.agent import RunContext, Tool
-from multimodal_kit.agent.results import result_parts
-from multimodal_kit.agent.shapes import Scene
-from multimodal_kit.errors import (
-    AssetNotFoundError,
-    ConfigurationError,
-    MediaError,
-    ToolError,
-)
+from multimodal_kit.agent._parts import result_parts
+from multimodal_kit.agent._schemas import ValidationContext
+from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset
+from multimodal_kit.assets.asset import file_name
+from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, MediaError, ToolError
 from multimodal_kit.events import TurnError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.fields import replace_fields, string_fields
+from multimodal_kit.interop.mcp_client import PREVIEW
+from multimodal_kit.messages.capabilities import scaled
 from multimodal_kit.sessions import Session, Store
-from multimodal_kit.storage.blobs import new_id
 
 with needs_extra("mcp", "MCP"):
     import mcp_types as types
@@ -31,10 +31,9 @@ with needs_extra("mcp", "MCP"):
     from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
     from starlette.types import ASGIApp, Receive, Scope, Send
 
-    from multimodal_kit.interop import mcp_assets
     from multimodal_kit.interop.gate import Gate, user_of
-    from multimodal_kit.web.admission import Authenticate
-    from multimodal_kit.web.failures import described
+    from multimodal_kit.web.admission import Authenticate, described
+
 
 _Request = ServerRequestContext[Any, Any]
 _TAKES_KEY = re.compile(r"(^|\()(image|audio|video|document|asset) key\)?$")
@@ -61,7 +60,7 @@ class McpServer:
         self._store, self._name, self._instructions = store, name, instructions
         self._deps, self._tool_timeout = deps, tool_timeout
         own = [each if isinstance(each, Tool) else Tool(each) for each in tools]
-        served = [_Served(each) for each in mcp_assets.TOOLS + own]
+        served = [_Served(each) for each in TOOLS + own]
         self._tools = {each.tool.name: each for each in served}
         if len(self._tools) < len(served):
             names = ", ".join(each.tool.name for each in served)
@@ -172,7 +171,7 @@ class _Served:
             return (await run.assets.add(await exchange.offered(value, run.assets))).key
 
         keyed = await replace_fields(arguments, self._files, stored)
-        parsed, inputs = await self.tool.parse(keyed, Scene(run.assets, {}))
+        parsed, inputs = await self.tool.parse(keyed, ValidationContext(run.assets, {}))
         parts, _ = await result_parts(
             await self.tool.invoke(parsed, run),
             run.assets,
@@ -186,7 +185,7 @@ class _Served:
             if part.type == "text":
                 content.append(types.TextContent(text=part.text))
             else:
-                content += await mcp_assets.blocks(await run.assets.get(part.key), version)
+                content += await blocks(await run.assets.get(part.key), version)
         return content
 
 
@@ -194,10 +193,10 @@ async def _list_resources(
     session: Session, page: types.PaginatedRequestParams | None
 ) -> types.ListResourcesResult:
     after = page.cursor or "" if page else ""
-    assets = [asset for asset in await mcp_assets.visible(session.assets) if asset.key > after]
+    assets = [asset for asset in await visible(session.assets) if asset.key > after]
     assets.sort(key=lambda asset: asset.key)
     return types.ListResourcesResult(
-        resources=[mcp_assets.resource(asset) for asset in assets[:_PAGE]],
+        resources=[resource(asset) for asset in assets[:_PAGE]],
         next_cursor=assets[_PAGE - 1].key if len(assets) > _PAGE else None,
     )
 
@@ -205,6 +204,86 @@ async def _list_resources(
 async def _read_resource(session: Session, uri: str) -> types.ReadResourceResult:
     try:
         asset = await session.assets.get(exchange.asset_key(uri))
-        return types.ReadResourceResult(contents=[await mcp_assets.contents(asset)])
+        return types.ReadResourceResult(contents=[await contents(asset)])
     except (AssetNotFoundError, MediaError) as error:
         raise MCPError(types.INVALID_PARAMS, str(error)) from None
+
+
+_PREVIEW_SIDE = 1568
+_PREVIEW_BYTES = 900_000  # hosts commonly refuse a result of over a megabyte
+_FIRST_WITH_LINKS = "2025-06-18"
+
+
+async def add_file(url: str, run: RunContext, filename: str | None = None) -> Asset:
+    """Store a file and get its key.
+
+    Args:
+        url: A data: URL or a public http(s) URL.
+    """
+    return await run.assets.add(await exchange.offered(url, run.assets, filename))
+
+
+async def list_files(run: RunContext) -> str:
+    """List the stored files and their keys."""
+    return "\n".join(map(label, await visible(run.assets))) or "Nothing is stored."
+
+
+async def show_file(key: Asset) -> Asset:
+    """Show a stored file."""
+    return key
+
+
+TOOLS = [Tool(add_file), Tool(list_files), Tool(show_file)]
+
+
+async def visible(assets: AssetRegistry) -> list[Asset]:
+    return [*await assets.list(), *(await assets.library.list() if assets.library else ())]
+
+
+def label(asset: Asset) -> str:
+    info = asset.info
+    facts = [
+        info.mime_type,
+        info.width and f"{info.width}x{info.height}",
+        info.duration and f"{info.duration:.1f} s",
+        info.pages and f"{info.pages} pages",
+        info.filename and repr(info.filename),
+    ]
+    return f"{asset.key}: {', '.join(str(fact) for fact in facts if fact)}"
+
+
+def resource(asset: Asset) -> types.Resource:
+    return types.Resource(
+        uri=f"asset://{asset.key}",
+        name=file_name(asset),
+        description=label(asset),
+        mime_type=asset.mime_type,
+        size=asset.size,
+    )
+
+
+async def contents(asset: Asset) -> types.BlobResourceContents:
+    blob = await exchange.inline(asset)
+    return types.BlobResourceContents(uri=resource(asset).uri, mime_type=asset.mime_type, blob=blob)
+
+
+async def blocks(asset: Asset, protocol_version: str) -> list[types.ContentBlock]:
+    """A link to the original, and for hosts that follow no links, its key and a preview."""
+    mark = {PREVIEW: True}
+    shown: list[types.ContentBlock] = [types.TextContent(text=label(asset), _meta=mark)]
+    if isinstance(asset, ImageAsset):
+        size = asset.width, asset.height
+        cuts = [media.Cut(None, scaled(size, _PREVIEW_SIDE / max(size)))]
+        (image,) = await asset.process(
+            lambda file: media.render_image(
+                file.read(), cuts, types=["image/jpeg", "image/png"], max_bytes=_PREVIEW_BYTES
+            )
+        )
+        data = b64encode(image.data).decode()
+        shown.append(types.ImageContent(data=data, mime_type=image.mime_type, _meta=mark))
+    elif asset.kind == "audio" and asset.size * 4 / 3 <= _PREVIEW_BYTES:
+        data = await exchange.inline(asset)
+        shown.append(types.AudioContent(data=data, mime_type=asset.mime_type, _meta=mark))
+    if protocol_version >= _FIRST_WITH_LINKS:
+        shown.append(types.ResourceLink(**resource(asset).model_dump(exclude_none=True)))
+    return shown

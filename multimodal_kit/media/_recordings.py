@@ -129,7 +129,7 @@ def _ogg_duration(container: Any) -> float:
     return float((earlier + end) * stream.time_base) - start_of(container)
 
 
-def without_place(file: BinaryIO, mime_type: str) -> bytes:
+def strip_location(file: BinaryIO, mime_type: str) -> bytes:
     """The recording without the tags and tracks in which a phone notes where it was made."""
     if mime_type not in _WITH_PLACES:
         file.seek(0)

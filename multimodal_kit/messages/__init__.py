@@ -14,16 +14,19 @@ from multimodal_kit.messages.capabilities import (
 from multimodal_kit.messages.generation import (
     Attachment,
     Degradation,
+    Embeddings,
+    Finding,
     FinishReason,
+    Generated,
     GenerateRequest,
     GenerateResponse,
     ModelSettings,
-    Sighting,
+    Reading,
+    SentMedia,
     ToolSpec,
 )
 from multimodal_kit.messages.geometry import Box, Point
-from multimodal_kit.messages.message import Message, Role
-from multimodal_kit.messages.parts import (
+from multimodal_kit.messages.message import (
     AnyMediaPart,
     AudioPart,
     ContentPart,
@@ -32,8 +35,10 @@ from multimodal_kit.messages.parts import (
     FilePart,
     ImagePart,
     MediaPart,
+    Message,
     ReasoningPart,
     ResultPart,
+    Role,
     TextPart,
     ToolCallPart,
     ToolResultPart,
@@ -41,7 +46,6 @@ from multimodal_kit.messages.parts import (
     View,
     media_part,
 )
-from multimodal_kit.messages.readings import Embeddings, Finding, Generated, Reading
 
 __all__ = [
     "IMAGE_TYPES",
@@ -77,7 +81,7 @@ __all__ = [
     "ReasoningPart",
     "ResultPart",
     "Role",
-    "Sighting",
+    "SentMedia",
     "Size",
     "TextPart",
     "TileTokens",

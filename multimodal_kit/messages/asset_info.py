@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from multimodal_kit._value import Value
-from multimodal_kit.messages.parts import AnyMediaPart, media_part
+from multimodal_kit.messages.message import AnyMediaPart, media_part
 
 Kind = Literal["image", "audio", "video", "document", "file"]
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import Field
+
 from multimodal_kit._value import Value
 from multimodal_kit.messages.capabilities import Modality
 from multimodal_kit.messages.message import Message
@@ -11,6 +13,7 @@ from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.protocols import UploadCache
+
 
 FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval"]
 
@@ -64,7 +67,7 @@ class Degradation(Value):
     model: str | None = None
 
 
-class Sighting(Value):
+class SentMedia(Value):
     """What one request showed of one asset."""
 
     key: str
@@ -97,7 +100,7 @@ class GenerateRequest:
 
     # What `Session.prepare` decided. Adapters have no use for these.
     estimated_tokens: int = 0
-    sightings: Sequence[Sighting] = ()
+    sightings: Sequence[SentMedia] = ()
     degradations: Sequence[Degradation] = ()
     shown_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """For each image, the size in which the model gives coordinates."""
@@ -121,3 +124,46 @@ class GenerateResponse:
     measures_request: bool = True
     """Whether `usage.input_tokens` is the request's size, by which a session corrects its estimates.
     It is not when it includes failed attempts, or prompts of the adapter's own."""
+
+
+class Finding(Value):
+    """A line of text, a stretch of speech, a label or an object, and where it was found."""
+
+    text: str
+    confidence: float | None = None
+    box: tuple[float, float, float, float] | None = None
+    """Left, top, right and bottom, as fractions of the image, page or frame."""
+    page: int | None = None
+    seconds: tuple[float, float] | None = None
+
+
+class Reading(Value):
+    """A transcript, or the result of OCR or video analysis."""
+
+    text: str
+    segments: tuple[Finding, ...] = ()
+    confidence: float | None = None
+    language: str | None = None
+    labels: tuple[Finding, ...] = ()
+    tracks: tuple[tuple[Finding, ...], ...] = ()
+    """For each object followed through a video, its places in order of time."""
+    safety: dict[str, str] = Field(default_factory=dict)
+    """A likelihood for each category of sensitive content."""
+    doubts: tuple[str, ...] = ()
+    """Why it may be worse than was asked for. Each becomes a degradation."""
+    usage: Usage = Field(default_factory=Usage)
+
+
+@dataclass(frozen=True)
+class Generated:
+    """Images or speech, with any words that came along."""
+
+    media: Sequence[Attachment]
+    usage: Usage
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    vectors: Sequence[Sequence[float]]
+    usage: Usage

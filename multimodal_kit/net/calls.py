@@ -11,7 +11,7 @@ from multimodal_kit.errors import ProviderError
 from multimodal_kit.messages import Attachment
 from multimodal_kit.net.failures import provider_request_id
 
-MISSHAPEN = (AttributeError, LookupError, TypeError, ValueError)
+SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 """What reading JSON of an unexpected shape raises."""
 
 
@@ -61,13 +61,13 @@ class Response:
         """Give the JSON to a block, in which a missing or mistyped field is a `ProviderError`."""
         try:
             yield self.json()
-        except MISSHAPEN as error:
-            raise misshapen(self.service, error, self.status, self.request_id) from error
+        except SHAPE_ERRORS as error:
+            raise shape_error(self.service, error, self.status, self.request_id) from error
 
 
-def misshapen(
+def shape_error(
     service: str, error: Exception, status: int | None = None, request_id: str | None = None
 ) -> ProviderError:
-    """The error for one of `MISSHAPEN`."""
+    """The error for one of `SHAPE_ERRORS`."""
     words = f"{service} sent JSON of an unexpected shape ({type(error).__name__})."
     return ProviderError(words, status=status, request_id=request_id)

@@ -1,10 +1,12 @@
 """Copies of files at URLs that someone else chose."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from email.message import Message as MimeHeaders
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import BinaryIO
 from urllib.parse import unquote, unquote_to_bytes
 
@@ -13,10 +15,43 @@ import httpx
 from multimodal_kit._spool import spool
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import CONNECT_TIMEOUT, MB, Limits
-from multimodal_kit.net.decoding import from_base64
-from multimodal_kit.net.exchange import BROKEN, Exchange, basic_auth
-from multimodal_kit.net.guard import Resolver, public_addresses, resolve
-from multimodal_kit.net.pools import Pool
+from multimodal_kit.net._base64 import from_base64
+from multimodal_kit.net._transport import TRANSPORT_ERRORS, Exchange, Pool, basic_auth
+
+Resolver = Callable[[str], Awaitable[Sequence[str]]]
+_NAT64 = IPv6Network("64:ff9b::/96")
+_GLOBAL_UNICAST = IPv6Network("2000::/3")
+
+
+async def resolve(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+async def public_addresses(host: str, resolver: Resolver) -> Sequence[str]:
+    """The host's addresses, if every one of them is public."""
+    try:
+        addresses: Sequence[str] = [str(ip_address(host))]
+    except ValueError:
+        addresses = await resolver(host)
+    if not addresses or not all(_is_public(ip_address(address)) for address in addresses):
+        raise MediaError(
+            f"{host} is a private or local address, so nothing was fetched from it. If such URLs "
+            "come from a source that you trust, allow private addresses."
+        )
+    return addresses
+
+
+def _is_public(address: IPv4Address | IPv6Address) -> bool:
+    if isinstance(address, IPv6Address):
+        if address in _NAT64:
+            return _is_public(IPv4Address(int(address) & 0xFFFFFFFF))
+        if inner := address.ipv4_mapped or address.sixtofour:
+            return _is_public(inner)
+        if address not in _GLOBAL_UNICAST:
+            return False
+    return address.is_global and not address.is_multicast
+
 
 _TIMEOUTS = httpx.Timeout(None, connect=CONNECT_TIMEOUT).as_dict()
 _HEADERS = {
@@ -111,7 +146,7 @@ class _Fetch:
             ) from None
         except (httpx.InvalidURL, UnicodeError):
             raise MediaError("The URL, or one that it redirects to, is malformed.") from None
-        except BROKEN as error:
+        except TRANSPORT_ERRORS as error:
             cause = redact(f"{type(error).__name__}: {error}")
             raise MediaError(f"{self.shown} could not be fetched ({cause}).") from None
 

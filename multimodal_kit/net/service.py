@@ -1,9 +1,10 @@
 """One outside service: its address, its credential, and how calls to it time out and fail."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from io import BytesIO
-from typing import Any
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import httpx
@@ -11,16 +12,146 @@ import httpx
 from multimodal_kit import limits
 from multimodal_kit.errors import (
     ConfigurationError,
+    ProviderConnectionError,
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.net.attempt import Attempt
-from multimodal_kit.net.body import Body, json_body
+from multimodal_kit.limits import MAX_RETRY_WAIT
+from multimodal_kit.net._base64 import Body, json_body
+from multimodal_kit.net._transport import TRANSPORT_ERRORS, Exchange, basic_auth, loop_pool, origin
 from multimodal_kit.net.calls import Call, Response
-from multimodal_kit.net.exchange import Exchange, basic_auth
 from multimodal_kit.net.failures import failure
-from multimodal_kit.net.pools import loop_pool, origin
-from multimodal_kit.net.retries import Retries
+
+if TYPE_CHECKING:
+    from tenacity import AttemptManager
+
+
+_ROUND_TRIP = 1.0  # seconds: a connection that is lost later than this was in use
+_SLOW_UPLINK = 100_000  # bytes a second: sending a large body is not a stall
+
+
+class Attempt:
+    """A context in which a successful response is read. Leaving it frees the connection."""
+
+    def __init__(self, service: "Service", call: Call, *, streamed: bool) -> None:
+        self._service, self._call, self._streamed = service, call, streamed
+        self._status: int | None = None
+
+    async def __aenter__(self) -> "Attempt":
+        service = self._service
+        self._exchange, size = await service.exchange(self._call)
+        patience = service.stall_timeout + size / _SLOW_UPLINK
+        self._deadline = asyncio.timeout(patience if self._streamed else service.timeout)
+        try:
+            await self._deadline.__aenter__()
+            self._status = status = (await self._start()).status_code
+            self.headers = self._exchange.headers
+            if status >= 300:
+                raise service.failure(await self._exchange.read_all(65536), status, self.headers)
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        self.read, self.drain = self._exchange.read, self._exchange.drain
+        if self._streamed:
+            self._deadline.reschedule(None)
+            self._exchange.watch(service.stall_timeout)
+        return self
+
+    async def _start(self) -> httpx.Response:
+        """A server may close an idle connection just as it is reused; llama.cpp often does.
+
+        That is no failure of the call, which goes again at once on a new connection. A paid call
+        could not, so it starts on a new one.
+        """
+        began = monotonic()
+        try:
+            return await self._exchange.start(reuse=not self._call.paid)
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            if not self._exchange.reused or monotonic() - began > _ROUND_TRIP:
+                raise
+        await self._exchange.aclose()
+        self._exchange, _ = await self._service.exchange(self._call)
+        return await self._exchange.start(reuse=False)
+
+    async def whole(self) -> Response:
+        name, limit = self._service.name, self._service.max_event_bytes
+        content = await self._exchange.read_all(limit)
+        if len(content) > limit:
+            raise ProviderError(
+                f"{name} sent over {limit:,} bytes. If that is expected, raise the adapter's "
+                "max_event_bytes."
+            )
+        return Response(name, self._status or 200, self.headers, content)
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            await self._deadline.__aexit__(kind, error, traceback)
+        except TimeoutError as late:
+            error = late
+        finally:
+            await self._exchange.aclose()
+        if isinstance(error, TRANSPORT_ERRORS):
+            raise self._broken(error) from error
+        if isinstance(error, ProviderError) and self._call.paid and self._status != 429:
+            error.retryable = False
+
+    def _broken(self, error: Exception) -> ProviderError:
+        service = self._service
+        unsent = self._status is None and _never_connected(error)
+        retryable = unsent or not self._call.paid
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        late = isinstance(error, TimeoutError | httpx.TimeoutException)
+        if unsent:
+            words = f"could not be reached ({cause}). Check the base_url and the network."
+        elif late and self._streamed:
+            words = f"stalled. The adapter's stall_timeout is {service.stall_timeout:g} s."
+        elif late:
+            words = f"did not answer in time. The adapter's timeout is {service.timeout:g} s."
+        else:
+            words = f"broke off before its response was whole ({cause})."
+        kind = ProviderTimeoutError if late else ProviderConnectionError
+        return kind(f"{service.name} {words}", retryable=retryable)
+
+
+def _never_connected(error: Exception) -> bool:
+    cause = type(error.__cause__)
+    if cause.__module__.startswith("aiohttp"):  # its transport calls any lost connection this
+        return "Connector" in cause.__name__ or cause.__name__ == "ConnectionTimeoutError"
+    return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+
+
+class Retries:
+    """The attempts of one call. It costs nothing until one of them fails."""
+
+    def __init__(self, max_retries: int) -> None:
+        self._max_retries = max_retries
+        self._attempts: AsyncIterator[AttemptManager] | None = None
+        self._at_least = 0.0
+
+    async def wait_or_raise(self, error: ProviderError) -> None:
+        """Return when it is time for the next attempt, or raise `error` if there is none."""
+        self._at_least = error.retry_after or 0
+        if not error.retryable or not self._max_retries or self._at_least > MAX_RETRY_WAIT:
+            raise error
+        if self._attempts is None:
+            self._attempts = self._schedule()
+            self._attempt = await anext(self._attempts)
+        with self._attempt:
+            raise error
+        self._attempt = await anext(self._attempts)
+
+    def _schedule(self) -> "AsyncIterator[AttemptManager]":
+        from tenacity import AsyncRetrying, stop_after_attempt, wait_random_exponential
+
+        backoff = wait_random_exponential(multiplier=0.5, min=0.25, max=8)
+        return aiter(
+            AsyncRetrying(
+                stop=stop_after_attempt(self._max_retries + 1),
+                wait=lambda state: self._at_least or backoff(state),
+                reraise=True,
+            )
+        )
+
 
 _TIMEOUTS = httpx.Timeout(None, connect=limits.CONNECT_TIMEOUT).as_dict()
 _HTTPX_DEFAULT = httpx.Timeout(5.0)

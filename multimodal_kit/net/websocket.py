@@ -18,8 +18,8 @@ from multimodal_kit.errors import (
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.net.calls import MISSHAPEN, misshapen
-from multimodal_kit.net.pools import route
+from multimodal_kit.net._transport import route
+from multimodal_kit.net.calls import SHAPE_ERRORS, shape_error
 from multimodal_kit.net.service import Service
 
 with needs_extra("voice", "Streaming speech"):
@@ -61,8 +61,8 @@ async def converse(
         ) from None
     except MultimodalKitError:
         raise
-    except MISSHAPEN as error:
-        raise misshapen(service.name, error) from error
+    except SHAPE_ERRORS as error:
+        raise shape_error(service.name, error) from error
     finally:
         await cancel_and_wait([sending])
         await socket.close()

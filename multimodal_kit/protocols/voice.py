@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Reading
-from multimodal_kit.protocols.engines import Engine, Speaker
+from multimodal_kit.protocols import Engine, Speaker
 from multimodal_kit.usage import Usage
 
 SAMPLE_RATE = 16_000

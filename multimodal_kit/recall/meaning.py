@@ -11,19 +11,19 @@ from multimodal_kit.messages import Attachment
 from multimodal_kit.protocols import Embedder
 from multimodal_kit.usage import Usage
 
-Keep = Callable[[str, Callable[[], Awaitable[Derived]]], Awaitable[Derived]]
+VectorCache = Callable[[str, Callable[[], Awaitable[Derived]]], Awaitable[Derived]]
 """Makes a value once under a name, as `Asset.derive` does."""
 
 _MAX_QUERY = 2000
 _BATCH = 256  # bounds memory, and what is lost when a search is cut off
 
 
-class Meaning:
+class SemanticRanker:
     def __init__(self, embedder: Embedder, charge: Callable[[Usage], None]) -> None:
         self._embedder, self._charge = embedder, charge
 
     async def rank(
-        self, query: str, groups: Iterable[tuple[Sequence[str], Keep | None]]
+        self, query: str, groups: Iterable[tuple[Sequence[str], VectorCache | None]]
     ) -> list[int]:
         """The indexes of all the groups' texts, nearest first."""
         wanted = await self._vectors([query[:_MAX_QUERY]], None)
@@ -34,7 +34,7 @@ class Meaning:
                 distances += await asyncio.to_thread(_distances, wanted, vectors)
         return await asyncio.to_thread(sorted, range(len(distances)), key=distances.__getitem__)
 
-    async def _vectors(self, texts: Sequence[str], keep: Keep | None) -> bytes:
+    async def _vectors(self, texts: Sequence[str], keep: VectorCache | None) -> bytes:
         async def make() -> Derived:
             made = await self._embedder.embed(texts)
             self._charge(made.usage)

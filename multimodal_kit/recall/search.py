@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from multimodal_kit.recall import keywords
-from multimodal_kit.recall.meaning import Keep, Meaning
+from multimodal_kit.recall.meaning import SemanticRanker, VectorCache
 
 Passage = tuple[str, str]
 """Where it is, and its text. Plain tuples do not weigh on the garbage collector."""
@@ -14,11 +14,11 @@ _PIECE, _OVERLAP, _EXCERPT = 1500, 100, 300  # characters
 _FUSION = 20  # in reciprocal rank fusion, how far down a list still counts
 
 
-class Shelf(NamedTuple):
+class Corpus(NamedTuple):
     """Passages that change together, and the place where their vectors are kept."""
 
     passages: Sequence[Passage]
-    keep: Keep | None
+    keep: VectorCache | None
 
     def pieces(self) -> list[Passage]:
         """They overlap a little, and each is short enough to embed."""
@@ -31,7 +31,7 @@ class Shelf(NamedTuple):
 
 
 async def search(
-    query: str, shelves: Sequence[Shelf], meaning: Meaning | None, limit: int
+    query: str, shelves: Sequence[Corpus], meaning: SemanticRanker | None, limit: int
 ) -> list[Passage]:
     """The best passages, each cut to the stretch that matters."""
     cut = await asyncio.to_thread(lambda: [shelf.pieces() for shelf in shelves])

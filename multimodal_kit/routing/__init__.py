@@ -1,8 +1,7 @@
 """Which adapter runs: plans, attempts and fallbacks, and arbitration."""
 
+from multimodal_kit.routing._fallback import FallbackChain
 from multimodal_kit.routing.arbitration import BestOf
-from multimodal_kit.routing.attempts import Attempts
-from multimodal_kit.routing.plan import Plan, Step
-from multimodal_kit.routing.router import ModalityRouter, Models
+from multimodal_kit.routing.router import ModalityRouter, Models, Plan, Step
 
-__all__ = ["Attempts", "BestOf", "ModalityRouter", "Models", "Plan", "Step"]
+__all__ = ["BestOf", "FallbackChain", "ModalityRouter", "Models", "Plan", "Step"]

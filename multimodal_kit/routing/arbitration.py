@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal
 
 from multimodal_kit import tracing
-from multimodal_kit._tasks import together
+from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit.errors import ConfigurationError, LowConfidenceError, ProviderError
 from multimodal_kit.messages import Attachment, Reading
 from multimodal_kit.protocols import OcrEngine, Transcriber
@@ -69,7 +69,7 @@ class BestOf:
                 return engine.id, error
 
         if self._parallel:
-            return await together(map(attempt, self._engines))
+            return await gather_or_cancel(map(attempt, self._engines))
         results = []
         for engine in self._engines:
             results.append(await attempt(engine))

@@ -1,17 +1,100 @@
 """Which models and engines run for an input."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
+
+from pydantic_core import from_json, to_json
 
 from multimodal_kit import adapters, tracing
+from multimodal_kit._tasks import maybe_await
 from multimodal_kit.errors import ConfigurationError, ProviderError
-from multimodal_kit.messages import AssetInfo, Modality
+from multimodal_kit.messages import AssetInfo, Capabilities, GenerateRequest, Message, Modality
 from multimodal_kit.protocols import ModelAdapter, OcrEngine, Speaker, Transcriber
-from multimodal_kit.routing.intents import Classifier, classify
-from multimodal_kit.routing.plan import Plan, Step, readers_needed, shortfall
 from multimodal_kit.usage import Usage
+
+_MAX_TEXT = 4000
+_Answer = str | tuple[str, float] | None
+Classifier = Callable[[str], _Answer | Awaitable[_Answer]]
+"""From the user's words to an intent's name, alone or with a confidence from 0 to 1."""
+
+
+class Guess(NamedTuple):
+    intent: str | None
+    confidence: float = 1
+    usage: Usage | None = None
+
+
+async def classify(classifier: Classifier | ModelAdapter, text: str, names: Sequence[str]) -> Guess:
+    if callable(classifier):
+        answer: _Answer = await maybe_await(classifier(text))
+        return Guess(*answer) if isinstance(answer, tuple) else Guess(answer)
+    fields = {
+        "intent": {"type": "string", "enum": [*names, "other"]},
+        "confidence": {"type": "number"},
+    }
+    schema = {
+        "type": "object",
+        "properties": fields,
+        "required": list(fields),
+        "additionalProperties": False,
+    }
+    task = f"Classify the user's message, with a confidence from 0 to 1, as JSON: {to_json(schema).decode()}"
+    request = GenerateRequest(
+        [Message.system(task), Message.user(text[:_MAX_TEXT])],
+        output_schema=schema,
+    )
+    response = await classifier.generate(request)
+    try:
+        found = from_json(response.message.text)
+        return Guess(str(found["intent"]), float(found["confidence"]), response.usage)
+    except (ValueError, KeyError, TypeError):
+        return Guess(None, 0, response.usage)
+
+
+StepKind = Literal["asr", "ocr", "llm", "tts"]
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: StepKind
+    engine: str | None
+    """`None` if the step is needed and nothing is set up to do it."""
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Stages run one after another; the steps of one stage run together."""
+
+    stages: tuple[tuple[Step, ...], ...]
+    models: Sequence[ModelAdapter]
+    """The model that is tried first, and then its backups."""
+    reason: str
+    intent: str | None = None
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for stage in self.stages for step in stage]
+
+
+def readers_needed(info: AssetInfo, capabilities: Capabilities) -> list[StepKind]:
+    """The engines without which the model would get nothing, or only part, of this asset."""
+    native = info.mime_type in capabilities.input_types
+    needed: list[StepKind] = []
+    if (info.kind == "audio" or info.has_audio) and not (native or capabilities.hearing):
+        needed.append("asr")
+    if info.kind in ("image", "video") and not (native or capabilities.vision):
+        needed.append("ocr")
+    return needed
+
+
+def shortfall(model: ModelAdapter, inputs: Sequence[AssetInfo]) -> int:
+    """How far a model is from taking the inputs by itself. Less is better."""
+    return sum(len(readers_needed(info, model.capabilities)) for info in inputs)
+
 
 Models = ModelAdapter | str | Sequence[ModelAdapter | str]
 
@@ -47,7 +130,7 @@ class ModalityRouter:
         self.transcriber, self.ocr, self.speaker = transcriber, ocr, speaker
         self.parallel = parallel
         self._classifier, self._threshold, self._rest = classifier, threshold, rest
-        self._resting_until: dict[int, float] = {}
+        self._cooldown_until: dict[int, float] = {}
 
     async def plan(
         self,
@@ -69,20 +152,20 @@ class ModalityRouter:
         )
         if tools:
             listed = [model for model in listed if model.capabilities.tools] or listed
-        givers = self._givers(listed, output_modalities)
-        givers.sort(key=lambda model: shortfall(model, media or earlier))
-        first = givers[0]
+        capable = self._capable_models(listed, output_modalities)
+        capable.sort(key=lambda model: shortfall(model, media or earlier))
+        first = capable[0]
         if first is not listed[0]:
             reason = f"{listed[0].id} cannot take or give this media as it is"
         else:
             reason = f"the intent is {intent}" if intent else "the first model"
         # Text can stand in for speech, as a last resort, but not for an image.
-        rest = [] if "image" in output_modalities else [m for m in listed if m not in givers]
-        return Plan(self._stages(first, media, output_modalities), givers + rest, reason, intent)
+        rest = [] if "image" in output_modalities else [m for m in listed if m not in capable]
+        return Plan(self._stages(first, media, output_modalities), capable + rest, reason, intent)
 
     def check_outputs(self, output_modalities: Sequence[Modality]) -> None:
         """Raise `ConfigurationError` if no model, with its speaker, can give these."""
-        self._givers([*self.models, *chain(*self.intents.values())], output_modalities)
+        self._capable_models([*self.models, *chain(*self.intents.values())], output_modalities)
 
     def transcriber_for(self, model: ModelAdapter) -> Transcriber | None:
         return self.transcriber or getattr(model, "transcriber", None)
@@ -93,11 +176,11 @@ class ModalityRouter:
     def speaker_for(self, model: ModelAdapter) -> Speaker | None:
         return self.speaker or getattr(model, "speaker", None)
 
-    def is_resting(self, model: ModelAdapter) -> bool:
-        return self._resting_until.get(id(model), 0) > time.monotonic()
+    def in_cooldown(self, model: ModelAdapter) -> bool:
+        return self._cooldown_until.get(id(model), 0) > time.monotonic()
 
     def rest(self, model: ModelAdapter, at_least: float | None) -> None:
-        self._resting_until[id(model)] = time.monotonic() + max(self._rest, at_least or 0)
+        self._cooldown_until[id(model)] = time.monotonic() + max(self._rest, at_least or 0)
 
     async def aclose(self) -> None:
         """Close the adapters that were made here from names."""
@@ -127,11 +210,11 @@ class ModalityRouter:
             )
         return model
 
-    def _givers(
+    def _capable_models(
         self, models: Sequence[ModelAdapter], outputs: Sequence[Modality]
     ) -> list[ModelAdapter]:
-        if givers := [model for model in models if not self._lacks(model, outputs)]:
-            return givers
+        if capable := [model for model in models if not self._lacks(model, outputs)]:
+            return capable
         missing = " or ".join(self._lacks(models[0], outputs))
         offered = [x for x in get_args(Modality) if not all(self._lacks(m, [x]) for m in models)]
         raise ConfigurationError(

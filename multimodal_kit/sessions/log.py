@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from pydantic_core import PydanticSerializationError, ValidationError
 
-from multimodal_kit.assets import AssetRegistry, Vault
+from multimodal_kit.assets import AssetRegistry, StorageBackend
 from multimodal_kit.context import History
-from multimodal_kit.context.entries import Entry, load_entry
+from multimodal_kit.context.history import Entry, load_entry
 from multimodal_kit.errors import HistoryError, StorageError
-from multimodal_kit.storage import Space, log_rows
-from multimodal_kit.storage.log_rows import NewEntry, Position, Tail
+from multimodal_kit.storage import Namespace, session_sql
+from multimodal_kit.storage.session_sql import NewEntry, Position, Tail
 
 _MANY_ENTRIES = 200  # more would keep the event loop busy for too long
 
@@ -19,8 +19,8 @@ _MANY_ENTRIES = 200  # more would keep the event loop busy for too long
 class Log:
     """Only new entries are ever read, so a turn's cost does not grow with the session."""
 
-    def __init__(self, vault: Vault, space: Space) -> None:
-        self._db, self._derived, self._space = vault.db, vault.derived, space
+    def __init__(self, backend: StorageBackend, namespace: Namespace) -> None:
+        self._db, self._derived, self._namespace = backend.db, backend.derived, namespace
         self._lock = threading.Lock()  # event loops in several threads may share a store
         self.forget()
 
@@ -32,7 +32,7 @@ class Log:
         if end and not end.next_seq and not self._position.next_seq:
             self._position = end
         while end != self._position:
-            tail = await self._db.read(log_rows.read_tail, self._space, self._position)
+            tail = await self._db.read(session_sql.read_tail, self._namespace, self._position)
             built = None
             if len(tail.entries) > _MANY_ENTRIES and not tail.start.next_seq:
                 built = await asyncio.to_thread(_applied, History(), tail, ())
@@ -44,7 +44,7 @@ class Log:
         """Like `refresh`, with the rows too that have been let go."""
         if not (await self.refresh()).released:
             return self.history
-        tail = await self._db.read(log_rows.read_tail, self._space, Position())
+        tail = await self._db.read(session_sql.read_tail, self._namespace, Position())
         history = await asyncio.to_thread(_applied, History(), tail, ())
         with self._lock:
             if tail.end == self._position:
@@ -55,7 +55,9 @@ class Log:
         self, entries: Sequence[Entry], holder: str | None, assets: AssetRegistry
     ) -> None:
         rows = [_row(entry, assets) for entry in entries]
-        missed = await self._db.write(log_rows.append, self._space, holder, self._position, rows)
+        missed = await self._db.write(
+            session_sql.append, self._namespace, holder, self._position, rows
+        )
         if missed is None or not self._catch_up(missed, entries):
             await self.refresh()
         elif entries[-1].type == "window":
@@ -72,7 +74,7 @@ class Log:
                     return False
                 self.history = History()
                 if self._position.revision:  # another process has erased something
-                    self._derived.forget([self._space.id])
+                    self._derived.forget([self._namespace.id])
             self.history = built or _applied(self.history, tail, own)
             self._position = Position(tail.end.revision, tail.end.next_seq + len(own))
             return True
@@ -99,4 +101,4 @@ def _row(entry: Entry, assets: AssetRegistry) -> NewEntry:
             f"The message cannot be stored: {error}. Use valid Unicode text and JSON values."
         ) from error
     cited = entry.keys if entry.type == "summary" else ()
-    return NewEntry(entry.type, data, [(assets.home_of(key).space, key) for key in cited])
+    return NewEntry(entry.type, data, [(assets.home_of(key).namespace, key) for key in cited])

@@ -2,23 +2,272 @@
 
 import asyncio
 import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, Unpack
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
+
+from pydantic_core import from_json, to_json
 
 from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.errors import ConfigurationError
+from multimodal_kit._value import new_id
+from multimodal_kit.assets import Asset, AssetRegistry, StorageBackend
+from multimodal_kit.assets.asset import file_name
+from multimodal_kit.assets.registry import registry_in
+from multimodal_kit.context.history import load_entry
+from multimodal_kit.errors import (
+    AssetNotFoundError,
+    ConfigurationError,
+    DamagedMediaError,
+    StorageError,
+)
+from multimodal_kit.limits import MB
+from multimodal_kit.messages import AssetInfo
 from multimodal_kit.protocols import FileHost, ProviderFile
-from multimodal_kit.sessions import checking, exporting, sweeping
-from multimodal_kit.sessions.checking import Problem
-from multimodal_kit.sessions.summaries import Page, SessionSummary, session_page
-from multimodal_kit.sessions.sweeping import Swept
-from multimodal_kit.storage import asset_rows, copying, listing
-from multimodal_kit.storage.listing import Filters
-from multimodal_kit.storage.spaces import checked_name, owner_id
+from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
+from multimodal_kit.storage import (
+    Database,
+    Namespace,
+    asset_sql,
+    copying,
+    erasure,
+    session_sql,
+    trace_sql,
+)
+from multimodal_kit.storage.blobs import Blob
+from multimodal_kit.storage.cache import Cache
+from multimodal_kit.storage.database import Connection
+from multimodal_kit.storage.filesystems import create_private, failing_as
+from multimodal_kit.storage.namespaces import checked_name, owner_id
+from multimodal_kit.storage.trace_sql import Filters
 
 if TYPE_CHECKING:
+    from multimodal_kit.sessions.session import Session
     from multimodal_kit.sessions.store import Store
+
+
+_REMEMBERED = 100_000  # files, so that one with several keys is read once
+_UNREADABLE = "Its {} has been changed, and cannot be read. Restore it from a backup."
+
+
+@dataclass(frozen=True)
+class Problem:
+    user: str
+    session_id: str | None
+    """`None` for a library."""
+    key: str | None
+    cause: str
+
+
+async def _check_store(backend: StorageBackend) -> list[Problem]:
+    problems, sound = [], Cache[Hashable, bool](_REMEMBERED)
+    async for _, _, user, name, *_ in _rows(backend.db, "spaces"):
+        namespace, problem = Namespace(user, name), partial(Problem, user, name or None)
+        if not await backend.db.read(_is_readable, _read_log, namespace):
+            problems.append(problem(None, _UNREADABLE.format("history")))
+        if not await backend.db.read(_is_readable, _read_assets, namespace):
+            problems.append(problem(None, _UNREADABLE.format("list of assets")))
+            continue
+        for asset in await registry_in(backend, namespace).list():
+            try:
+                if not sound.get(file := (user, asset.digest, asset.location)):
+                    sound.put(file, await asset.process(_read_through))
+            except DamagedMediaError as error:
+                problems.append(problem(asset.key, str(error)))
+            except AssetNotFoundError:
+                pass  # deleted meanwhile
+    async for source, _, *columns, _ in _rows(backend.db, "derived"):
+        blob = Blob(*columns)
+        if blob.name and not await asyncio.to_thread(backend.is_intact, blob):
+            await backend.db.write(asset_sql.drop_derived, source, blob)
+    return problems
+
+
+async def _rows(db: Database, table: str) -> AsyncIterator[Sequence[Any]]:
+    last = None
+    while rows := await db.read(copying.rows_after, table, last):
+        for last in rows:
+            yield last
+
+
+def _is_readable(
+    db: Connection, read: Callable[[Connection, Namespace], None], namespace: Namespace
+) -> bool:
+    """Inside the transaction, where an outage is not yet a `StorageError`."""
+    try:
+        read(db, namespace)
+    except (StorageError, ValueError):
+        return False
+    return True
+
+
+def _read_log(db: Connection, namespace: Namespace) -> None:
+    for data in session_sql.read_tail(db, namespace, session_sql.Position()).entries:
+        load_entry(data)
+
+
+def _read_assets(db: Connection, namespace: Namespace) -> None:
+    for row in asset_sql.list_live(db, namespace):
+        AssetInfo.model_validate_json(row.info)
+
+
+def _read_through(file: BinaryIO) -> bool:
+    while file.read(MB):
+        pass
+    return True
+
+
+_ALL = 2**62
+
+
+async def _export(
+    path: Path, user: str, sessions: Iterable["Session"], library: AssetRegistry | None
+) -> None:
+    """Folders are numbered, because a session's id need not be a safe path."""
+    unfinished = path.with_name(f".{new_id()}.part")
+    folders: dict[str, str] = {}
+    with failing_as(StorageError, f"Cannot write {path}"):
+        try:
+            with create_private(unfinished) as file, ZipFile(file, "w") as archive:
+                for number, session in enumerate(sessions, 1):
+                    folder = folders[session.id] = f"sessions/{number}"
+                    await _write_json(archive, f"{folder}/session.json", await _record(session))
+                    await _write_assets(archive, folder, session.assets)
+                if library:
+                    await _write_assets(archive, "library", library)
+                await _write_json(archive, "index.json", {"user": user, "sessions": folders})
+                await uninterrupted(asyncio.to_thread(archive.close))  # it lists every member
+            await asyncio.to_thread(unfinished.replace, path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+async def _record(session: "Session") -> dict[str, Any]:
+    messages = await session.messages()
+    traces = await session.store.backend.db.read(
+        trace_sql.whole_traces, session.namespace.id, {}, _ALL
+    )
+    summary = session.log.history.summary
+    return {
+        "id": session.id,
+        "messages": messages,
+        "summary": summary and summary.text,
+        "usage": await session.usage(),
+        "traces": (from_json(row[-1]) for row in reversed(traces)),
+    }
+
+
+async def _write_assets(archive: ZipFile, folder: str, registry: AssetRegistry) -> None:
+    described = [await _write_asset(archive, folder, asset) for asset in await registry.list()]
+    await _write_json(archive, f"{folder}/assets.json", described)
+
+
+async def _write_asset(archive: ZipFile, folder: str, asset: Asset) -> dict[str, Any]:
+    name, home = f"{folder}/media/{file_name(asset)}", asset.registry
+
+    def copy(file: BinaryIO) -> None:
+        with _member(archive, name, ZIP_STORED) as target:
+            shutil.copyfileobj(file, target, MB)
+
+    derived = await home.backend.db.read(asset_sql.derived_of_asset, home.namespace.id, asset.key)
+    texts = {name: text for name, data in derived if (text := from_json(data)["text"])}
+    record = {**asset.info.model_dump(mode="json", exclude_none=True), "derived_text": texts}
+    try:
+        await uninterrupted(asset.process(copy))
+    except (DamagedMediaError, AssetNotFoundError) as error:  # the rest is still the user's due
+        return record | {"problem": str(error)}
+    return record | {"file": name}
+
+
+async def _write_json(archive: ZipFile, name: str, value: object) -> None:
+    def write() -> None:
+        with _member(archive, name, ZIP_DEFLATED) as target:
+            target.writelines(_json_pieces(value, b"\n"))
+
+    await uninterrupted(asyncio.to_thread(write))
+
+
+def _member(archive: ZipFile, name: str, compression: int) -> IO[bytes]:
+    info = ZipInfo(name, time.localtime()[:6])
+    info.compress_type = compression
+    return archive.open(info, "w", force_zip64=True)
+
+
+def _json_pieces(value: object, line: bytes) -> Iterator[bytes]:
+    """Lists go item by item. One call for a long session would keep the GIL from the event loop."""
+    inner = line + b"  "
+    if isinstance(value, dict):
+        yield b"{"
+        for number, (name, item) in enumerate(value.items()):
+            yield b"," * bool(number) + inner + to_json(name) + b": "
+            yield from _json_pieces(item, inner)
+        yield line + b"}"
+    elif isinstance(value, list | Iterator):
+        yield b"["
+        for number, item in enumerate(value):
+            yield b"," * bool(number) + inner + _json(item, inner)
+        yield line + b"]"
+    else:
+        yield _json(value, line)
+
+
+def _json(value: object, line: bytes) -> bytes:
+    return to_json(value, indent=2, exclude_none=True).replace(b"\n", line)
+
+
+_BATCH = 500
+
+
+@dataclass
+class Swept:
+    """How many of each a sweep removed."""
+
+    assets: int = 0
+    sessions: int = 0
+    traces: int = 0
+    """Apart from those that went with their sessions."""
+    orphans: int = 0
+    """Blobs that no row named."""
+
+
+async def _sweep(backend: StorageBackend, grace: float) -> Swept:
+    swept = Swept()
+    while await expire(backend, swept, _BATCH):
+        pass
+    swept.orphans = await backend.remove_erased(None) + await backend.remove_orphans(None, grace)
+    await backend.provider_files.remove_pending()
+    return swept
+
+
+async def expire(backend: StorageBackend, swept: Swept, most: int) -> bool:
+    """Erase up to about `most` lapsed assets, sessions and traces. True if there may be more."""
+    db, limits = backend.db, backend.limits
+    lapsed, idle, traces = await db.read(erasure.namespaces_with_expired_keys, most), list[str](), 0
+    done = [
+        await backend.erase_rows(erasure.erase_lapsed_keys, namespace) for namespace in set(lapsed)
+    ]
+    if limits.session_retention is not None:
+        idle, since = await db.read(erasure.idle_sessions, limits.session_retention, most)
+        done += [
+            await backend.erase_rows(erasure.erase_namespace, namespace, since)
+            for namespace in idle
+        ]
+    if limits.trace_retention is not None:
+        traces = await db.write(erasure.delete_old_traces, limits.trace_retention, most)
+    for owner in {erased.owner_id for erased in done}:
+        await backend.remove_erased(owner)
+    if done or traces:
+        await db.scrub(thorough=False)
+    if done:
+        await backend.provider_files.remove_pending()
+    swept.assets += sum(erased.keys for erased in done)
+    swept.sessions += sum(len(erased.namespaces) for erased in done)
+    swept.traces += traces
+    return max(len(lapsed), len(idle), traces) >= most
 
 
 @dataclass(frozen=True)
@@ -38,17 +287,17 @@ class Copied:
 
 class Maintenance:
     def __init__(self, store: "Store") -> None:
-        self._store, self._vault = store, store.vault
+        self._store, self._backend = store, store.backend
 
     async def sessions(
         self, *, limit: int = 50, **filters: Unpack[Filters]
     ) -> Page[SessionSummary]:
         """A page of sessions, the last to be used first."""
-        return await session_page(self._vault.db, filters, limit)
+        return await session_page(self._backend.db, filters, limit)
 
     async def holdings(self, user: str) -> Holdings:
         owner = owner_id(checked_name(user, "user id"))
-        return Holdings(*await self._vault.db.read(asset_rows.held_by, owner))
+        return Holdings(*await self._backend.db.read(asset_sql.held_by, owner))
 
     async def export(
         self, path: str | os.PathLike[str], *, user: str, session: str | None = None
@@ -56,17 +305,19 @@ class Maintenance:
         """Write a ZIP archive of a user's sessions and library, or of one session. It is not
         encrypted."""
         store = self._store
-        names = await self._vault.db.read(listing.names_of, owner_id(checked_name(user, "user id")))
+        names = await self._backend.db.read(
+            trace_sql.names_of, owner_id(checked_name(user, "user id"))
+        )
         if not names or (session is not None and session not in filter(None, names)):
             wanted = "nothing" if session is None else f"no session {session!r}"
             raise ConfigurationError(f"The store holds {wanted} of the user {user!r}.")
         sessions = (store.session(id, user=user) for id in names if id and session in (None, id))
         library = store.library(user) if session is None else None
-        await exporting.export(Path(path), user, sessions, library)
+        await _export(Path(path), user, sessions, library)
 
     async def check(self) -> list[Problem]:
         """Read every history and every file. Damaged renditions are dropped, to be made again."""
-        return await checking.check(self._vault)
+        return await _check_store(self._backend)
 
     async def sweep(self, *, grace: float = 3600) -> Swept:
         """Erase all that has expired or is past retention, and blobs that no row names.
@@ -74,11 +325,11 @@ class Maintenance:
         Blobs younger than `grace` seconds are spared. A writer slower than that gets an error, and
         never a key without its bytes.
         """
-        return await sweeping.sweep(self._vault, grace)
+        return await _sweep(self._backend, grace)
 
     async def copy_to(self, target: "Store") -> Copied:
         """Copy this store, as it is now, into an empty one of any kind, with or without a key."""
-        ours, theirs = self._vault, target.vault
+        ours, theirs = self._backend, target.backend
         job = asyncio.to_thread(
             copying.copy_store, (ours.db, ours.blobs), (theirs.db, theirs.blobs)
         )
@@ -89,7 +340,7 @@ class Maintenance:
         """From now on only `new_key` opens the store, and new data goes under a new data key."""
         from multimodal_kit.storage.encryption import checked_keys
 
-        db, (key,) = self._vault.db, checked_keys(new_key)
+        db, (key,) = self._backend.db, checked_keys(new_key)
 
         def rotate() -> None:
             if (keyring := db.identity().keyring) is None:
@@ -105,4 +356,4 @@ class Maintenance:
 
     async def remove_uploads(self, *adapters: FileHost) -> list[ProviderFile]:
         """Remove erased assets' copies from these adapters' accounts. Returns those still left."""
-        return await self._vault.provider_files.remove_pending(*adapters)
+        return await self._backend.provider_files.remove_pending(*adapters)

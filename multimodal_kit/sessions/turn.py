@@ -4,14 +4,18 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 from multimodal_kit._tasks import shielded
+from multimodal_kit._value import new_id
 from multimodal_kit.assets import AssetRegistry
-from multimodal_kit.assets.loans import Loans, current_loans
+from multimodal_kit.assets.redactions import UrlRedactions, current_redactions
 from multimodal_kit.context import Prepared
-from multimodal_kit.context.entries import UsageEntry
+from multimodal_kit.context.history import UsageEntry
 from multimodal_kit.errors import (
     ConfigurationError,
     MultimodalKitError,
@@ -20,22 +24,133 @@ from multimodal_kit.errors import (
     StorageError,
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
-from multimodal_kit.sessions.hold import Hold
-from multimodal_kit.storage import erasure
-from multimodal_kit.storage.blobs import new_id
-from multimodal_kit.storage.trace_rows import Ending
-from multimodal_kit.storage.turn_rows import Claimant
+from multimodal_kit.storage import Database, erasure, session_sql
+from multimodal_kit.storage.session_sql import LeaseRequest, Position, Waiting
+from multimodal_kit.storage.trace_sql import Ending
 from multimodal_kit.tracing import Span, Trace, current_span
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.sessions.session import Session
 
+
+_FIRST_POLL, _LAST_POLL = 0.005, 0.1  # seconds; only another process's release needs polling
+
+
+class LeaseQueues:
+    """What one process knows of its own turns, by session."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, dict[str, Callable[[], object]]] = {}
+        """How to wake each waiting turn, in order of arrival."""
+        self.unreleased: dict[str, LeaseRequest] = {}
+        """Turns that ended during an outage. The next need not wait for their leases to lapse."""
+        self.arrival_locks: WeakValueDictionary[object, asyncio.Lock] | None = None
+
+    def arrival_lock(self, namespace_id: str) -> asyncio.Lock:
+        if self.arrival_locks is None:  # most stores never need any
+            self.arrival_locks = WeakValueDictionary()
+        return self.arrival_locks.setdefault(
+            (asyncio.get_running_loop(), namespace_id), asyncio.Lock()
+        )
+
+
+class SessionLease:
+    """A session, or a place in its queue. It lapses unless it is renewed, so a dead worker's does."""
+
+    def __init__(self, db: Database, turn: LeaseRequest, queues: LeaseQueues) -> None:
+        self._db, self._turn, self._queues = db, turn, queues
+        self.holder = turn.holder
+        self.has_own_media = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._renewal: asyncio.Task[None] | None = None
+
+    async def acquire(self, timeout: float) -> Position:
+        """Returns the end of the log. After any error, `release` must still be called."""
+        if self._db.threads == 1:
+            place = await self._arrive()
+        else:  # a pool's connections would overtake each other
+            async with self._queues.arrival_lock(self._turn.namespace.id):
+                place = await self._arrive()
+        if isinstance(place, Waiting):
+            place = await self._wait(place, timeout)
+        self._schedule_renewal()
+        return place
+
+    async def release(self, ending: Ending | None, error: BaseException | None) -> None:
+        """Free the session, and keep `ending` unless it was lost. `error` is what ended the turn."""
+        namespace_id = self._turn.namespace.id
+        if self._timer:
+            self._timer.cancel()
+        try:
+            await self._db.write(session_sql.release, self._turn, ending)
+        except StorageError as second:
+            self._queues.unreleased.setdefault(namespace_id, self._turn)
+            if error is None:
+                raise
+            error.add_note(f"The session could not be freed either: {second}")
+        finally:
+            if waiting := self._queues.waiting.get(namespace_id):
+                for wake in list(waiting.values())[:1]:
+                    with suppress(RuntimeError):  # its loop has closed
+                        wake()
+
+    async def _arrive(self) -> Position | Waiting:
+        namespace_id = self._turn.namespace.id
+        if earlier := self._queues.unreleased.get(namespace_id):
+            await self._db.write(session_sql.release, earlier, None)
+            self._queues.unreleased.pop(namespace_id, None)
+        return await self._db.write(session_sql.acquire, self._turn)
+
+    async def _wait(self, since: Waiting, timeout: float) -> Position:
+        turn, woken, pause = self._turn, asyncio.Event(), _FIRST_POLL
+        deadline, renewal = time.monotonic() + timeout, time.monotonic() + turn.lease / 3
+        queue = self._queues.waiting.setdefault(turn.namespace.id, {})
+        queue[self.holder] = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+        try:
+            while True:
+                woken.clear()
+                if time.monotonic() >= renewal or not await self._db.read(
+                    session_sql.must_wait, turn
+                ):
+                    renewal = time.monotonic() + turn.lease / 3
+                    place = await self._db.write(session_sql.poll_queue, turn, since)
+                    if isinstance(place, Position):
+                        return place
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise SessionBusyError(
+                        f"The session {turn.namespace.name!r} was still in another turn after "
+                        f"{timeout:g} seconds. Try again, or raise Limits.turn_wait."
+                    )
+                is_next = list(queue)[0] == self.holder  # noqa: RUF015 (other threads change it)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(pause if is_next else 1, left, turn.lease / 3)):
+                        await woken.wait()
+                pause = _FIRST_POLL if woken.is_set() else min(pause * 1.3, _LAST_POLL)
+        finally:
+            del queue[self.holder]
+            if not queue:
+                self._queues.waiting.pop(turn.namespace.id, None)
+
+    def _schedule_renewal(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._turn.lease / 3, self._start_renewal)
+
+    def _start_renewal(self) -> None:
+        if self._renewal is None or self._renewal.done():
+            self._renewal = asyncio.create_task(self._renew())
+        self._schedule_renewal()
+
+    async def _renew(self) -> None:
+        with suppress(StorageError):  # the next renewal may work; if none does, the hold lapses
+            await self._db.write(session_sql.renew, self._turn)
+
+
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _turns: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
 
 
-class Call(NamedTuple):
+class PreparedCall(NamedTuple):
     """A request that was prepared in this turn."""
 
     model: str
@@ -48,10 +163,10 @@ def current_turn(session: "Session") -> "Turn | None":
     return _turn_over(session.assets)
 
 
-def current_hold(assets: AssetRegistry) -> Hold | None:
+def current_lease(assets: AssetRegistry) -> SessionLease | None:
     """The hold under which the calling code adds to a session's assets."""
     turn = _turn_over(assets)
-    return turn._hold if turn else None
+    return turn._lease if turn else None
 
 
 def _turn_over(assets: AssetRegistry) -> "Turn | None":
@@ -75,7 +190,7 @@ class Turn:
             )
         store, turn_id = session.store, new_id()
         self.session = session
-        self._loans = Loans()
+        self._redactions = UrlRedactions()
         self.trace = Trace(
             id=turn_id,
             request_id=request_id or turn_id,
@@ -83,7 +198,7 @@ class Turn:
             user=session.user,
             sinks=store.sinks if traced else (),
             logged=traced,
-            withheld=self._loans,
+            withheld=self._redactions,
         )
         self.traced = traced
         self.active = False
@@ -95,18 +210,21 @@ class Turn:
         """Bounds how many engines read media at once."""
         self.ceiling: Callable[[Usage], None] | None = None
         """Raises if the turn has used too much to go on."""
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, PreparedCall] = {}
         """The latest request for each model."""
-        self._untraced: Call | None = None
+        self._untraced: PreparedCall | None = None
         self._used: list[Usage] = []
         self._unlogged: list[Usage] = []
         self._timeout = store.limits.turn_wait if timeout is None else timeout
         self._first_row = 0
         library = session.assets.library
-        claimant = Claimant(
-            session.space, turn_id, store.limits.turn_lease, library.space.id if library else None
+        claimant = LeaseRequest(
+            session.namespace,
+            turn_id,
+            store.limits.turn_lease,
+            library.namespace.id if library else None,
         )
-        self._hold = Hold(store.vault.db, claimant, store._queues)
+        self._lease = SessionLease(store.backend.db, claimant, store._queues)
 
     @property
     def usage(self) -> Usage:
@@ -144,9 +262,9 @@ class Turn:
         return span
 
     def prepared(self, model: str, prepared: Prepared) -> None:
-        self.calls[model] = self._untraced = Call(model, prepared, time.time())
+        self.calls[model] = self._untraced = PreparedCall(model, prepared, time.time())
 
-    def answered(self, response: GenerateResponse) -> Call | None:
+    def answered(self, response: GenerateResponse) -> PreparedCall | None:
         """Count a response, and return the request that it answers."""
         self._used.append(response.usage)
         call = self.calls.get(response.model) or self._untraced
@@ -158,7 +276,7 @@ class Turn:
         """Make the calling task part of this turn. Tasks that are started inside it already are."""
         if self.active and self not in (turns := _turns.get()):
             _turns.set((*(turn for turn in turns if turn.active), self))
-            current_loans.set(self._loans)
+            current_redactions.set(self._redactions)
             if self.traced:
                 current_span.set(self.span)
 
@@ -170,13 +288,13 @@ class Turn:
             )
         self.span = self.trace.start("turn", "turn")
         try:
-            history = await self.session.log.refresh(await self._hold.acquire(self._timeout))
+            history = await self.session.log.refresh(await self._lease.acquire(self._timeout))
         except BaseException as error:
             self.span.end(error)
-            await self._hold.release(None, error)
+            await self._lease.release(None, error)
             raise
         self.active, self._first_row = True, len(history.rows)
-        self._outer_span, self._outer_loans = current_span.get(), current_loans.get()
+        self._outer_span, self._outer_redactions = current_span.get(), current_redactions.get()
         self.bind()
         return self
 
@@ -194,8 +312,8 @@ class Turn:
             _turns.set(tuple(turn for turn in _turns.get() if turn.active))
             if current_span.get() is self.span:
                 current_span.set(self._outer_span)
-            if current_loans.get() is self._loans:
-                current_loans.set(self._outer_loans)
+            if current_redactions.get() is self._redactions:
+                current_redactions.set(self._outer_redactions)
 
     async def _finish_failed(self, error: BaseException) -> None:
         try:
@@ -228,21 +346,21 @@ class Turn:
     async def _leave(self, error: BaseException | None) -> None:
         session, ending = self.session, None
         try:
-            if self._hold.has_own_media:
-                await session.store.vault.erase(
-                    erasure.erase_turn_media, session.space.id, self.trace.id
+            if self._lease.has_own_media:
+                await session.store.backend.erase(
+                    erasure.erase_turn_media, session.namespace.id, self.trace.id
                 )
             ending = self._ending() if self.traced else None
         finally:
-            await self._hold.release(ending, error)
+            await self._lease.release(ending, error)
 
     def _ending(self) -> Ending:
         history, kinds = self.session.log.history, set[str]()
         if history.kinds:
-            kinds.update(s.part.type for row in history.rows[self._first_row :] for s in row.slots)
+            kinds.update(s.part.type for row in history.rows[self._first_row :] for s in row.refs)
             for call in self.calls.values():
                 kinds.update(s.kind for s in call.prepared.request.sightings if s.form != "label")
-        return self.session.store.traces._ending(self.trace, self.usage, kinds, self._loans)
+        return self.session.store.traces._ending(self.trace, self.usage, kinds, self._redactions)
 
     def _late_span(self) -> Span | None:
         """The span of a call that the application made on its own transport."""

@@ -11,10 +11,10 @@ from multimodal_kit.errors import ConfigurationError, redact
 from multimodal_kit.limits import Limits
 from multimodal_kit.storage.blobs import Blobs, MemoryBlobs
 from multimodal_kit.storage.database import Database
-from multimodal_kit.storage.spaces import Space
+from multimodal_kit.storage.namespaces import Namespace
 from multimodal_kit.storage.sqlite import SqliteFile, SqliteInMemory
 
-__all__ = ["Blobs", "Database", "EncryptionKey", "Location", "Space", "open_storage"]
+__all__ = ["Blobs", "Database", "EncryptionKey", "Location", "Namespace", "open_storage"]
 
 Location = str | os.PathLike[str]
 EncryptionKey = bytes | str | Sequence[bytes | str]
@@ -41,8 +41,8 @@ def open_storage(
             )
         return SqliteInMemory(), MemoryBlobs()
 
-    from multimodal_kit.storage.lasting import LastingBlobs
-    from multimodal_kit.storage.places import Bucket, Folder, local_path
+    from multimodal_kit.storage.file_blobs import FileBlobs
+    from multimodal_kit.storage.filesystems import Bucket, Folder, local_path
 
     if _is_postgres(url) or not os.fspath(url):
         raise ConfigurationError(
@@ -51,13 +51,13 @@ def open_storage(
         )
     if folder := local_path(url):
         db = _database(database or folder / "store.db", keys, limits)
-        return db, LastingBlobs(Folder(folder), db)
+        return db, FileBlobs(Folder(folder), db)
     if database is None:
         raise ConfigurationError(
             f"{redact(os.fspath(url))} can hold media but not history. Pass database= as well."
         )
     db = _database(database, keys, limits)
-    return db, LastingBlobs(Bucket(os.fspath(url), options), db)
+    return db, FileBlobs(Bucket(os.fspath(url), options), db)
 
 
 def _is_postgres(location: Location) -> bool:

@@ -22,10 +22,6 @@ class Blob(NamedTuple):
     """A checksum for each chunk, so that any range can be verified as it is read."""
 
 
-def new_id() -> str:
-    return os.urandom(16).hex()
-
-
 def new_blob_name(source: str) -> str:
     """A name that is never used again, and tells whose the blob is and how old."""
     return f"{source[:OWNER_DIGITS]}{int(time.time()):09x}{os.urandom(12).hex()}"

@@ -12,10 +12,10 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
+from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, StorageError
 from multimodal_kit.limits import CONNECT_TIMEOUT, Limits
-from multimodal_kit.storage import schema
-from multimodal_kit.storage.blobs import new_id
+from multimodal_kit.storage import database
 from multimodal_kit.storage.database import Connection, Cursor, Database, Identity, T, one
 
 _SCHEMA = "multimodal_kit"
@@ -127,7 +127,7 @@ class Postgres(Database):
                     link.execute(f"CREATE SCHEMA {_SCHEMA}")
                 link.execute(_COMMITS)
                 link.execute("DELETE FROM commits WHERE at < now() - interval '1 day'")
-                identity = schema.open_store(link, self._keys)
+                identity = database.open_store(link, self._keys)
                 link.raw.commit()
                 return identity
         except psycopg.Error as error:

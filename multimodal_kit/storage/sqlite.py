@@ -12,7 +12,7 @@ from typing import Concatenate
 
 from multimodal_kit.errors import StorageError
 from multimodal_kit.limits import MB, Limits
-from multimodal_kit.storage import schema
+from multimodal_kit.storage import database
 from multimodal_kit.storage.database import Connection, Database, Identity, P, T
 
 _copying = threading.Lock()
@@ -110,7 +110,7 @@ def _empty_store(pid: int) -> _Connection:
 
     db = _connect(":memory:")
     atexit.register(db.close)
-    db.executescript(f"PRAGMA page_size = 2048; BEGIN; {schema.TABLES}; COMMIT")
+    db.executescript(f"PRAGMA page_size = 2048; BEGIN; {database.TABLES}; COMMIT")
     return db
 
 
@@ -157,7 +157,7 @@ class SqliteFile(_Sqlite):
             db.execute(f"PRAGMA busy_timeout = {int(self._wait * 1000)}")
 
     def _connected(self) -> _Connection:
-        from multimodal_kit.storage.places import make_folder
+        from multimodal_kit.storage.filesystems import make_folder
 
         make_folder(self._path.parent)
         with suppress(FileExistsError):  # SQLite gives its other files this one's permissions

@@ -8,7 +8,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any, Self
 
-from multimodal_kit._tasks import resolved
+from multimodal_kit._tasks import maybe_await
 from multimodal_kit.events import ReasoningDelta, ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.messages import (
     Capabilities,
@@ -55,7 +55,7 @@ class ScriptedModel:
         check_request(request, self.capabilities)
         step = self._next_step()
         await asyncio.sleep(0)  # a real call lets other tasks run
-        answer: Answer = await resolved(step(request)) if callable(step) else step
+        answer: Answer = await maybe_await(step(request)) if callable(step) else step
         if isinstance(answer, BaseException):
             raise answer
         if not isinstance(answer, GenerateResponse):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
-from multimodal_kit.adapters.speech.pcm import recorded, seconds_of
+from multimodal_kit.adapters.speech.base import recorded, seconds_of
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Generated, Reading
 from multimodal_kit.protocols.voice import SAMPLE_RATE

@@ -1,23 +1,6 @@
 """Spans and their sinks."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from multimodal_kit._imports import lazy_exports
-from multimodal_kit.tracing.records import dump_trace, load_trace
-from multimodal_kit.tracing.spans import Span, SpanSink, Trace, current_span, span
-
-if TYPE_CHECKING:
-    from multimodal_kit.tracing.otel import OpenTelemetry
-else:
-    __getattr__ = lazy_exports(__name__, {"otel": "OpenTelemetry"})
-
-__all__ = [
-    "OpenTelemetry",
-    "Span",
-    "SpanSink",
-    "Trace",
-    "current_span",
-    "dump_trace",
-    "load_trace",
-    "span",
-]
+# The public names are listed in __init__.pyi, and each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,6 @@
 """Spans: what happened in a turn, when, and inside what."""
 
+import json
 import logging
 import os
 import time
@@ -7,12 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from logging import INFO
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from multimodal_kit.errors import ProviderError, redact
 
 if TYPE_CHECKING:
     from multimodal_kit.messages import AssetInfo, GenerateRequest, GenerateResponse, ToolCallPart
+
 
 Status = Literal["ok", "error", "cancelled"]
 log = logging.getLogger("multimodal_kit.trace")
@@ -124,8 +129,6 @@ class Span:
         for sink in self.trace.sinks:
             _tell(sink.finished, self)
         if log.isEnabledFor(logging.INFO) and self.trace.logged:
-            from multimodal_kit.tracing.logs import log_span
-
             log_span(self)
         self.request = self.response = self.call = None
         self.assets = ()
@@ -162,3 +165,58 @@ def span(name: str, kind: str, **attributes: Any) -> Iterator[Span]:
             yield started
         finally:
             current_span.reset(token)
+
+
+_SPAN_FIELDS = ("name", "kind", "id", "parent_id", "started_at", "ended_at", "status", "error")
+
+
+def dump_trace(trace: Trace) -> bytes:
+    spans = [
+        {"attributes": span.attributes, **{name: getattr(span, name) for name in _SPAN_FIELDS}}
+        for span in trace.spans
+    ]
+    head = {"request_id": trace.request_id, "session_id": trace.session_id, "user": trace.user}
+    return to_json({"id": trace.id, **head, "spans": spans}, fallback=repr)
+
+
+def load_trace(data: bytes) -> Trace:
+    """Values among the attributes come back in their JSON form."""
+    fields: dict[str, Any] = from_json(data)
+    spans = fields.pop("spans")
+    trace = Trace(**fields)
+    trace.spans = [Span(trace=trace, **span) for span in spans]
+    return trace
+
+
+def plain_attributes(span: Span) -> dict[str, Any]:
+    """A span's attributes in their JSON form, whether it is live or was loaded."""
+    plain: dict[str, Any] = to_jsonable_python(span.attributes, fallback=repr)
+    return plain
+
+
+_IN_THE_MESSAGE = ("chosen", "reason", "status_code", "input_tokens", "output_tokens", "cost")
+
+
+def log_span(span: Span) -> None:
+    trace, attributes = span.trace, plain_attributes(span)
+    figures = {**attributes, **(attributes.get("usage") or {})}
+    told = {name: figures.get(name) for name in _IN_THE_MESSAGE}
+    told |= {"error": span.error, "request_id": trace.request_id or None}
+    # As JSON, a provider's or a model's words cannot start a line of their own.
+    facts = " ".join(f"{name}={json.dumps(v)}" for name, v in told.items() if v is not None)
+    fields = {
+        "request_id": trace.request_id,
+        "trace_id": trace.id,
+        "session_id": trace.session_id,
+        "span_id": span.id,
+        "span_kind": span.kind,
+        "span_name": span.name,
+        "status": span.status,
+        "seconds": span.seconds,
+        "error": span.error,
+        "attributes": attributes,
+    }
+    head = span.kind, json.dumps(span.name), span.status, span.seconds * 1000, facts
+    record = log.makeRecord(log.name, INFO, __file__, 0, "%s %s %s in %.0f ms %s", head, None)
+    vars(record).update(fields)  # `extra=` raises if the application's record factory sets one too
+    log.handle(record)

@@ -11,7 +11,7 @@ from multimodal_kit.voice.events import (
     VoiceEvent,
     parse_voice_event,
 )
-from multimodal_kit.voice.listener import TurnTaking
+from multimodal_kit.voice.listening import TurnTaking
 from multimodal_kit.voice.session import VoiceSession
 from multimodal_kit.voice.states import TRANSITIONS, State
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from multimodal_kit.context.entries import UsageEntry
+from multimodal_kit._value import new_id
+from multimodal_kit.context.history import UsageEntry
 from multimodal_kit.sessions import Session
-from multimodal_kit.storage.blobs import new_id
 from multimodal_kit.tracing import Span, Trace
 from multimodal_kit.usage import Usage
 
 
-class Journal:
+class ExchangeTrace:
     """An exchange starts before its turn and plays on after it, so it has a trace of its own.
 
     That trace holds nothing of what was said.

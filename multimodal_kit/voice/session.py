@@ -8,22 +8,21 @@ from typing import Any, Self, TypedDict, Unpack, cast
 from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit._value import check_options
-from multimodal_kit.adapters.speech.local import as_recognizer
-from multimodal_kit.adapters.speech.silero import SileroDetector
+from multimodal_kit.adapters.speech.local import SileroDetector, as_recognizer
 from multimodal_kit.agent import Agent
-from multimodal_kit.agent.approval import Decisions
-from multimodal_kit.agent.inputs import Prompt, gather_inputs
-from multimodal_kit.agent.run import RunOptions
+from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._run import RunOptions
+from multimodal_kit.agent._tool_calls import Decisions
 from multimodal_kit.assets import MediaInput
 from multimodal_kit.errors import ConfigurationError, HistoryError
 from multimodal_kit.protocols import Speaker, Transcriber
 from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer, VoiceDetector
 from multimodal_kit.sessions import Session
 from multimodal_kit.voice.events import ReplyAudio, VoiceEvent
-from multimodal_kit.voice.floor import Floor
-from multimodal_kit.voice.listener import Listener, TurnTaking
+from multimodal_kit.voice.listening import Listener, TurnTaking
 from multimodal_kit.voice.setup import Setup
 from multimodal_kit.voice.states import State
+from multimodal_kit.voice.turn_taking import TurnController
 
 _SLICE = 16_384  # bytes of a large chunk that are handled before other tasks get a turn
 _MICROPHONE_GONE = 3.0  # seconds without audio that end an utterance
@@ -79,7 +78,7 @@ class VoiceSession:
             keep_audio=keep_audio,
             options=cast("RunOptions", options),
         )
-        self._floor = floor = Floor(setup)
+        self._floor = floor = TurnController(setup)
         self._listener = Listener(turn_taking, floor.hearing.begin, floor.hearing.changed)
         self._detector = None if turn_taking.push_to_talk else detector or SileroDetector()
         self._resampler = media.Resampler(int(sample_rate), SAMPLE_RATE)

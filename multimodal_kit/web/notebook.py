@@ -13,16 +13,16 @@ from multimodal_kit import media
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import Reply
 from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.assets.keys import LIBRARY_PREFIX
+from multimodal_kit.assets._ingest import LIBRARY_PREFIX
 from multimodal_kit.errors import AssetNotFoundError, MultimodalKitError
 from multimodal_kit.messages import Attachment, Measures, Message
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.tracing import Trace
-from multimodal_kit.tracing.records import plain_attributes
-from multimodal_kit.web.viewer import figures
-from multimodal_kit.web.viewer.markup import Child, Html, bundled, tag
-from multimodal_kit.web.viewer.transcript import Transcript
-from multimodal_kit.web.viewer.tree import call_tree, outcome
+from multimodal_kit.tracing.spans import plain_attributes
+from multimodal_kit.web.viewer import html
+from multimodal_kit.web.viewer.gallery import Transcript
+from multimodal_kit.web.viewer.html import Child, Html, bundled, tag
+from multimodal_kit.web.viewer.trace import call_tree, outcome
 
 Shown = Asset | Message | Reply[Any] | Session | Trace
 
@@ -50,7 +50,7 @@ async def _html(value: Shown, variables: Mapping[str, object]) -> str:
     try:
         body = await _body(value, variables)
     except MultimodalKitError as error:  # a closed store is no reason for a traceback
-        body = figures.absent("unreadable", str(error))
+        body = html.absent("unreadable", str(error))
     return str(tag("div.mk", tag("style", bundled("parts.css")), body))
 
 
@@ -82,8 +82,8 @@ async def _reply(reply: Reply[Any]) -> Child:
     made = [await previews.asset(a) for a in reply.assets if a.key not in previews.shown]
     return [
         tag("div.parts", text, made),
-        figures.facts([reply.model, reply.finish_reason, *figures.used(vars(reply.usage))]),
-        [figures.facts([figures.badge(d.kind, "cancelled"), d.reason]) for d in reply.degradations],
+        html.facts([reply.model, reply.finish_reason, *html.used(vars(reply.usage))]),
+        [html.facts([html.badge(d.kind, "cancelled"), d.reason]) for d in reply.degradations],
     ]
 
 
@@ -91,16 +91,16 @@ async def _session(session: Session) -> Child:
     messages = await session.messages()
     # The newest have first call on the budget.
     shown = await _Previews(session).transcript.messages(messages[: -_MESSAGES - 1 : -1])
-    count = figures.counted(len(messages), "message")
+    count = html.counted(len(messages), "message")
     part = f"the last {len(shown)} are shown" if len(shown) < len(messages) else None
-    return [figures.facts([tag("b", session.id), f"of {session.user}", count, part]), shown[::-1]]
+    return [html.facts([tag("b", session.id), f"of {session.user}", count, part]), shown[::-1]]
 
 
 async def _trace(trace: Trace, variables: Mapping[str, object]) -> Child:
     calls = [span for span in trace.spans if span.kind == "model"]
     last = plain_attributes(calls[-1]) if calls else {}
     if last.get("media_altered"):
-        return [outcome(trace.spans[0]), call_tree(trace), figures.altered()]
+        return [outcome(trace.spans[0]), call_tree(trace), html.altered()]
     sightings = last.get("media", [])
     previews = _Previews(await _session_of(trace, variables) if sightings else None)
     sent = [await previews.sent(seen) for seen in sightings[: -_MESSAGES - 1 : -1]]
@@ -139,37 +139,35 @@ class _Previews:
         try:
             files = (await asset.derive("notebook", make)).pieces if wanted else ()
         except AssetNotFoundError:
-            return figures.gone(asset.key)
+            return html.gone(asset.key)
         except MultimodalKitError as error:
-            return figures.absent("unreadable", tag("code", asset.key), f": {error}")
+            return html.absent("unreadable", tag("code", asset.key), f": {error}")
         cut = (asset.info.duration or 0) > _SECONDS and any("audio" in f.mime_type for f in files)
         note = tag("small", f"The player has the first {_SECONDS} seconds.") if cut else None
-        return tag("figure", self._embedded(files, asset.key), figures.caption(asset.info), note)
+        return tag("figure", self._embedded(files, asset.key), html.caption(asset.info), note)
 
     async def sent(self, seen: Mapping[str, Any]) -> Html:
         """A preview of the first file that was sent of an asset."""
         key, found = tag("code", seen["key"]), await self._find(seen["key"])
         if seen["form"] == "label":
-            return figures.absent("not-sent", key, f": {seen['reason']}")
+            return html.absent("not-sent", key, f": {seen['reason']}")
         if not isinstance(found, Asset):
             return found
         if seen["form"] == "original":
             return await self.asset(found)
         kept = await found.derived(seen["renditions"][0]) if seen["renditions"] else None
         if not (kept and kept.pieces):
-            return tag(
-                "figure", key, " ", figures.badge("sent as text" if kept else "not captured")
-            )
+            return tag("figure", key, " ", html.badge("sent as text" if kept else "not captured"))
         first, more = kept.pieces[0], len(kept.pieces) - 1
         files = await asyncio.to_thread(_preview_of, first) if self._left > 0 else []
-        facts = tag("small", figures.measures(first), f", and {more} more" if more else None)
+        facts = tag("small", html.measures(first), f", and {more} more" if more else None)
         return tag("figure", self._embedded(files, seen["key"]), tag("figcaption", key, facts))
 
     async def _find(self, key: str) -> Asset | Html:
         assets = self._assets
         if assets is None or (key.startswith(LIBRARY_PREFIX) and assets.library is None):
-            return tag("figure", figures.badge(key))
-        return (await assets.find([key])).get(key) or figures.gone(key)
+            return tag("figure", html.badge(key))
+        return (await assets.find([key])).get(key) or html.gone(key)
 
     def _embedded(self, files: Sequence[Attachment], name: str) -> Iterator[Html]:
         for file in files:
@@ -189,7 +187,7 @@ def _preview_of(file: Attachment) -> list[Attachment]:
 def _preview(file: BinaryIO, info: Measures) -> list[Attachment]:
     """A short video as it is, or else a thumbnail, the start of the sound, or both."""
     if info.mime_type in ("video/mp4", "video/webm") and file.seek(0, SEEK_END) <= _SMALL_VIDEO:
-        return [Attachment(media.without_place(file, mime_type=info.mime_type), info.mime_type)]
+        return [Attachment(media.strip_location(file, mime_type=info.mime_type), info.mime_type)]
     files = [*filter(None, [media.thumbnail(file, info, max_side=_SIDE)])]
     if info.kind == "audio" or info.has_audio:
         files.append(media.encode_audio(file, "audio/mpeg", seconds=(0, _SECONDS)))

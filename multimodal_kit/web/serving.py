@@ -16,8 +16,8 @@ from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
 from multimodal_kit.assets import Asset
-from multimodal_kit.assets.addresses import INERT_TYPE, file_name
-from multimodal_kit.assets.derived import Derived
+from multimodal_kit.assets._backend import Derived
+from multimodal_kit.assets.asset import INERT_TYPE, file_name
 from multimodal_kit.errors import ConfigurationError
 
 with needs_extra("web", "Serving over HTTP"):

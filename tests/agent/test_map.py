@@ -185,7 +185,7 @@ async def test_the_loop_runs_between_inputs_that_fail_at_once():
 
 async def test_a_finished_input_is_freed_without_the_garbage_collector(files):
     stores, model = weakref.WeakSet(), ScriptedModel("A square.", repeat=True)
-    agent = Agent(model, hooks=[lambda event: stores.add(event.run.session.store.vault)])
+    agent = Agent(model, hooks=[lambda event: stores.add(event.run.session.store.backend)])
     gc.disable()
     try:
         await agent.map("Label it", files, concurrency=1)

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from multimodal_kit import Agent, Store
-from multimodal_kit.storage import Space
-from multimodal_kit.storage.blobs import new_id
+from multimodal_kit._value import new_id
+from multimodal_kit.storage import Namespace
 from multimodal_kit.storage.database import marks
 from multimodal_kit.testing import ScriptedModel
 from tests.storage.backends import arguments_for
@@ -26,14 +26,14 @@ def named(number):
 
 def multiply(db, numbers):
     """Copy the rows of a real turn, which is a hundred times quicker than running it again."""
-    first = Space("user0", "chat0").id
+    first = Namespace("user0", "chat0").id
     (space,), entries, (trace,) = (
         db.execute(f"SELECT * FROM {table} WHERE {column} = ?", (first,)).fetchall()
         for table, column in [("spaces", "id"), ("entries", "space"), ("traces", "space")]
     )
     rows = {"spaces": [], "entries": [], "traces": []}
     for number in numbers:
-        new = Space(named(number)["user"], named(number)["id"])
+        new = Namespace(named(number)["user"], named(number)["id"])
         rows["spaces"].append((*new.new_row(db.now()), *space[7:]))
         rows["entries"] += [(new.id, *entry[1:]) for entry in entries]
         rows["traces"].append(
@@ -60,7 +60,7 @@ async def filled(name, count, folder):
     await carry_on(arguments, 0)
     async with Store(**arguments) as store:
         for start in range(1, count, 500):
-            await store.vault.db.write(multiply, range(start, min(start + 500, count)))
+            await store.backend.db.write(multiply, range(start, min(start + 500, count)))
     return arguments
 
 

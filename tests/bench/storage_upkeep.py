@@ -34,7 +34,7 @@ async def list_all(store):
 
 
 async def expire_assets(store):
-    await store.vault.db.write(lambda db: db.execute("UPDATE assets SET expires_at = 1"))
+    await store.backend.db.write(lambda db: db.execute("UPDATE assets SET expires_at = 1"))
     await store.maintenance.sweep()
 
 

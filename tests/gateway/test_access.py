@@ -17,7 +17,7 @@ from multimodal_kit import Agent, Message, Store
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.web import GatewayLimits
-from multimodal_kit.web.failures import Refusal
+from multimodal_kit.web.admission import Refusal
 from multimodal_kit.web.gateway.forms import StreamForm, parsed
 from tests.gateway.hosting import (
     LOGO,

@@ -9,13 +9,7 @@ from starlette.middleware.gzip import GZipMiddleware
 from multimodal_kit import Agent, RefusedError, RunContext, Store, media, tool
 from multimodal_kit.errors import ProviderError, ProviderTimeoutError, RateLimitError
 from multimodal_kit.events import AudioDelta, ResponseEnd, TextDelta, parse_event
-from multimodal_kit.messages import (
-    Attachment,
-    AudioPart,
-    Capabilities,
-    GenerateResponse,
-    Message,
-)
+from multimodal_kit.messages import Attachment, AudioPart, Capabilities, GenerateResponse, Message
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.web import GatewayLimits
 from tests.gateway.hosting import (

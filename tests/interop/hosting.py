@@ -28,7 +28,7 @@ def fail_storage(store, monkeypatch):
     async def fail(*arguments):
         raise StorageError("The database at /srv/private is gone.")
 
-    monkeypatch.setattr(store.vault.db, "read", fail)
+    monkeypatch.setattr(store.backend.db, "read", fail)
 
 
 class Server(uvicorn.Server):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from multimodal_kit import adapters
-from multimodal_kit.adapters.local.cache import built_once, download
+from multimodal_kit.adapters.local.weights import built_once, download
 from multimodal_kit.messages import Attachment
 
 MEDIA = Path(__file__).parents[2] / "examples" / "media"

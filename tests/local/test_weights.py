@@ -9,8 +9,7 @@ import huggingface_hub
 import pytest
 
 from multimodal_kit.adapters import LocalModel
-from multimodal_kit.adapters.local.cache import built_once
-from multimodal_kit.adapters.local.weights import find_weights
+from multimodal_kit.adapters.local.weights import built_once, find_weights
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, StorageError
 from tests.local.models import SMALL_VISION
 

@@ -92,7 +92,7 @@ def test_a_phones_video_is_upright_and_its_copy_does_not_say_where_it_was_made(f
     data = make.recording(
         format, video="libx264", audio="aac", pcm=make.tone(2), pictures=[stored] * 10, rotation=-90
     )
-    copy = media.without_place(BytesIO(data), mime_type)
+    copy = media.strip_location(BytesIO(data), mime_type)
     assert [b"loci" in file or b"48.85" in file for file in (data, copy)] == [True, False]
     for file in data, copy:
         found = inspect(file)
@@ -166,7 +166,7 @@ def test_padding_tags_and_joins_in_an_mp3_are_skipped_but_much_damage_is_an_erro
 
 def test_sound_in_a_codec_that_mp4_lacks_still_loses_its_place():
     data = make.recording("mov", audio="adpcm_ima_qt", pcm=make.tone(2))
-    copy = media.without_place(BytesIO(data), inspect(data).mime_type)
+    copy = media.strip_location(BytesIO(data), inspect(data).mime_type)
     assert b"48.8583" not in copy
     assert loudness(copy, (0.5, 1.5)) > 5000
 
@@ -194,4 +194,4 @@ def test_tags_that_are_not_utf8_are_no_obstacle():
     data = tagged.replace(b"Lavf", "Café".encode("latin-1"))  # the encoder's name
     assert data != tagged
     assert media.inspect(BytesIO(data)).duration == pytest.approx(1, abs=0.2)
-    assert "Café".encode("latin-1") not in media.without_place(BytesIO(data), "audio/mp4")
+    assert "Café".encode("latin-1") not in media.strip_location(BytesIO(data), "audio/mp4")

@@ -25,7 +25,7 @@ from multimodal_kit import (
     Usage,
 )
 from multimodal_kit.assets import Derived
-from multimodal_kit.context.entries import SummaryEntry
+from multimodal_kit.context.history import SummaryEntry
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.sessions import store as store_module
 from multimodal_kit.testing import ScriptedModel, call
@@ -297,14 +297,14 @@ async def test_a_copy_there_and_back_carries_on_where_the_original_was(store, tm
 @on("memory", "encrypted folder")
 async def test_turns_go_on_while_their_store_is_copied(store, session, monkeypatch):
     target, copying, answered = Store(), threading.Event(), threading.Event()
-    put, waited = target.vault.blobs.put, []
+    put, waited = target.backend.blobs.put, []
 
     def slowly(*arguments):
         copying.set()
         waited.append(answered.wait(20))
         return put(*arguments)
 
-    monkeypatch.setattr(target.vault.blobs, "put", slowly)
+    monkeypatch.setattr(target.backend.blobs, "put", slowly)
     await session.append(Message.user("Before", await session.assets.add(picture())))
     copy = asyncio.create_task(store.maintenance.copy_to(target))
     await asyncio.to_thread(copying.wait, 20)

@@ -19,13 +19,8 @@ from openai.types.audio import SpeechCreateParams, Transcription, TranscriptionV
 from pydantic import TypeAdapter
 
 from multimodal_kit import Agent
-from multimodal_kit.adapters import (
-    DeepgramSpeaker,
-    GeminiSpeaker,
-    OpenAISpeaker,
-    OpenAITranscriber,
-)
-from multimodal_kit.adapters.speech.pcm import recording
+from multimodal_kit.adapters import DeepgramSpeaker, GeminiSpeaker, OpenAISpeaker, OpenAITranscriber
+from multimodal_kit.adapters.speech.base import recording
 from multimodal_kit.errors import AuthenticationError, ContentFilterError, MediaError, ProviderError
 from multimodal_kit.messages import Attachment
 from multimodal_kit.testing import ScriptedModel

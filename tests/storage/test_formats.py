@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from multimodal_kit import Agent, AssetNotFoundError, Message, Store
-from multimodal_kit.storage import schema
+from multimodal_kit.storage import database
 from multimodal_kit.testing import ScriptedModel
 from tests.storage.backends import KEY
 
 
-@pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 2))
+@pytest.mark.parametrize("version", range(1, len(database.MIGRATIONS) + 2))
 @pytest.mark.parametrize(
     ("name", "key"), [("plain", None), ("encrypted", KEY)], ids=["plain", "encrypted"]
 )
@@ -41,11 +41,11 @@ async def test_a_migration_runs_once_and_wholly_or_not_at_all(backend, session, 
     def fail(db):
         raise KeyError
 
-    released = schema.MIGRATIONS
-    monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column, fail])
+    released = database.MIGRATIONS
+    monkeypatch.setattr(database, "MIGRATIONS", [*released, add_column, fail])
     with pytest.raises(KeyError):
         await backend.open().traces.list()
-    monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column])
+    monkeypatch.setattr(database, "MIGRATIONS", [*released, add_column])
     for _ in range(2):
         assert len(await backend.open().session("chat", user="alice").messages()) == 1
     assert seen == [("chat",), ("chat",)]

@@ -17,7 +17,7 @@ from multimodal_kit import (
     Store,
 )
 from multimodal_kit.assets import Derived
-from multimodal_kit.storage.spaces import owner_id
+from multimodal_kit.storage.namespaces import owner_id
 from multimodal_kit.testing import ScriptedModel
 from tests.pictures import picture
 from tests.storage.backends import KEY, on

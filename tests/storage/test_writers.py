@@ -6,13 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from multimodal_kit import (
-    AssetNotFoundError,
-    Limits,
-    Message,
-    SessionBusyError,
-    StorageError,
-)
+from multimodal_kit import AssetNotFoundError, Limits, Message, SessionBusyError, StorageError
 from multimodal_kit.assets import Derived
 from multimodal_kit.messages import Attachment
 from tests.pictures import numbered, picture
@@ -164,7 +158,7 @@ async def test_a_deadlock_is_tried_again(store, session):
             both.wait(60)
         db.lock(second)
 
-    write = store.vault.db.write
+    write = store.backend.db.write
     await asyncio.gather(write(lock_in_order, "a", "b"), write(lock_in_order, "b", "a"))
     assert len(attempts) > 2
 
@@ -179,7 +173,9 @@ async def test_a_worker_that_stalls_inside_a_transaction_loses_its_locks(backend
         resume.wait(60)
 
     await session.append(Message.user("first"))
-    stalling = asyncio.create_task(backend.open(limits=Limits(turn_lease=1)).vault.db.write(stall))
+    stalling = asyncio.create_task(
+        backend.open(limits=Limits(turn_lease=1)).backend.db.write(stall)
+    )
     await until(stalled.is_set)
     await session.append(Message.user("second"))
     assert not stalling.done()

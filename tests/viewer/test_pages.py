@@ -27,7 +27,7 @@ from multimodal_kit import (
 from multimodal_kit.messages import View, media_part
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.web.viewer import EVERYONE, Access, Viewer
-from multimodal_kit.web.viewer.markup import tag
+from multimodal_kit.web.viewer.html import tag
 from tests.media.fixtures import pdf
 from tests.pictures import picture, text_of
 from tests.storage.backends import Backend, backend_fixture
@@ -152,7 +152,7 @@ async def test_each_cause_of_a_missing_picture_is_told_apart(tmp_path):
 async def test_the_labels_of_a_long_session_are_listed_on_request(store, session):
     files = [Media(picture(), label_only=True) for _ in range(25)]
     reply = await Agent(ScriptedModel("Noted.")).run(
-        "Keep", *files, picture("blue"), session=session
+        "VectorCache", *files, picture("blue"), session=session
     )
     client = visitor(store)
     page = await read(client, "trace", id=reply.trace_id)

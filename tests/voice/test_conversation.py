@@ -385,7 +385,7 @@ async def test_synthesis_waits_for_a_slow_player():
 
 
 async def test_events_that_nobody_reads_are_bounded(monkeypatch):
-    monkeypatch.setattr("multimodal_kit.voice.outbox.MAX_UNREAD_EVENTS", 300)
+    monkeypatch.setattr("multimodal_kit.voice._tasks.MAX_UNREAD_EVENTS", 300)
     agent = Agent(ScriptedModel("word " * 1000, repeat=True))
     voice = VoiceSession(
         agent, recognizer=ScriptedRecognizer(), speaker=[], detector=ScriptedDetector()

@@ -10,8 +10,8 @@ import pytest
 
 from multimodal_kit import Agent, ModelSettings
 from multimodal_kit.adapters import LocalRecognizer, LocalSpeaker
-from multimodal_kit.adapters.local.cache import download
-from multimodal_kit.adapters.speech.pcm import recording
+from multimodal_kit.adapters.local.weights import download
+from multimodal_kit.adapters.speech.base import recording
 from multimodal_kit.testing import ScriptedModel
 from multimodal_kit.testing.voice import ScriptedRecognizer, silence
 from multimodal_kit.voice import VoiceSession

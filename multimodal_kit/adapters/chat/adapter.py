@@ -1,5 +1,6 @@
 """The I/O of every chat adapter."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -7,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Unpack
 from urllib.parse import quote, urlsplit
+from weakref import WeakValueDictionary
 
 from multimodal_kit.adapters.catalog import known_capabilities
 from multimodal_kit.adapters.chat.decoder import LARGE, Decoder
@@ -15,13 +17,14 @@ from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.errors import ProviderError
 from multimodal_kit.events import ResponseEnd, StreamEvent
 from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest, GenerateResponse
-from multimodal_kit.net.calls import MISSHAPEN, Call
+from multimodal_kit.net import Base64
+from multimodal_kit.net.calls import SHAPE_ERRORS, Call
 from multimodal_kit.net.failures import provider_request_id
-from multimodal_kit.net.retries import Retries
+from multimodal_kit.net.service import Retries
+from multimodal_kit.protocols import ProviderFile, UploadCache
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
-    from multimodal_kit.adapters.chat.uploads import Uploads
     from multimodal_kit.protocols import ProviderFile
 
 
@@ -50,7 +53,7 @@ class ChatAdapter(HostedAdapter):
         self.upload, self.cache = upload, cache
         self.capabilities = capabilities or self._default_capabilities()
         host = urlsplit(self.endpoint.base_url).hostname
-        self.maker = f"{self.api}:{model}@{host}"
+        self.provider_id = f"{self.api}:{model}@{host}"
         """The `Echo.provider` of its signatures: only the same model at the same host takes them."""
 
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
@@ -151,7 +154,6 @@ class ChatAdapter(HostedAdapter):
         wanted = self.upload or self.capabilities.max_upload_bytes
         if not (request.media and self.preset.files and wanted):
             return None
-        from multimodal_kit.adapters.chat.uploads import Uploads
 
         uploads = Uploads(self, request)
         await uploads.prepare()
@@ -167,7 +169,7 @@ class ChatAdapter(HostedAdapter):
         headers: Mapping[str, str],
         wasted: Usage | None,
     ) -> GenerateResponse:
-        (message, media, reason), usage = await decoder.finish(request, self.maker)
+        (message, media, reason), usage = await decoder.finish(request, self.provider_id)
         if request.media or media:
             counts = _media_counts("input", request.media) | _media_counts("output", media)
             usage = usage.model_copy(update=counts)
@@ -184,7 +186,7 @@ class ChatAdapter(HostedAdapter):
 
     async def _add_reported(self, wasted: Usage | None, failed: Decoder) -> Usage | None:
         """What the failed attempts have used, as far as the provider has said."""
-        with suppress(*MISSHAPEN):
+        with suppress(*SHAPE_ERRORS):
             if (usage := failed.usage()).input_tokens is not None:
                 usage = await self.priced(usage)
                 return usage + wasted if wasted else usage
@@ -197,3 +199,85 @@ def _media_counts(side: str, media: Mapping[str, Attachment]) -> dict[str, float
         f"{side}_images": sum(item.mime_type.startswith("image/") for item in media.values()),
         f"{side}_audio_seconds": float(sum(item.duration or 0 for item in sounds)),
     }
+
+
+# Every copy expires, so that one whose record is lost does not stay for ever.
+_REMEMBERED = timedelta(days=30)
+_USED_ONCE = timedelta(hours=1)
+_MARGIN = timedelta(minutes=15)  # a copy must outlast the call that names it
+
+# Calls that may be about to upload the same file take turns.
+_turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+
+class Uploads:
+    """The uploads of one call. `files` has them by key."""
+
+    def __init__(self, adapter: "ChatAdapter", request: GenerateRequest) -> None:
+        self._adapter, self._request = adapter, request
+        self.files: dict[str, ProviderFile] = {}
+        self._unproven: set[str] = set()
+
+    async def prepare(self) -> None:
+        for key in self._chosen():
+            attachment = self._request.media[key]
+            self.files[key], fresh = await self._copy(attachment, None)
+            if not fresh:
+                self._unproven.add(key)
+
+    async def replace_missing(self, error: ProviderError) -> bool:
+        """Upload again each remembered copy that `error` names, and say whether there was one."""
+        if error.status not in (400, 403, 404):
+            return False
+        gone = [key for key in self._unproven if self.files[key].id.split("/")[-1] in str(error)]
+        for key in gone:
+            self._unproven.remove(key)
+            self.files[key], _ = await self._copy(self._request.media[key], self.files[key].id)
+        return bool(gone)
+
+    def _chosen(self) -> list[str]:
+        """All that can go if the application opted in; else the largest, until the rest fits."""
+        adapter, request, limits = self._adapter, self._request, self._adapter.capabilities
+        sizes = {key: len(Base64(media.data)) for key, media in request.media.items()}
+        inline = sum(sizes.values()) + sum(len(message.text) for message in request.messages)
+        chosen = []
+        for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            mime_type = request.media[key].mime_type
+            too_big = inline > limits.max_request_bytes or (
+                mime_type.startswith("image/") and sizes[key] > limits.max_image_bytes
+            )
+            if (adapter.upload or too_big) and adapter.can_upload(mime_type):
+                chosen.append(key)
+                inline -= sizes[key]
+        return chosen
+
+    async def _copy(self, attachment: Attachment, missing: str | None) -> tuple[ProviderFile, bool]:
+        """A usable copy other than `missing`, and whether it was made just now."""
+        adapter, cache = self._adapter, attachment.uploads
+        if cache is None:
+            return await adapter.upload_file(attachment, _USED_ONCE), True
+        likeness = asyncio.get_running_loop(), adapter.account, len(attachment.data)
+        async with _turns.setdefault(likeness, asyncio.Lock()):
+            known = await cache.get(adapter)
+            ending = known and known.expires_at and known.expires_at < datetime.now(UTC) + _MARGIN
+            if known and known.id != missing and not ending:
+                return known, False
+            file = await adapter.upload_file(attachment, _REMEMBERED)
+            return await self._remember(cache, file, known), True
+
+    async def _remember(
+        self, cache: UploadCache, file: ProviderFile, stale: ProviderFile | None
+    ) -> ProviderFile:
+        """Only a remembered copy can be erased later, so any other is deleted now."""
+        spare: ProviderFile | None = file
+        try:
+            rival = await cache.get(self._adapter)
+            if rival and (stale is None or rival.id != stale.id):  # another process was quicker
+                return rival
+            await cache.put(self._adapter, file)
+            spare = stale
+            return file
+        finally:
+            if spare:
+                with suppress(ProviderError):
+                    await self._adapter.delete_file(spare)

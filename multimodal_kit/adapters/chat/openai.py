@@ -51,7 +51,7 @@ class OpenAIEncoder(Encoder):
 
     def named_schema(self, schema: Mapping[str, Any]) -> Json:
         """OpenAI enforces a schema only in strict mode. Other servers take any as it is."""
-        from multimodal_kit.adapters.chat.schemas import closed_schema
+        from multimodal_kit.adapters.chat.encoder import closed_schema
 
         wants_strict = self.target.preset.schema_with_tools
         closed = closed_schema(schema, all_required=True) if wants_strict else None

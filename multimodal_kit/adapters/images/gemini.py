@@ -3,11 +3,8 @@
 from math import isclose
 from typing import Any
 
-from multimodal_kit.adapters.gemini import GeminiService
-from multimodal_kit.adapters.gemini.decode import GeminiDecoder
-from multimodal_kit.adapters.gemini.encode import inline_part, model_path
-from multimodal_kit.adapters.images.generator import Answer, HostedImageGenerator, Job
-from multimodal_kit.adapters.images.inputs import InputLimits
+from multimodal_kit.adapters.gemini import GeminiDecoder, GeminiService, inline_part, model_path
+from multimodal_kit.adapters.images.base import Answer, HostedImageGenerator, InputLimits, Job
 from multimodal_kit.errors import ConfigurationError, ContentFilterError, ProviderError
 from multimodal_kit.messages import GenerateRequest
 from multimodal_kit.net import Call

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from multimodal_kit.adapters.images.generator import Answer, HostedImageGenerator, Job
-from multimodal_kit.adapters.images.inputs import InputLimits
+from multimodal_kit.adapters.images.base import Answer, HostedImageGenerator, InputLimits, Job
 from multimodal_kit.messages import Attachment
 from multimodal_kit.net import Call
 from multimodal_kit.usage import Usage

@@ -9,15 +9,19 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Self
 
 from multimodal_kit.adapters.local.embedder import LocalEmbedder
-from multimodal_kit.adapters.local.loading import Lazy
 from multimodal_kit.adapters.local.ocr import LocalOcr
 from multimodal_kit.adapters.local.prompt import asset_kinds, plain_messages, with_plain_text
-from multimodal_kit.adapters.local.schemas import describe_fields, with_known_keys
 from multimodal_kit.adapters.local.server import LlamaServer
 from multimodal_kit.adapters.local.speaker import LocalSpeaker
-from multimodal_kit.adapters.local.tool_choice import ToolMatcher
-from multimodal_kit.adapters.local.tool_use import GuidedCall, forced_tools
+from multimodal_kit.adapters.local.tools import (
+    GuidedCall,
+    ToolMatcher,
+    describe_fields,
+    forced_tools,
+    with_known_keys,
+)
 from multimodal_kit.adapters.local.transcriber import LocalTranscriber
+from multimodal_kit.adapters.local.weights import Lazy
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
 from multimodal_kit.events import ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.limits import REQUEST_TIMEOUT

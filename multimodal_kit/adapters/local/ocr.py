@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.adapters.local.loading import Lazy
-from multimodal_kit.adapters.ocr.lines import bounds
+from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.ocr.base import bounds
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
 

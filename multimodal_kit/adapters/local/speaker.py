@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.adapters.local.loading import Lazy
-from multimodal_kit.adapters.speech.pcm import recorded
+from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.speech.base import recorded
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Generated
@@ -77,7 +77,7 @@ def _voice_files(name: str) -> tuple[Path, Path]:
             f"{name!r} is not a Piper voice. Name one from huggingface.co/{_VOICES}, such as "
             "'en_GB-cori-high', or give an .onnx file that has its .onnx.json beside it."
         )
-    from multimodal_kit.adapters.local.cache import download
+    from multimodal_kit.adapters.local.weights import download
 
     locale, language, speaker, quality = parts.groups()
     path = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"

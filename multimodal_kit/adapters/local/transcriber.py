@@ -10,9 +10,8 @@ from typing import Any
 
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.adapters.local.loading import Lazy
-from multimodal_kit.adapters.speech.pcm import seconds_of
-from multimodal_kit.adapters.speech.transcripts import language_code, whole_reading
+from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.speech.base import language_code, seconds_of, whole_reading
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
@@ -50,14 +49,14 @@ class LocalTranscriber:
             from faster_whisper import WhisperModel
         folder = Path(self._name).expanduser()
         if not (folder / "model.bin").is_file():
-            from multimodal_kit.adapters.local.cache import built_once
+            from multimodal_kit.adapters.local.weights import built_once
 
             folder = built_once(self._name, self._convert)
         return WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=self._threads or 0)
 
     def _convert(self, folder: Path) -> None:
-        from multimodal_kit.adapters.local.cache import download
         from multimodal_kit.adapters.local.convert_whisper import convert
+        from multimodal_kit.adapters.local.weights import download
 
         convert(self._name, partial(download, self._name), folder)
 

@@ -9,9 +9,15 @@ from typing import Unpack
 from urllib.parse import quote, urlsplit
 
 from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.adapters.images.inputs import InputLimits
-from multimodal_kit.adapters.ocr.lines import bounds, mean, reading_of
-from multimodal_kit.adapters.ocr.reader import HostedReader, Json, ReaderOptions
+from multimodal_kit.adapters.images.base import InputLimits
+from multimodal_kit.adapters.ocr.base import (
+    HostedReader,
+    Json,
+    ReaderOptions,
+    bounds,
+    mean,
+    reading_of,
+)
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading

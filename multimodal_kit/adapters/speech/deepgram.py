@@ -7,9 +7,15 @@ from urllib.parse import urlencode
 from multimodal_kit import net
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.adapters.presets import Preset
-from multimodal_kit.adapters.speech.pcm import Speech, seconds_of
-from multimodal_kit.adapters.speech.speaker import STALL_TIMEOUT, HostedSpeaker, SpeakerOptions
-from multimodal_kit.adapters.speech.transcripts import joined, whole_reading
+from multimodal_kit.adapters.speech.base import (
+    STALL_TIMEOUT,
+    HostedSpeaker,
+    SpeakerOptions,
+    Speech,
+    joined,
+    seconds_of,
+    whole_reading,
+)
 from multimodal_kit.messages import Finding, Reading
 from multimodal_kit.protocols.voice import SAMPLE_RATE
 from multimodal_kit.usage import Usage

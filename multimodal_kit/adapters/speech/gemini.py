@@ -3,11 +3,14 @@
 from contextlib import aclosing
 from typing import Unpack
 
-from multimodal_kit.adapters.gemini import GeminiService
-from multimodal_kit.adapters.gemini.decode import GeminiDecoder
-from multimodal_kit.adapters.gemini.encode import DEFAULT_VOICE, model_path, speech_config
-from multimodal_kit.adapters.speech.pcm import Speech
-from multimodal_kit.adapters.speech.speaker import HostedSpeaker, SpeakerOptions
+from multimodal_kit.adapters.gemini import (
+    DEFAULT_VOICE,
+    GeminiDecoder,
+    GeminiService,
+    model_path,
+    speech_config,
+)
+from multimodal_kit.adapters.speech.base import HostedSpeaker, SpeakerOptions, Speech
 from multimodal_kit.errors import ContentFilterError, ProviderError
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.net import Call

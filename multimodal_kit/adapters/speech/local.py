@@ -1,11 +1,14 @@
 """Recognisers made of transcribers, which hear whole recordings only."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any
 
+from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait
 from multimodal_kit.adapters.local.transcriber import LocalTranscriber
-from multimodal_kit.adapters.speech.pcm import recording, seconds_of
+from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.speech.base import recording, seconds_of
 from multimodal_kit.messages import Reading
 from multimodal_kit.protocols import Transcriber
 from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer
@@ -70,3 +73,35 @@ def as_recognizer(engine: Recognizer | Transcriber) -> Recognizer:
     return (
         LocalRecognizer(engine) if isinstance(engine, LocalTranscriber) else BatchRecognizer(engine)
     )
+
+
+_CONTEXT = 64  # samples of the frame before, which the model wants again
+
+
+def _load() -> Any:
+    with needs_extra("voice", "Detecting speech"):
+        from faster_whisper.vad import get_vad_model
+    return get_vad_model().session
+
+
+_model = Lazy(_load)
+
+
+class SileroDetector:
+    """The model that ships inside faster-whisper. One copy serves every microphone."""
+
+    async def open(self) -> Callable[[bytes], float]:
+        model = await _model.get()
+        import numpy as np
+
+        # faster-whisper's own wrapper forgets the model's state after each call.
+        window = np.zeros((1, _CONTEXT + 512), np.float32)
+        state = {name: np.zeros((1, 1, 128), np.float32) for name in "hc"}
+
+        def probability(frame: bytes) -> float:
+            window[0, :_CONTEXT] = window[0, -_CONTEXT:]
+            window[0, _CONTEXT:] = np.frombuffer(frame, "<i2") / 32768
+            speech, state["h"], state["c"] = model.run(None, {"input": window, **state})
+            return float(speech.item())
+
+        return probability

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
+from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -13,36 +14,55 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from multimodal_kit._value import new_id
 from multimodal_kit.agent import Agent
 from multimodal_kit.assets import Asset
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.sessions import Session, Store
-from multimodal_kit.storage.blobs import new_id
-from multimodal_kit.web.admission import Admission, Authenticate
-from multimodal_kit.web.failures import failure_response
-from multimodal_kit.web.gateway import calls, files, records, turns
-from multimodal_kit.web.gateway.allowances import Allowances
-from multimodal_kit.web.gateway.page import page_file
-from multimodal_kit.web.gateway.visit import REQUEST_ID, Abortable, Visit
+from multimodal_kit.web.admission import Admission, Authenticate, Refusal, failure_response
+from multimodal_kit.web.gateway import calls, routes
+from multimodal_kit.web.gateway.context import REQUEST_ID, Abortable, Allowances, GatewayRequest
 from multimodal_kit.web.serving import Signer
 
 if TYPE_CHECKING:
     from multimodal_kit.voice import VoiceSession
 
-ForUser = Callable[[Visit], Awaitable[Response]]
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+async def page_file(gateway: "Gateway", request: Request) -> Response:
+    name = request.path_params.get("name", "index.html")
+    if name not in _contents():
+        raise Refusal("not_found", "The page has no such file.")
+    return Response(_contents()[name], 200, _HEADERS, _TYPES[name.rpartition(".")[2]])
+
+
+@cache
+def _contents() -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
+
+
+ForUser = Callable[[GatewayRequest], Awaitable[Response]]
 ForAnyone = Callable[["Gateway", Request], Awaitable[Response]]
 _ROUTES: dict[str, ForUser] = {
-    "POST /stream": turns.stream,
-    "POST /resume": turns.resume,
-    "GET /user": records.user,
-    "DELETE /user": records.delete_user,
-    "GET /conversations": records.conversations,
-    "GET /conversations/{conversation}": records.history,
-    "DELETE /conversations/{conversation}": records.delete_conversation,
-    "POST /conversations/{conversation}/abort": turns.abort,
-    "POST /conversations/{conversation}/assets": files.upload,
-    "GET /conversations/{conversation}/assets/{key}": files.link,
-    "DELETE /conversations/{conversation}/assets/{key}": records.delete_asset,
+    "POST /stream": routes.stream,
+    "POST /resume": routes.resume,
+    "GET /user": routes.user,
+    "DELETE /user": routes.delete_user,
+    "GET /conversations": routes.conversations,
+    "GET /conversations/{conversation}": routes.history,
+    "DELETE /conversations/{conversation}": routes.delete_conversation,
+    "POST /conversations/{conversation}/abort": routes.abort,
+    "POST /conversations/{conversation}/assets": routes.upload,
+    "GET /conversations/{conversation}/assets/{key}": routes.link,
+    "DELETE /conversations/{conversation}/assets/{key}": routes.delete_asset,
 }
 _GOOD_ID = re.compile(r"[!-~]{1,200}")
 
@@ -92,7 +112,7 @@ class Gateway:
 
     def media_path(self, asset: Asset, seconds: float | None = None) -> str:
         """The path, below the gateway's own, from which anyone can fetch the asset for a while."""
-        return files.signed_path(self.signer, asset, seconds or self.limits.link_seconds)
+        return routes.signed_path(self.signer, asset, seconds or self.limits.link_seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.setdefault("app", self)  # without one, the router answers errors in its own form
@@ -125,7 +145,7 @@ class Gateway:
             async def admitted(request: Request, held: ExitStack) -> Response:
                 user = await self._admission.user_of(request)
                 self.allowances.requests.take(user)
-                return await handle(Visit(self, request, user, held))
+                return await handle(GatewayRequest(self, request, user, held))
 
             return _Endpoint(admitted)
 
@@ -133,18 +153,18 @@ class Gateway:
             return _Endpoint(lambda request, held: handle(self, request))
 
         endpoints = {route: for_user(handle) for route, handle in _ROUTES.items()}
-        endpoints["GET /media/{token}"] = for_anyone(files.download)
+        endpoints["GET /media/{token}"] = for_anyone(routes.download)
         if page:
             endpoints["GET /"] = endpoints["GET /static/{name}"] = for_anyone(page_file)
         sockets = []
         if self.voice:
             endpoints["POST /conversations/{conversation}/voice"] = for_user(calls.ticket)
             sockets.append(WebSocketRoute("/voice", partial(calls.answer, self)))
-        routes = [
+        pages = [
             Route(route.split()[1], endpoint, methods=route.split()[:1])
             for route, endpoint in endpoints.items()
         ]
-        return [*routes, *sockets]
+        return [*pages, *sockets]
 
 
 class _Endpoint:

@@ -15,11 +15,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from multimodal_kit._value import Value
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.events import TurnError, TurnStart
-from multimodal_kit.web.admission import from_client
-from multimodal_kit.web.failures import Refusal, described, masked
+from multimodal_kit.web.admission import Refusal, described, from_client, masked
+from multimodal_kit.web.gateway.context import REQUEST_ID, GatewayRequest, json_response
 from multimodal_kit.web.gateway.forms import Decisions, Part, parsed, prompt_of
-from multimodal_kit.web.gateway.relay import line
-from multimodal_kit.web.gateway.visit import REQUEST_ID, Visit, json_response
+from multimodal_kit.web.gateway.routes import line
 from multimodal_kit.web.serving import race
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class Button(Value):
 Command = RootModel[Annotated[Typed | Played | Resume | Button, Field(discriminator="type")]]
 
 
-async def ticket(visit: Visit) -> Response:
+async def ticket(visit: GatewayRequest) -> Response:
     claims = ["voice", visit.user, (await visit.session()).id]
     return json_response({"ticket": visit.gateway.signer.sign(claims, _TICKET_SECONDS)})
 
@@ -81,7 +80,7 @@ async def answer(gateway: "Gateway", socket: WebSocket) -> None:
 
 
 class _Call:
-    _visit: Visit
+    _visit: GatewayRequest
     _voice: "VoiceSession"
 
     def __init__(self, gateway: "Gateway", socket: WebSocket) -> None:
@@ -102,7 +101,7 @@ class _Call:
                     "refused", "This ticket has expired or is not valid. Ask for another."
                 )
         with ExitStack() as held:
-            self._visit = visit = Visit(gateway, self._socket, user, held)
+            self._visit = visit = GatewayRequest(gateway, self._socket, user, held)
             visit.take_slot()
             session = await visit.session(conversation)
             visit.track(self, session)

@@ -11,7 +11,7 @@ from multimodal_kit.assets.source import is_url
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.messages import Modality
 from multimodal_kit.sessions import Session
-from multimodal_kit.web.failures import Refusal
+from multimodal_kit.web.admission import Refusal
 
 Form = TypeVar("Form", bound=BaseModel)
 _SPARE_VALUES = 1000

@@ -1,13 +1,6 @@
 """The trace viewer. Notebooks share its markup, so importing the package needs no extra."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from multimodal_kit._imports import lazy_exports
-
-if TYPE_CHECKING:
-    from multimodal_kit.web.viewer.access import EVERYONE, Access
-    from multimodal_kit.web.viewer.app import Viewer
-else:
-    __getattr__ = lazy_exports(__name__, {"access": "EVERYONE Access", "app": "Viewer"})
-
-__all__ = ["EVERYONE", "Access", "Viewer"]
+# The public names are listed in __init__.pyi, and each is imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

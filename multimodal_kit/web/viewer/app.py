@@ -1,11 +1,19 @@
 """The viewer as an ASGI application."""
 
+import asyncio
 import os
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
+from hashlib import sha256
+from io import BytesIO
 
+from starlette.responses import HTMLResponse, Response
+
+from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
-from multimodal_kit._tasks import resolved
+from multimodal_kit._tasks import maybe_await
+from multimodal_kit.assets import Asset
 from multimodal_kit.errors import (
     AssetNotFoundError,
     ConfigurationError,
@@ -15,6 +23,99 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.limits import ADDRESS_SECONDS
 from multimodal_kit.sessions import Store
+from multimodal_kit.web.serving import Signer, bytes_response, media_response
+from multimodal_kit.web.viewer.context import Access, Page, Refusal, ViewerRequest, link
+from multimodal_kit.web.viewer.gallery import SIDES, Gallery, measured
+from multimodal_kit.web.viewer.html import Html, bundled, tag
+from multimodal_kit.web.viewer.lists import sessions_page, traces_page
+from multimodal_kit.web.viewer.session import lineage_page, session_page
+from multimodal_kit.web.viewer.trace import trace_page
+
+
+async def serve_media(visit: ViewerRequest) -> Response:
+    """The visitor's access is checked again, so an address is of no use to anyone else."""
+    claims = visit.signer.verify(visit.asked("token") or "")
+    if claims is None or len(claims) != 6:
+        raise Refusal(410, "Expired", "This address has expired. Reload the page.")
+    user, session_id, trace_id, key, rendition, piece = claims
+    session = visit.store.session(session_id, user=visit.user(user))
+    asset = await (await Gallery.of(visit, session, trace_id)).session.assets.get(key)
+    if not visit.access.media(asset):
+        raise Refusal(403, "Not permitted", "You may not see this file.")
+    side, page = SIDES.get(visit.asked("side") or ""), visit.number("page", 1)
+    if rendition:
+        return await _piece(visit, asset, rendition, int(piece), side, page)
+    return await media_response(visit.request, asset, thumbnail=side, page=page)
+
+
+async def _piece(
+    visit: ViewerRequest, asset: Asset, name: str, number: int, side: int | None, page: int
+) -> Response:
+    kept = await asset.derived(name)
+    file = kept.pieces[number] if kept and number < len(kept.pieces) else None
+    if file and side:
+        file = await asyncio.to_thread(
+            media.thumbnail, BytesIO(file.data), await measured(file), max_side=side, page=page
+        )
+    if file is None:
+        raise Refusal(404, "Not captured", "The store no longer holds what was sent.")
+    return bytes_response(visit.request, file.data, file.mime_type)
+
+
+_ZOOM_BUTTONS = {"+": "Zoom in", "-": "Zoom out", "0": "Fit", "1": "1:1", "Escape": "Close"}
+
+
+def respond(page: Page, status: int = 200) -> HTMLResponse:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{page.title} · multimodal-kit"),
+        tag("link", rel="icon", href="data:,"),
+        tag("style", bundled("parts.css"), bundled("viewer.css")),
+        tag("script", bundled("viewer.js")),
+    )
+    body = tag("body.mk", _bar(page.section), tag("main", page.body), _zoom_dialog())
+    document = f"<!doctype html>{tag('html', head, body, lang='en')}"
+    return HTMLResponse(document.encode(errors="replace"), status, _headers())
+
+
+def _bar(section: str) -> Html:
+    places = (
+        tag("a", name.title(), href=link(page), aria_current=name == section and "page")
+        for name, page in (("sessions", ""), ("traces", "traces"))
+    )
+    finder = tag("input", name="id", placeholder="Trace id", aria_label="Trace id", required=True)
+    return tag(
+        "header.top",
+        tag("b", "multimodal-kit"),
+        tag("nav.tabs", places, aria_label="Lists"),
+        tag("small.keys", tag("kbd", "j"), " ", tag("kbd", "k"), " move"),
+        tag("form", finder, action=link("trace")),
+        tag("button", "◐", id="theme", aria_label="Switch between light and dark"),
+    )
+
+
+def _zoom_dialog() -> Html:
+    buttons = (tag("button", words, value=key) for key, words in _ZOOM_BUTTONS.items())
+    stage = tag("div.stage", tag("img", alt="", draggable="false"), tabindex=0, autofocus=True)
+    return tag("dialog", tag("header", tag("b"), tag("output"), buttons), stage, aria_label="Zoom")
+
+
+@cache
+def _headers() -> dict[str, str]:
+    script = b64encode(sha256(bundled("viewer.js").encode()).digest()).decode()
+    return {
+        "content-security-policy": (
+            f"default-src 'none'; script-src 'sha256-{script}'; style-src 'unsafe-inline'; "
+            "img-src 'self' data:; media-src 'self'; connect-src 'self'; form-action 'self'; "
+            "base-uri 'none'; frame-ancestors 'self'"
+        ),
+        "cache-control": "no-store",
+        "referrer-policy": "no-referrer",
+        "x-content-type-options": "nosniff",
+    }
+
 
 with needs_extra("web", "The viewer"):
     from starlette.requests import Request
@@ -22,19 +123,9 @@ with needs_extra("web", "The viewer"):
     from starlette.routing import Route, Router
     from starlette.types import Receive, Scope, Send
 
-from multimodal_kit.web.serving import Signer
-from multimodal_kit.web.viewer.access import Access
-from multimodal_kit.web.viewer.files import serve_media
-from multimodal_kit.web.viewer.lineage import lineage_page
-from multimodal_kit.web.viewer.lists import sessions_page, traces_page
-from multimodal_kit.web.viewer.markup import tag
-from multimodal_kit.web.viewer.replay import session_page
-from multimodal_kit.web.viewer.shell import respond
-from multimodal_kit.web.viewer.trace_page import trace_page
-from multimodal_kit.web.viewer.visit import Page, Refusal, Visit
 
 Rule = Callable[[Request], Access | Awaitable[Access | None] | None]
-_View = Callable[[Visit], Awaitable[Page | Response]]
+_View = Callable[[ViewerRequest], Awaitable[Page | Response]]
 _VIEWS: dict[str, _View] = {
     "/": sessions_page,
     "/traces": traces_page,
@@ -70,7 +161,9 @@ class Viewer:
     async def _answer(self, view: _View, request: Request) -> Response:
         try:
             access = await self._access(request)
-            answer = await view(Visit(request, self._store, access, self._signer, self._seconds))
+            answer = await view(
+                ViewerRequest(request, self._store, access, self._signer, self._seconds)
+            )
         except (Refusal, MultimodalKitError) as error:
             refusal = error if isinstance(error, Refusal) else _refusal(error)
             words = tag("div.panel.empty", tag("h1", refusal.title), tag("p", refusal.detail))
@@ -78,7 +171,7 @@ class Viewer:
         return respond(answer) if isinstance(answer, Page) else answer
 
     async def _access(self, request: Request) -> Access:
-        access: object = await resolved(self._rule(request))
+        access: object = await maybe_await(self._rule(request))
         if not access:
             raise RefusedError("You may not use this viewer.")
         if not isinstance(access, Access):

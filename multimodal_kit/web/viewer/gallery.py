@@ -1,21 +1,73 @@
 """Assets and renditions as a page shows them."""
 
 import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Self
 
 from multimodal_kit import media
-from multimodal_kit.assets import Asset
-from multimodal_kit.assets.keys import LIBRARY_PREFIX
-from multimodal_kit.messages import Attachment, Kind, Measures
+from multimodal_kit.agent import find_references
+from multimodal_kit.assets import Asset, AssetRegistry
+from multimodal_kit.assets._ingest import LIBRARY_PREFIX
+from multimodal_kit.messages import Attachment, ContentPart, Kind, Measures, Message
 from multimodal_kit.sessions import Session
-from multimodal_kit.storage import trace_rows
-from multimodal_kit.web.viewer import figures
-from multimodal_kit.web.viewer.figures import absent
-from multimodal_kit.web.viewer.markup import Child, Html, tag
-from multimodal_kit.web.viewer.transcript import Transcript
-from multimodal_kit.web.viewer.visit import Visit, link
+from multimodal_kit.storage import trace_sql
+from multimodal_kit.web.viewer import html
+from multimodal_kit.web.viewer.context import ViewerRequest, link
+from multimodal_kit.web.viewer.html import Child, Html, absent, badge, tag
+
+
+@dataclass(frozen=True)
+class Transcript:
+    show: Callable[[str], Awaitable[Html]]
+    """Gives the markup for a key."""
+    assets: AssetRegistry | None
+    """Where references in text are looked up."""
+    max_characters: int | None = None
+
+    async def messages(self, messages: Iterable[Message]) -> list[Html]:
+        return [await self.message(message) for message in messages]
+
+    async def message(self, message: Message) -> Html:
+        marks = badge("interrupted", "cancelled") if message.interrupted else None
+        return tag(
+            "article.message",
+            tag("header", message.role, " ", marks),
+            tag("div.parts", [await self.part(part) for part in message.parts]),
+            data_role=message.role,
+        )
+
+    async def part(self, part: ContentPart) -> Child:
+        if part.type == "text":
+            return await self.text(part.text)
+        if part.type == "reasoning":
+            words = self._prose(part.text or "The provider keeps it private.")
+            return tag("details", tag("summary", "Reasoning"), words)
+        if part.type == "tool_call":
+            arguments = part.malformed or json.dumps(part.arguments, ensure_ascii=False)
+            return tag("pre.call", tag("b", part.name), " ", self._clipped(arguments))
+        if part.type == "tool_result":
+            failed = badge("error", "error") if part.is_error else None
+            title = tag("p.result", tag("code", part.name), " returned ", failed)
+            return [title, *[await self.part(inner) for inner in part.content]]
+        return await self.show(part.key)
+
+    async def text(self, text: str) -> list[Child]:
+        pieces, done = list[Child](), 0
+        for found in await find_references(text, self.assets) if self.assets else ():
+            pieces += [self._prose(text[done : found.start]), await self.show(found.asset.key)]
+            done = found.end
+        return [*pieces, self._prose(text[done:])]
+
+    def _prose(self, text: str) -> Html | None:
+        return tag("p.prose", self._clipped(text.strip()), dir="auto") if text.strip() else None
+
+    def _clipped(self, text: str) -> str:
+        shown = text[: self.max_characters]
+        return text if shown == text else f"{shown}… ({len(text) - len(shown):,} more characters)"
+
 
 SIDES = {"small": 256, "medium": 1024, "large": 4096}
 """Of thumbnails. Each is kept with its asset, so there are few."""
@@ -27,14 +79,14 @@ _BROWSERS_SHOW = ("image/jpeg", "image/png", "image/webp", "image/gif")
 class Gallery:
     """The assets as one turn saw them. A library's keys mean what they did in that turn."""
 
-    visit: Visit
+    visit: ViewerRequest
     session: Session
     trace_id: str | None
 
     @classmethod
-    async def of(cls, visit: Visit, session: Session, trace_id: str | None) -> Self:
+    async def of(cls, visit: ViewerRequest, session: Session, trace_id: str | None) -> Self:
         store = visit.store
-        row = await store.vault.db.read(trace_rows.library_seen, trace_id) if trace_id else None
+        row = await store.backend.db.read(trace_sql.library_seen, trace_id) if trace_id else None
         if row is None:
             return cls(visit, session, None)
         return cls(visit, store.session(session.id, user=session.user, library=row[0]), trace_id)
@@ -51,7 +103,7 @@ class Gallery:
             return absent(
                 "not-captured", "No trace says which library held ", tag("code", key), "."
             )
-        return figures.gone(key)
+        return html.gone(key)
 
     def permitted(self, asset: Asset) -> Asset | Html:
         if self.visit.access.media(asset):
@@ -65,13 +117,13 @@ class Gallery:
     def original(self, asset: Asset) -> Html:
         address = self.address(asset)
         shown = _shown(asset.info, address, asset.key, exact=False)
-        return tag("figure", shown, figures.caption(asset.info, _download(address, asset.key)))
+        return tag("figure", shown, html.caption(asset.info, _download(address, asset.key)))
 
     async def piece(self, asset: Asset, name: str, number: int, file: Attachment) -> Html:
         """One of the files of a rendition."""
         address, label = self.address(asset, name, str(number)), f"{asset.key} as sent"
         shown = _shown(await measured(file), address, label, exact=True)
-        facts = tag("small", figures.measures(file), _download(address, label))
+        facts = tag("small", html.measures(file), _download(address, label))
         return tag("figure", shown, tag("figcaption", facts))
 
     def address(self, asset: Asset, rendition: str = "", piece: str = "") -> str:
@@ -109,7 +161,7 @@ def _shown(info: Measures, address: str, name: str, *, exact: bool) -> Child:
     if info.kind == "image":
         whole = address if info.mime_type in _BROWSERS_SHOW else large
         return _zoomable(whole if exact else small, whole, name, info)
-    return figures.badge(info.kind, info.kind)
+    return html.badge(info.kind, info.kind)
 
 
 def _download(address: str, name: str) -> Child:

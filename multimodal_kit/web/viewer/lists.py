@@ -6,21 +6,20 @@ from typing import cast, get_args
 
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Kind
-from multimodal_kit.sessions.summaries import SessionSummary, TraceSummary
-from multimodal_kit.storage.listing import Filters
+from multimodal_kit.sessions.listing import SessionSummary, TraceSummary
+from multimodal_kit.storage.trace_sql import Filters
 from multimodal_kit.tracing.spans import Status
-from multimodal_kit.web.viewer import figures
-from multimodal_kit.web.viewer.figures import badge, moment
-from multimodal_kit.web.viewer.markup import Child, Html, tag
-from multimodal_kit.web.viewer.replay import session_heading
-from multimodal_kit.web.viewer.visit import Page, Visit, link
+from multimodal_kit.web.viewer import html
+from multimodal_kit.web.viewer.context import Page, ViewerRequest, link
+from multimodal_kit.web.viewer.html import Child, Html, badge, moment, tag
+from multimodal_kit.web.viewer.session import session_heading
 
 _FILTERS = ("user", "session", "model", "status", "kind", "since", "until")
 _COLUMNS = ("User", "Status", "Media", "Model")
 _NUMBERS = ("Time", "Tokens in → out", "Cost")
 
 
-async def sessions_page(visit: Visit) -> Page:
+async def sessions_page(visit: ViewerRequest) -> Page:
     page = await visit.store.maintenance.sessions(**_filters(visit))
     rows = [
         _row(
@@ -36,7 +35,7 @@ async def sessions_page(visit: Visit) -> Page:
     return Page("Sessions", body, "sessions")
 
 
-async def traces_page(visit: Visit) -> Page:
+async def traces_page(visit: ViewerRequest) -> Page:
     session = visit.session() if visit.asked("session") else None
     page = await visit.store.traces.summaries(session=session, **_filters(visit))
     rows = [
@@ -60,7 +59,7 @@ async def traces_page(visit: Visit) -> Page:
     return Page("Traces", body, "sessions" if session else "traces")
 
 
-def _filters(visit: Visit) -> Filters:
+def _filters(visit: ViewerRequest) -> Filters:
     user, kind = visit.asked("user"), visit.asked("kind")
     return Filters(
         user=visit.user(user) if user else visit.access.only,
@@ -73,7 +72,7 @@ def _filters(visit: Visit) -> Filters:
     )
 
 
-def _time(visit: Visit, name: str) -> datetime | None:
+def _time(visit: ViewerRequest, name: str) -> datetime | None:
     try:
         time = datetime.fromisoformat(text) if (text := visit.asked(name)) else None
     except ValueError:
@@ -81,7 +80,7 @@ def _time(visit: Visit, name: str) -> datetime | None:
     return time and time.replace(tzinfo=time.tzinfo or UTC)
 
 
-def _form(visit: Visit, page: str) -> Html:
+def _form(visit: ViewerRequest, page: str) -> Html:
     def field(label: str, name: str, type: str = "text") -> Html:
         given = tag("input", name=name, type=type, value=visit.asked(name), size=14)
         return given if type == "hidden" else tag("label", label, given)
@@ -112,17 +111,17 @@ def _row(
     name: Html, summary: SessionSummary | TraceSummary, more: Child, status: str | None
 ) -> Html:
     numbers = (
-        figures.duration(summary.seconds),
-        figures.tokens(summary.input_tokens, summary.output_tokens),
-        figures.dollars(summary.cost),
+        html.duration(summary.seconds),
+        html.tokens(summary.input_tokens, summary.output_tokens),
+        html.dollars(summary.cost),
     )
     return tag(
         "tr",
         tag("th", name, scope="row"),
         tag("td", summary.user),
-        tag("td", badge(status, status) if status else figures.UNKNOWN),
-        tag("td.kinds", figures.kind_badges(summary.kinds)),
-        tag("td", summary.model or figures.UNKNOWN, title=summary.model),
+        tag("td", badge(status, status) if status else html.UNKNOWN),
+        tag("td.kinds", html.kind_badges(summary.kinds)),
+        tag("td", summary.model or html.UNKNOWN, title=summary.model),
         more,
         (tag("td.number", number) for number in numbers),
     )
@@ -135,7 +134,7 @@ def _table(words: Sequence[str], numbers: Sequence[str], rows: Sequence[Html]) -
     return tag("div.panel.table", tag("table", tag("thead", head), tag("tbody", rows)))
 
 
-def _pager(visit: Visit, page: str, following: str | None) -> Html:
+def _pager(visit: ViewerRequest, page: str, following: str | None) -> Html:
     kept = {name: visit.asked(name) for name in _FILTERS}
     newest = tag("a.button", "← Newest", href=link(page, **kept))
     older = tag("a.button", "Older →", href=link(page, **kept, after=following), rel="next")

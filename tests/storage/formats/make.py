@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from multimodal_kit import Agent, ImageAsset, Media, Store
-from multimodal_kit.context import entries
-from multimodal_kit.storage.schema import MIGRATIONS
+from multimodal_kit.context import history
+from multimodal_kit.storage.database import MIGRATIONS
 from multimodal_kit.testing import ScriptedModel, call
 from tests.pictures import picture
 from tests.storage.backends import KEY
@@ -33,13 +33,13 @@ async def fill(store):
     await session.assets.delete((await session.assets.add(picture("black"))).key)
     await session.pin("asset_logo")
     await session.record(
-        entries.UnpinEntry(key="user_upload_001"),
-        entries.SummaryEntry(text="A red square.", end=1, keys=("user_upload_001",)),
-        entries.WindowEntry(model="other", budgets=(1000, 500), dropped=frozenset({(0, 0)})),
-        entries.RefusalEntry(model="other", keys=("user_upload_001",)),
-        entries.ApprovalEntry(),
-        entries.HeardEntry(trace_id=reply.trace_id, characters=100),
-        entries.UsageEntry(usage=reply.usage),
+        history.UnpinEntry(key="user_upload_001"),
+        history.SummaryEntry(text="A red square.", end=1, keys=("user_upload_001",)),
+        history.WindowEntry(model="other", budgets=(1000, 500), dropped=frozenset({(0, 0)})),
+        history.RefusalEntry(model="other", keys=("user_upload_001",)),
+        history.ApprovalEntry(),
+        history.HeardEntry(trace_id=reply.trace_id, characters=100),
+        history.UsageEntry(usage=reply.usage),
     )
 
 

@@ -1,0 +1,234 @@
+"""OpenAI's Responses API, used without any state on the server."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any
+
+from multimodal_kit.adapters.catalog import OPENAI_MODELS, PDF, is_model
+from multimodal_kit.adapters.chat.decoder import Answer, Decoder
+from multimodal_kit.adapters.chat.encoder import (
+    Json,
+    Rules,
+    Turn,
+    arguments_text,
+    arrange,
+    call_id,
+    present,
+    result_text,
+    schema_note,
+)
+from multimodal_kit.adapters.chat.openai import NEVER_REASONS, OpenAIAdapter, OpenAIEncoder, billed
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
+from multimodal_kit.messages import (
+    IMAGE_TYPES,
+    AnyMediaPart,
+    GenerateRequest,
+    TextPart,
+    ToolResultPart,
+)
+from multimodal_kit.net import Base64, Call, Service
+from multimodal_kit.usage import Usage
+
+
+class ResponsesDecoder(Decoder):
+    """Deltas are only passed on. The answer is made from whole items, which come later."""
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        self._items: list[Json] = []
+        self._streamed_text = False
+
+    def event(self, data: Json) -> Iterable[Delta]:
+        match data.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta" if data["delta"]:
+                self._streamed_text = True
+                return (TextDelta(text=data["delta"]),)
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                return (ReasoningDelta(text=data["delta"]),)
+            case "response.reasoning_summary_part.added" if data.get("summary_index"):
+                return (ReasoningDelta(text="\n\n"),)
+            case "response.output_item.done":
+                self._items.append(data["item"])
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self.ended = True
+                deltas = list(self.body(data["response"]))
+                return () if self._streamed_text else [d for d in deltas if d.type == "text_delta"]
+            case "error":
+                self.failed(data)
+        return ()
+
+    def body(self, data: Json) -> Iterator[Delta]:
+        self.reported = data.get("usage") or {}
+        if data.get("error") or data.get("status") in ("failed", "cancelled"):
+            raise self.failure(data.get("error") or f"the response {data['status']}")
+        self.draft.finish_reason = "stop"
+        items = data.get("output") or ()
+        for index, item in enumerate(items if len(items) > len(self._items) else self._items):
+            yield from self._item(index, item)
+        if data.get("status") == "incomplete":
+            filtered = (data.get("incomplete_details") or {}).get("reason") == "content_filter"
+            self.draft.finish_reason = "refusal" if filtered else "length"
+        elif "output" not in data and not self._items:
+            raise KeyError("output")
+
+    def usage(self) -> Usage:
+        usage = self.reported
+        inputs = usage.get("input_tokens_details") or {}
+        outputs = usage.get("output_tokens_details") or {}
+        return Usage(
+            input_tokens=usage.get("input_tokens"),
+            output_tokens=usage.get("output_tokens"),
+            cost=billed(usage),
+            cached_tokens=inputs.get("cached_tokens") or 0,
+            cache_write_tokens=inputs.get("cache_write_tokens") or 0,
+            reasoning_tokens=outputs.get("reasoning_tokens") or 0,
+        )
+
+    async def finish(self, request: GenerateRequest, provider_id: str) -> tuple[Answer, Usage]:
+        (message, media, reason), usage = await super().finish(request, provider_id)
+        cap = request.settings.max_output_tokens
+        # llama.cpp calls an answer complete even when the cap has cut it.
+        cut = cap is not None and usage.output_tokens == cap
+        return (message, media, "length" if cut else reason), usage
+
+    def _item(self, index: int, item: Json) -> Iterator[Delta]:
+        echo = present(id=item.get("id"), phase=item.get("phase"))
+        if item["type"] == "function_call":
+            call = self.draft.block(index, "call")
+            call.id, call.name, call.echo = item.get("call_id") or "", item["name"], echo
+            call.pieces.append(item.get("arguments") or "")
+        elif item["type"] == "message":
+            for part in item["content"]:
+                if part["type"] == "refusal":
+                    self.draft.finish_reason = "refusal"
+                if text := part.get("text") or part.get("refusal"):
+                    yield self.draft.text(index, text)
+                    self.draft.blocks[index].echo = echo
+        elif item["type"] == "reasoning":
+            summary, content = item.get("summary") or [], item.get("content") or None
+            if text := "\n\n".join(part["text"] for part in content or summary):
+                yield self.draft.reasoning(index, text)
+            # Nothing is stored, so an id alone would name something that the server has not got.
+            if content or item.get("encrypted_content"):
+                self.draft.block(index, "reasoning").echo = echo | present(
+                    summary=summary,
+                    content=content,
+                    encrypted_content=item.get("encrypted_content") or None,
+                )
+
+
+class ResponsesEncoder(OpenAIEncoder):
+    def encode(self, *, stream: bool) -> Call:
+        settings, model = self.settings, self.target.model
+        if settings.stop:
+            raise ConfigurationError(
+                "The Responses API has no stop sequences. Leave out ModelSettings.stop, or use "
+                "OpenAIChat."
+            )
+        native = is_model(OPENAI_MODELS, model)  # other servers take only text in a result
+        rules = Rules(
+            self.target.provider_id, self.target.preset.late_system, in_result=lambda part: native
+        )
+        if self.schema is not None and not native:  # some take `text.format` and ignore it
+            self.note = schema_note(self.schema)
+        system, turns = arrange(self.request, rules, self.note)
+        effort, reasons = self.effort(), not is_model(NEVER_REASONS, model)
+        summary = None if effort == "none" else "auto"
+        schema = None if self.schema is None else self.named_schema(self.schema)
+        body = present(
+            model=model,
+            instructions=system or None,
+            input=[item for turn in turns for item in self._items(turn)],
+            **self._tools(),
+            temperature=self.temperature(),
+            max_output_tokens=settings.max_output_tokens,
+            reasoning=present(effort=effort, summary=summary) if effort else None,
+            text=schema and {"format": {"type": "json_schema", **schema}},
+            store=False,
+            include=["reasoning.encrypted_content"] if reasons else None,
+            stream=stream or None,
+        )
+        return Call("responses", json=body)
+
+    def _tools(self) -> Json:
+        # Unless told otherwise, the API makes every optional argument required.
+        tools = [{"type": "function", **each, "strict": False} for each in self.functions()]
+        choice: Any = self.settings.tool_choice
+        if choice not in (None, "auto", "none", "required"):
+            choice = {"type": "function", "name": choice}
+        return {"tools": tools, "tool_choice": choice} if tools else {}
+
+    def _items(self, turn: Turn) -> list[Json]:
+        role, parts = turn
+        if role == "tool":
+            return [self._output(result) for result in parts]
+        if role == "assistant":
+            return list(self._answer(parts))
+        if len(parts) == 1 and parts[0].type == "text":
+            return [{"role": role, "content": parts[0].text}]
+        return [{"role": role, "content": [self._part(part) for part in parts]}]
+
+    def _answer(self, parts: list[Any]) -> Iterator[Json]:
+        """Items keep their ids only beside their reasoning: the API wants all or none."""
+        reasoned = any(part.type == "reasoning" for part in parts)
+        for (kind, echo), group in groupby(parts, lambda part: (part.type, self.own(part))):
+            item_id = echo.get("id") if reasoned else None
+            if kind == "reasoning":
+                yield {"type": "reasoning", **echo}
+            elif kind == "text":
+                yield _message("".join([part.text for part in group]), item_id, echo.get("phase"))
+            else:
+                for call in group:
+                    yield present(
+                        type="function_call",
+                        id=item_id,
+                        call_id=call_id(call.id),
+                        name=call.name,
+                        arguments=arguments_text(call),
+                    )
+
+    def _output(self, result: ToolResultPart) -> Json:
+        output: str | list[Json] = result_text(result)
+        if any(part.type != "text" for part in result.content):
+            failed = [TextPart(text="Error:")] if result.is_error else []
+            output = [self._part(part) for part in (*failed, *result.content)]
+        return {
+            "type": "function_call_output",
+            "call_id": call_id(result.call_id),
+            "output": output,
+        }
+
+    def _part(self, part: TextPart | AnyMediaPart) -> Json:
+        if part.type == "text":
+            return {"type": "input_text", "text": part.text}
+        media, file = self.attachment(part), self.files.get(part.key)
+        url = Base64(media.data, media.mime_type)
+        if media.mime_type.startswith("image/"):
+            source: Json = {"file_id": file.id} if file else {"image_url": url}
+            return {"type": "input_image", "detail": self.detail(), **source}
+        if media.mime_type != "application/pdf":
+            raise self.unsupported(part)
+        source = {"file_id": file.id} if file else {"filename": "document.pdf", "file_data": url}
+        return {"type": "input_file", **source}
+
+
+def _message(text: str, item_id: str | None, phase: str | None) -> Json:
+    message = present(type="message", role="assistant", content=text, phase=phase)
+    if item_id:
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        message |= {"id": item_id, "status": "completed", "content": content}
+    return message
+
+
+class OpenAIResponses(OpenAIAdapter):
+    """A model behind the Responses API. Its reasoning carries over from call to call."""
+
+    api = "openai-responses"
+    encoder = ResponsesEncoder
+    decoder = ResponsesDecoder
+
+    def carries(self, mime_type: str) -> bool:
+        return mime_type in IMAGE_TYPES | PDF
+
+    can_upload = carries

@@ -1,0 +1,424 @@
+"""One prompt over many inputs."""
+
+import asyncio
+import hashlib
+import io
+import os
+import time
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Set,
+    Sized,
+)
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from datetime import date
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from inspect import ismethod
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, NoneType
+from typing import TYPE_CHECKING, Any, TypedDict
+from uuid import UUID
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit._tasks import gather_or_cancel
+from multimodal_kit._value import check_options
+from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._schemas import children
+from multimodal_kit.agent.reply import Reply, plain
+from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.assets.source import Reference, Url, is_picture
+from multimodal_kit.context.history import Outcome
+from multimodal_kit.errors import (
+    AuthenticationError,
+    ConfigurationError,
+    HistoryError,
+    LimitError,
+    MediaError,
+    MissingExtraError,
+    MultimodalKitError,
+    RateLimitError,
+    redact,
+)
+from multimodal_kit.limits import MAX_RETRY_WAIT
+from multimodal_kit.sessions import Session, Store
+from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.agent.agent import Agent
+
+
+Row = dict[str, Any]
+
+
+def answered(name: str | None, reply: Reply[Any]) -> Row:
+    row = _columns(name, reply.usage) | {
+        "output": reply.output,
+        "model": reply.model,
+        "degradations": [degradation.reason for degradation in reply.degradations],
+    }
+    if reply.finish_reason != "stop":
+        row["error"] = f"The turn ended with: {reply.finish_reason}"
+    fields = plain(reply.output)
+    for field, value in fields.items() if isinstance(fields, dict) else ():
+        row[f"output_{field}" if field in row else field] = value
+    return row
+
+
+def failed(name: str | None, error: Exception) -> Row:
+    usage = getattr(error, "usage", None) or Usage.zero()
+    return _columns(name, usage) | {"error": redact(f"{type(error).__name__}: {error}")}
+
+
+def _columns(name: str | None, usage: Usage) -> Row:
+    return {
+        "input": name,
+        "output": None,
+        "error": None,
+        "model": None,
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cost": None if usage.cost is None else float(usage.cost),
+        "degradations": [],
+    }
+
+
+_DATA = (NoneType, str, bytes, Number, Enum, date, UUID, PurePath)
+
+
+def task_id(agent: "Agent[Any]", prompt: Sequence[str | Media], deps: object) -> str:
+    """Blocks. It covers all that an answer depends on, apart from the input."""
+    router, tools = agent.router, [tool.spec for tool in agent.tools.values()]
+    engines = [engine and engine.id for engine in (*router.models, router.ocr, router.transcriber)]
+    schema = agent.output and agent.output.schema
+    setup = [engines, agent.instructions, agent.settings, agent.context_policy, tools, schema, deps]
+    return _hashed([_described(setup, {}), input_id(prompt)])[:12]
+
+
+def input_id(items: Sequence[str | Media]) -> str:
+    """Blocks. It covers names and bytes, so a file that was changed is asked about again."""
+    return _hashed([item if isinstance(item, str) else _facts(item) for item in items])[:32]
+
+
+def name_of(items: Sequence[str | Media]) -> str | None:
+    """What a row calls its input: the first file that has a name, or else the first text."""
+    files = (_name(item) for item in items if isinstance(item, Media))
+    return next(filter(None, files), None) or next((x for x in items if isinstance(x, str)), None)
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+def _described(value: Any, seen: dict[int, object]) -> object:
+    """Data by its value, a function by its name and words, and any other object by its type."""
+    if isinstance(value, _DATA):
+        return value
+    if id(value) in seen:
+        return "again"
+    seen[id(value)] = value  # kept, so that its id is not given to another
+    if isinstance(function := value.__func__ if ismethod(value) else value, FunctionType):
+        code = function.__code__
+        return code.co_qualname, [word for word in code.co_consts if isinstance(word, str)]
+    inside = children(value)
+    if isinstance(value, partial):
+        inside = value.func, value.args, value.keywords
+    elif isinstance(value, Mapping):
+        inside = list(value.items())
+    described = [_described(child, seen) for child in inside]
+    if isinstance(value, Set):  # its order differs between processes
+        described.sort(key=ascii)
+    return type(value).__qualname__, described
+
+
+def _facts(item: Media) -> tuple[object, ...]:
+    return _name(item), item.filename, item.description, item.view, _digest(item.source)
+
+
+def _name(item: Media) -> str | None:
+    source = item.source
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if isinstance(source, Reference):
+        return source.location
+    if isinstance(source, Url) and not source.address.startswith("data:"):
+        return redact(source.address)
+    name = item.filename or getattr(source, "filename", None) or getattr(source, "name", None)
+    return name if isinstance(name, str) and name else getattr(source, "key", None)
+
+
+def _digest(source: Any) -> str:
+    """What lives elsewhere is known by its address, so that resuming downloads nothing."""
+    if isinstance(source, Asset):
+        return source.digest
+    if isinstance(source, Url):
+        return _hashed(source.address)
+    if isinstance(source, Reference):
+        return source.location if "://" in source.location else _digest(source.location)
+    if is_picture(source):
+        pixels = hashlib.sha256(source.tobytes()).hexdigest()
+        return _hashed([pixels, source.mode, source.size, source.getpalette()])
+    try:
+        if isinstance(source, str | os.PathLike):
+            with open(os.path.expanduser(source), "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        opened = source if hasattr(source, "read") else io.BytesIO(source)
+        opened.seek(0)
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+    except (OSError, ValueError, AttributeError) as error:
+        raise MediaError(
+            f"Cannot read the input: {error}. Pass a path, bytes or a seekable file."
+        ) from error
+
+
+_FIRST_PAUSE = 0.5
+
+
+class Pace:
+    def __init__(self, most: int, max_cost: Decimal | float | None) -> None:
+        self._most, self._allowed, self._running = most, float(most), 0
+        self._max_cost = None if max_cost is None else Decimal(str(max_cost))
+        self._spent, self._dearest = Decimal(0), Decimal("Infinity")
+        self._paused_until = 0.0
+        self._changed = asyncio.Condition()
+
+    @property
+    def money_left(self) -> Decimal | None:
+        return None if self._max_cost is None else self._max_cost - self._spent
+
+    @asynccontextmanager
+    async def ref(self) -> AsyncIterator[None]:
+        async with self._changed:
+            await self._changed.wait_for(self._has_room)
+            if self._dearest.is_finite() and not self._affords(1):
+                self._changed.notify_all()
+                raise LimitError(
+                    f"The job has spent {self._spent}, and this input could take it past "
+                    f"max_cost={self._max_cost}. Raise that and run the job again."
+                )
+            self._running += 1
+        try:
+            while (pause := self._paused_until - time.monotonic()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(pause)
+            yield
+        finally:
+            self._running -= 1
+            async with self._changed:
+                self._changed.notify_all()
+
+    def paid(self, cost: Decimal | None) -> None:
+        if cost is None and self._max_cost is not None:
+            cost = self._max_cost  # unknown, so the ceiling cannot be kept any longer
+        self._spent += cost or 0
+
+    def succeeded(self, cost: Decimal | None) -> None:
+        known = self._dearest if self._dearest.is_finite() else Decimal(0)
+        self._dearest = max(known, cost or Decimal(0))
+        self._allowed = min(self._most, self._allowed + 1 / self._allowed)
+
+    def rate_limited(self, retry_after: float | None, attempt: int) -> None:
+        now = time.monotonic()
+        if now >= self._paused_until:  # calls that were refused together count once
+            self._allowed = max(1, self._allowed / 2)
+        pause = (
+            min(_FIRST_PAUSE * 2**attempt, MAX_RETRY_WAIT) if retry_after is None else retry_after
+        )
+        self._paused_until = max(self._paused_until, now + pause)
+
+    def _has_room(self) -> bool:
+        return not self._running or (
+            self._running < int(self._allowed) and self._affords(self._running + 1)
+        )
+
+    def _affords(self, inputs: int) -> bool:
+        """Each running input may cost as much as the dearest yet. Until one has ended, it runs alone."""
+        return self._max_cost is None or self._spent + inputs * self._dearest <= self._max_cost
+
+
+_KEY = "map"
+_MAX_ATTEMPTS = 10
+_PAGE = 500
+
+
+class MapOptions(TypedDict, total=False):
+    concurrency: int
+    """The most inputs at once; 8 by default."""
+    store: Store | None
+    """With a lasting store (by default the agent's), running the job again resumes it."""
+    job: str
+    """The user under whom the store keeps the job; `"map"` by default."""
+    max_cost: Decimal | float | None
+    """US dollars for the whole job, earlier runs of it included."""
+    deps: Any
+    progress: bool
+    """By default there is a bar in a terminal or notebook, if the `progress` extra is installed."""
+
+
+class Job:
+    def __init__(self, agent: "Agent[Any]", prompt: Prompt, options: MapOptions) -> None:
+        check_options("map", options, MapOptions)
+        self._agent, self._options = agent, options
+        self._prompt: list[str | Media] = []
+        with suppress(HistoryError):  # the prompt may be empty, since each input adds to it
+            self._prompt = gather_inputs(prompt, ())
+        self._workers = options.get("concurrency", 8)
+        if self._workers < 1:
+            raise ConfigurationError("concurrency must be 1 or more.")
+        self._store, self._user = options.get("store", agent.store), options.get("job", "map")
+        self._pace = Pace(self._workers, options.get("max_cost"))
+        self._fatal: Exception | None = None
+        self._misuse: TypeError | None = None
+        self._task = ""
+        self._counted: dict[str, Decimal] = {}
+        """By session, what earlier runs spent on the inputs that this one has not come to."""
+
+    async def run(self, inputs: Iterable[Prompt]) -> list[Row]:
+        if isinstance(inputs, str | bytes):
+            raise TypeError("map takes many inputs, such as Path(folder).glob('*.jpg').")
+        done: dict[int, Row] = {}
+        waiting, door = enumerate(_until_it_fails(inputs)), asyncio.Lock()
+        await self._begin()
+
+        async def work(advance: Callable[[], object]) -> None:
+            for index, item in waiting:
+                async with door:  # one start at a time, with the loop's other work in between
+                    await asyncio.sleep(0)
+                done[index] = await self._row(item)
+                advance()
+
+        total = len(inputs) if isinstance(inputs, Sized) else None
+        async with _progress(self._options.get("progress"), total) as advance:
+            await gather_or_cancel(work(advance) for _ in range(self._workers))
+        if (cause := self._fatal or self._misuse) and all(row["error"] for row in done.values()):
+            raise cause
+        return [done[index] for index in range(len(done))]
+
+    async def _begin(self) -> None:
+        self._prompt = [await _read_once(item) for item in self._prompt]
+        if self._store is None:
+            return
+        deps = self._options.get("deps")
+        self._task = await asyncio.to_thread(task_id, self._agent, self._prompt, deps)
+        if self._pace.money_left is not None:
+            # Now, because new inputs may come before those that have been paid for.
+            self._counted = await _costs(self._store, self._user, self._task)
+            self._pace.paid(sum(self._counted.values(), Decimal(0)))
+
+    async def _row(self, item: Any) -> Row:
+        name = None
+        try:
+            if isinstance(item, Exception):
+                raise item
+            is_list = isinstance(item, list | tuple)
+            own = gather_inputs(item, ()) if is_list else gather_inputs([], [item])
+            name = name_of(own)
+            return answered(name, await self._answer(own))
+        except Exception as error:  # one input's failure must not lose the others' rows
+            if _spoils_the_job(error):
+                self._fatal = self._fatal or error
+            elif isinstance(error, TypeError):
+                self._misuse = self._misuse or error
+            return failed(name, error)
+
+    async def _answer(self, own: Sequence[str | Media]) -> Reply[Any]:
+        name = f"{self._task}-{await asyncio.to_thread(input_id, own)}" if self._store else _KEY
+        session = (self._store or Store()).session(name, user=self._user)
+        history, inputs = await session.log.refresh(), [*self._prompt, *own]
+        spent = Usage.sum(history.usages).cost
+        self._pace.paid(None if spent is None else spent - self._counted.pop(name, 0))
+        if isinstance(history.receipts.get(_KEY), Outcome):
+            self._pace.succeeded(spent)
+            return await self._turn(inputs, session)
+        for attempt in range(1, _MAX_ATTEMPTS):
+            try:
+                return await self._attempt(inputs, session)
+            except RateLimitError as error:
+                if not error.retryable:
+                    raise
+                self._pace.rate_limited(error.retry_after, attempt)
+        return await self._attempt(inputs, session)
+
+    async def _attempt(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
+        async with self._pace.ref():
+            if self._fatal:
+                raise MultimodalKitError(
+                    f"Not run, because of an earlier input's error: {self._fatal}"
+                )
+            try:
+                reply = await self._turn(inputs, session)
+            except MultimodalKitError as error:
+                self._pace.paid((error.usage or Usage.zero()).cost)
+                raise
+            self._pace.paid(reply.usage.cost)
+            self._pace.succeeded(reply.usage.cost)
+            return reply
+
+    async def _turn(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
+        ceilings = [
+            Decimal(str(c)) for c in (self._pace.money_left, self._agent.max_cost) if c is not None
+        ]
+        return await self._agent.run(
+            inputs,
+            session=session,
+            idempotency_key=_KEY,
+            deps=self._options.get("deps"),
+            max_cost=min(ceilings, default=None),
+        )
+
+
+@asynccontextmanager
+async def _progress(asked: bool | None, total: int | None) -> AsyncIterator[Callable[[], object]]:
+    if asked is False or (asked is None and find_spec("tqdm") is None):
+        yield lambda: None
+        return
+    with needs_extra("progress", "A progress bar"):
+        tqdm = (await asyncio.to_thread(import_module, "tqdm.auto")).tqdm
+    with tqdm(total=total, unit="input", disable=False if asked else None) as bar:
+        yield bar.update
+
+
+async def _costs(store: Store, user: str, task: str) -> dict[str, Decimal]:
+    """What the finished turns of each of this task's sessions cost."""
+    costs, after = dict[str, Decimal](), None
+    while True:
+        page = await store.maintenance.sessions(user=user, after=after, limit=_PAGE)
+        costs |= {s.id: s.cost for s in page.items if s.cost and s.id.startswith(task)}
+        if (after := page.next) is None:
+            return costs
+
+
+async def _read_once(media: str | Media) -> str | Media:
+    """Turns cannot share an open file or a PIL image, and a link may expire while the job runs."""
+    if isinstance(media, str):
+        return media
+    source = media.source
+    is_file = hasattr(source, "read") and not isinstance(source, Asset)
+    if not (is_file or is_picture(source) or isinstance(source, Url)):
+        return media
+    kept = Media(source, filename=media.filename, mime_type=media.mime_type)
+    return replace(media, source=await AssetRegistry().add(kept))
+
+
+def _until_it_fails(inputs: Iterable[Prompt]) -> Iterator[object]:
+    """A failure of the iterator itself is the last row, so that those before it are kept."""
+    try:
+        yield from inputs
+    except Exception as error:
+        yield error
+
+
+def _spoils_the_job(error: Exception) -> bool:
+    """Whether every other input would fail the same way."""
+    no_quota = isinstance(error, RateLimitError) and not error.retryable
+    set_up = isinstance(error, AuthenticationError | ConfigurationError)
+    return no_quota or (set_up and not isinstance(error, MissingExtraError))

@@ -1,0 +1,237 @@
+"""Running the calls of one round."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from multimodal_kit import tracing
+from multimodal_kit._tasks import cancel_and_wait, uninterrupted
+from multimodal_kit.agent._parts import result_parts
+from multimodal_kit.agent._run import Run
+from multimodal_kit.agent.run_context import AfterTool, BeforeTool
+from multimodal_kit.agent.tools import Tool
+from multimodal_kit.assets import Asset
+from multimodal_kit.context.history import ApprovalEntry
+from multimodal_kit.errors import (
+    AssetKeyError,
+    AssetNotFoundError,
+    HistoryError,
+    LimitError,
+    MediaError,
+    MissingExtraError,
+    RefusedError,
+    ToolError,
+)
+from multimodal_kit.events import AssetAdded, Event, ToolFinished, ToolStarted
+from multimodal_kit.messages import Message, ToolCallPart
+
+_MAX_ERROR = 2000
+_UNSTORABLE = (
+    ToolError,
+    MediaError,
+    MissingExtraError,
+    AssetKeyError,
+    AssetNotFoundError,
+    TypeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class _Done:
+    value: Any = None
+    error: str | None = None
+    inputs: Sequence[Asset] = ()
+
+
+class ToolRound:
+    """Calls run together, and their results are stored in call order, each as soon as it can be."""
+
+    def __init__(self, run: Run, approved: Collection[str] = ()) -> None:
+        self._run, self._tools, self._approved = run, run.tools, approved
+
+    async def events(self, calls: Sequence[ToolCallPart]) -> AsyncGenerator[Event, None]:
+        for batch in self._batches(calls):
+            for call in batch:
+                yield ToolStarted(call=call)
+            running = [(call, asyncio.create_task(self._execute(call))) for call in batch]
+            try:
+                while running:
+                    await asyncio.wait([running[0][1]])
+                    call, task = running.pop(0)
+                    storing = self._store(call, done := task.result())
+                    # Text is one write, which a cancel cannot split; media takes several steps.
+                    is_text = isinstance(done.value, str | int | float | None)
+                    for event in await (storing if is_text else uninterrupted(storing)):
+                        yield event
+            finally:
+                if running:
+                    await uninterrupted(self._salvage(running))
+
+    def _batches(self, calls: Sequence[ToolCallPart]) -> Iterator[list[ToolCallPart]]:
+        batch: list[ToolCallPart] = []
+        for call in calls:
+            if call.name in self._tools and self._tools[call.name].options.get("sequential"):
+                yield from (batch, [call])
+                batch = []
+            else:
+                batch.append(call)
+        yield batch
+
+    async def _salvage(self, running: Sequence[tuple[ToolCallPart, "asyncio.Task[_Done]"]]) -> None:
+        """The turn is ending early: stop what still runs, and keep what has finished."""
+        await cancel_and_wait(task for _, task in running)
+        for call, task in running:
+            if not task.cancelled() and task.exception() is None:
+                await self._store(call, task.result())
+
+    async def _execute(self, call: ToolCallPart) -> _Done:
+        with tracing.span(call.name, "tool", call_id=call.id) as span:
+            try:
+                tool = self._tool(call)
+                arguments, inputs = await tool.parse(call.arguments, self._run.scene())
+                if tool.options.get("needs_approval") and call.id not in self._approved:
+                    # Nobody was asked, because it named an asset that this round had yet to make.
+                    raise ToolError("Not run: it needs approval. Call it again, by itself.")
+                span.attributes["assets"] = [asset.key for asset in inputs]
+                span.call, span.assets = call, inputs
+                before = await self._run.hook(
+                    BeforeTool(self._run.context, call, arguments, inputs)
+                )
+                if tool.options.get("paid"):
+                    self._run.count_generation()
+                after = await self._run.hook(await self._invoke(tool, call, before.arguments))
+            except (ToolError, RefusedError) as error:
+                after, inputs = AfterTool(self._run.context, call, None, error), []
+            if after.error is None:
+                return _Done(after.result, inputs=inputs)
+            span.end(after.error)
+            return _Done(error=self._describe(after.error))
+
+    def _tool(self, call: ToolCallPart) -> Tool:
+        if call.name not in self._tools:
+            raise ToolError(
+                f"There is no tool {call.name!r}. The tools are: {', '.join(self._tools) or 'none'}."
+            )
+        if call.malformed is not None:
+            raise ToolError("The arguments were not a JSON object. Call the tool again.")
+        return self._tools[call.name]
+
+    async def _invoke(
+        self, tool: Tool, call: ToolCallPart, arguments: Mapping[str, Any]
+    ) -> AfterTool:
+        context = self._run.context
+        seconds = tool.options.get("timeout", self._run.agent.tool_timeout)
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return AfterTool(context, call, await tool.invoke(arguments, context))
+        except Exception as error:  # the model may be able to work around it
+            if not deadline.expired():
+                return AfterTool(context, call, None, error)
+        except (SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # The tool's own, as from argparse: it must not end the turn or the event loop.
+            return AfterTool(context, call, None, ToolError(f"The tool stopped with {error!r}."))
+        late = LimitError(
+            f"The tool timed out after {seconds:g} seconds (tool_timeout). It may still have taken effect."
+        )
+        return AfterTool(context, call, None, late)
+
+    async def _store(self, call: ToolCallPart, done: _Done) -> list[Event]:
+        session, new = self._run.context.session, list[Asset]()
+        if done.error is not None:
+            message = Message.tool(call, done.error, is_error=True)
+        else:
+            try:
+                parts, new = await result_parts(
+                    done.value,
+                    session.assets,
+                    tool=call.name,
+                    parents=done.inputs,
+                    replaces=self._last_result(call.name),
+                    max_characters=self._run.agent.max_tool_output,
+                )
+                message = Message.tool(call, *parts)
+            except _UNSTORABLE as error:
+                text = f"The tool ran, but its result was not kept. {self._describe(error)}"
+                message = Message.tool(call, text, is_error=True)
+        (message,) = await session.append(message)
+        self._run.assets += new
+        return [
+            *(AssetAdded(asset=asset.info) for asset in new),
+            ToolFinished(result=message.tool_results[0]),
+        ]
+
+    def _last_result(self, name: str) -> list[str] | None:
+        if not self._tools[name].options.get("replaces_last"):
+            return None
+        for row in reversed(self._run.history.rows):
+            if row.refs and any(result.name == name for result in row.message.tool_results):
+                return [ref.key for ref in row.refs]
+        return []
+
+    def _describe(self, error: Exception) -> str:
+        own_words = isinstance(error, ToolError | RefusedError) and str(error)
+        text = own_words or f"{type(error).__name__}: {error}"
+        # An address that the limit would cut must be replaced first.
+        return self._run.turn.trace.redacted(text[: 4 * _MAX_ERROR])[:_MAX_ERROR]
+
+
+Decisions = Mapping[str, bool | str]
+"""By call id: `True` to run it, and `False` or a reason for the model to deny it."""
+
+
+async def split(
+    run: Run, calls: Sequence[ToolCallPart]
+) -> tuple[list[ToolCallPart], list[ToolCallPart]]:
+    """The calls to run now, and those to ask about."""
+    asked = [call for call in calls if await _must_ask(run, call)]
+    ordered = any(run.tools[c.name].options.get("sequential") for c in calls if c.name in run.tools)
+    if asked and ordered:
+        return list(calls[: calls.index(asked[0])]), asked
+    return [call for call in calls if call not in asked], asked
+
+
+async def pause(run: Run, asked: Sequence[ToolCallPart]) -> None:
+    if asked:
+        run.pending, run.finish_reason = asked, "approval"
+        await run.session.record(ApprovalEntry(call_ids=tuple(call.id for call in asked)))
+
+
+async def decide(run: Run, decisions: Decisions) -> list[ToolCallPart]:
+    """Store the decisions, so that they cannot be made twice, and return the calls to run."""
+    waiting = run.history.awaiting_approval
+    if not waiting:
+        raise HistoryError(
+            "No call waits for approval: it was decided already, or a new turn denied it."
+        )
+    if decisions.keys() != set(waiting):
+        raise HistoryError(
+            f"Decide each waiting call by its id, and no others: {', '.join(waiting)}. "
+            "session.pending() lists them."
+        )
+    calls = list(run.history.open_calls.values())
+    run.turn.opened = True
+    await run.session.record(ApprovalEntry(idempotency_key=run.turn.key))
+    denied = [call for call in calls if decisions.get(call.id, True) is not True]
+    await run.session.append(
+        *(
+            Message.tool(call, f"denied: {decisions[call.id] or 'the user said no'}", is_error=True)
+            for call in denied
+        )
+    )
+    return [call for call in calls if call not in denied]
+
+
+async def _must_ask(run: Run, call: ToolCallPart) -> bool:
+    """Nobody is asked about a call that could not run: its error goes straight to the model."""
+    tool = run.tools.get(call.name)
+    if tool is None or not tool.options.get("needs_approval") or call.malformed is not None:
+        return False
+    try:
+        await tool.parse(call.arguments, run.scene())
+    except ToolError:
+        return False
+    return True

@@ -1,0 +1,207 @@
+"""Audio and video: as they are, as other sound and frames, or as a transcript."""
+
+from functools import partial
+from math import ceil
+
+from multimodal_kit import media
+from multimodal_kit.context.convert.base import (
+    ConversionBuilder,
+    ConversionRequest,
+    ConvertedMedia,
+    cached,
+)
+from multimodal_kit.context.convert.drawing import ImageFrame
+from multimodal_kit.context.convert.text import (
+    ADD_OCR,
+    ADD_TRANSCRIBER,
+    FOR_OCR,
+    read_with,
+    transcript_of,
+)
+from multimodal_kit.context.labels import clock
+from multimodal_kit.messages import Attachment, Reading
+
+_FRAME_SIDE = 768  # many frames say more than large ones; `max_side` asks for more
+_CAPTION_TOKENS = 8
+_LINE_SECONDS = 15  # between the times in a transcript
+_BYTES_PER_SECOND = {
+    "audio/mpeg": 6_200,
+    "audio/ogg": 4_500,
+    "audio/flac": 32_000,
+    "audio/wav": 32_100,
+}
+
+
+async def show_recording(request: ConversionRequest) -> ConvertedMedia:
+    return await cached(request, _build)
+
+
+async def _build(builder: ConversionBuilder) -> None:
+    request, info = builder.request, builder.request.asset.info
+    if request.view.seconds:
+        builder.notes.append(
+            f"{clock(request.view.seconds[0])} to {clock(request.view.seconds[1])}"
+        )
+    elif await _add_as_it_is(builder):
+        return
+    if info.kind == "audio":
+        if not await _add_sound(builder, request.tokens):
+            raise request.unsupported(ADD_TRANSCRIBER)
+        return
+    can_show = request.sees or request.target.ocr is not None
+    heard = bool(info.has_audio) and await _add_sound(
+        builder, request.tokens // 2 if can_show else request.tokens
+    )
+    if not (can_show or heard):
+        raise request.unsupported(f"{ADD_OCR} {ADD_TRANSCRIBER}" if info.has_audio else ADD_OCR)
+    if info.has_audio and not heard:
+        builder.step_down(
+            "omitted", f"Its sound was not sent. {ADD_TRANSCRIBER}", note="without its sound"
+        )
+    if can_show:
+        await _add_frames(builder)
+    elif not request.view.as_text:
+        builder.step_down(
+            "omitted", f"Its picture was not sent. {ADD_OCR}", note="without its picture"
+        )
+
+
+async def _add_as_it_is(builder: ConversionBuilder) -> bool:
+    request, info, able = (
+        builder.request,
+        builder.request.asset.info,
+        builder.request.target.capabilities,
+    )
+    rate = able.video_tokens_per_second if info.kind == "video" else able.audio_tokens_per_second
+    cost = request.native_cost(info.mime_type, ceil((info.duration or 0) * rate), info.size)
+    if cost:
+        data = await request.asset.process(partial(media.strip_location, mime_type=info.mime_type))
+        builder.add(
+            Attachment(data, info.mime_type, None, info.width, info.height, info.duration),
+            cost=cost,
+        )
+    return cost is not None
+
+
+async def _add_sound(builder: ConversionBuilder, tokens: int) -> bool:
+    """All of the sound if the model can hear it, else a transcript, else as much sound as fits."""
+    request, (start, end) = builder.request, _span(builder.request)
+    able, transcriber = request.target.capabilities, request.target.transcriber
+    mime_type = next(
+        (t for t in _BYTES_PER_SECOND if t in able.input_types and not request.view.as_text), None
+    )
+    room = 0.0
+    if mime_type:
+        room = min(
+            tokens / able.audio_tokens_per_second,
+            request.inline_room * 0.74 / _BYTES_PER_SECOND[mime_type],
+        )
+    if transcriber and room < end - start:
+        _add_transcript(
+            builder,
+            await transcript_of(
+                request.asset, transcriber, request.target.meter, request.view.seconds
+            ),
+            tokens,
+        )
+        return True
+    if mime_type is None or room < 1:
+        return False
+    stop = min(end, start + int(room)) if room < end - start else end
+    sound = await request.asset.process(
+        lambda file: media.encode_audio(file, mime_type, seconds=(start, stop))
+    )
+    builder.add(sound)
+    if request.asset.kind == "audio" and not request.view.seconds:
+        builder.step_down("converted", f"It was sent as {mime_type}.")
+    if stop < end:
+        note = f"sound up to {clock(stop)} only{request.how_to_see_more}"
+        builder.step_down("omitted", f"The sound after {clock(stop)} did not fit.", note=note)
+    return True
+
+
+def _add_transcript(builder: ConversionBuilder, reading: Reading, tokens: int) -> None:
+    request, (start, end) = builder.request, _span(builder.request)
+    if not request.view.as_text:
+        builder.step_down("text", "The model got the transcript.")
+    if request.spoken and not request.view.seconds:
+        builder.add_text(reading.text.strip() or "(silence)", None, reading.doubts, tokens)
+        return
+    text = (
+        reading.text
+        if end - start <= 2 * _LINE_SECONDS
+        else "\n".join(f"[{clock(at)}] {said}" for at, said in timed_lines(reading))
+    )
+    builder.add_text(text.strip() or "(no speech)", "transcript", reading.doubts, tokens)
+
+
+def timed_lines(reading: Reading) -> list[tuple[float, str]]:
+    """A transcript in lines of some seconds each, with the second at which each starts."""
+    lines: list[tuple[float, list[str]]] = []
+    for segment in reading.segments:
+        start = segment.seconds[0] if segment.seconds else 0
+        if not lines or start - lines[-1][0] >= _LINE_SECONDS:
+            lines.append((start, []))
+        lines[-1][1].append(segment.text)
+    return [(int(start), text) for start, said in lines if (text := " ".join(said).strip())]
+
+
+async def _add_frames(builder: ConversionBuilder) -> None:
+    request, info, policy = (
+        builder.request,
+        builder.request.asset.info,
+        builder.request.target.policy,
+    )
+    able, ocr = request.target.capabilities, request.target.ocr if request.wants_ocr else None
+    frame = ImageFrame(
+        able.image_tokens, min(request.frame.max_side, request.view.max_side or _FRAME_SIDE)
+    )
+    count: float = min(policy.max_frames, able.max_frames)
+    if request.sees:
+        each = (
+            able.image_tokens.count(frame.fit((info.width or 1, info.height or 1)))
+            + _CAPTION_TOKENS
+        )
+        count = min(
+            count,
+            able.max_images * request.scale / 2,
+            builder.tokens_left / (each * (1.5 if ocr else 1)),
+        )
+    sample = partial(
+        media.sample_frames,
+        seconds=_span(request),
+        count=max(int(count), 1),
+        interval=policy.frame_interval,
+    )
+    if request.sees:
+        found = await request.asset.process(
+            partial(
+                sample, size=frame.fit, types=request.image_types, max_bytes=able.max_image_bytes
+            )
+        )
+        builder.step_down("converted", f"The model got {len(found.frames)} of its frames.")
+    else:
+        found = await request.asset.process(partial(sample, size=FOR_OCR.fit))
+        if not request.view.as_text:
+            builder.step_down("text", "The model cannot see, so it got the text in its frames.")
+    if found.thinned:
+        builder.notes.append(f"some frames only{request.how_to_see_more}")
+    last = ""
+    for seconds, image in found.frames:
+        if request.sees:
+            builder.add(f"[frame at {clock(seconds)}]", image)
+        if ocr:
+            piece = seconds, image.width
+            reading = await read_with(
+                ocr, request.asset, request.target.meter, piece, partial(ocr.read, image)
+            )
+            if reading.text.strip() not in ("", last):
+                builder.add_text(
+                    last := reading.text.strip(), f"ocr at {clock(seconds)}", reading.doubts
+                )
+    if not builder.items:
+        builder.add_text("(no text found)", "ocr")
+
+
+def _span(request: ConversionRequest) -> tuple[float, float]:
+    return request.view.seconds or (0, request.asset.info.duration or 0)

@@ -1,0 +1,155 @@
+"""The text in media. What an engine reads is paid for once and kept."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from multimodal_kit import media, tracing
+from multimodal_kit.assets import Asset, Derived
+from multimodal_kit.context.convert.drawing import MAX_TILES, ImageFrame, Pdf, Region, render, whole
+from multimodal_kit.context.policy import Meter
+from multimodal_kit.errors import MultimodalKitError
+from multimodal_kit.limits import MB
+from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading
+from multimodal_kit.protocols import Engine, OcrEngine, Transcriber
+from multimodal_kit.usage import Usage
+
+ADD_OCR = "To send the text in it, add ocr=adapters.LocalOcr() to Agent(...) or prepare(...)."
+ADD_TRANSCRIBER = (
+    "To send its transcript, add transcriber=adapters.LocalTranscriber() to Agent(...) "
+    "or prepare(...)."
+)
+FOR_OCR = ImageFrame(AreaTokens(max_pixels=4_000_000, max_side=2400), 2400)
+_PIECE_SECONDS = 600  # bounds memory, and is within every provider's limit as FLAC
+_SMALL_RECORDING = 10 * MB
+
+
+def reading_name(engine: Engine, piece: object) -> str:
+    return f"reading/{engine.id}/{piece}"
+
+
+async def read_with(
+    engine: Engine,
+    asset: Asset,
+    meter: Meter,
+    piece: object,
+    read: Callable[[], Awaitable[Reading]],
+) -> Reading:
+    async def make() -> Derived:
+        async with meter.reading:
+            meter.check_ceiling()
+            with tracing.span(engine.id, "convert", key=asset.key) as span:
+                try:
+                    reading = await read()
+                except MultimodalKitError as error:
+                    if error.usage:
+                        meter.charge(error.usage)
+                    raise
+                span.attributes |= {"usage": reading.usage, "confidence": reading.confidence}
+        meter.charge(reading.usage)
+        return Derived(text=reading.model_dump_json(exclude_defaults=True))
+
+    return Reading.model_validate_json((await asset.derive(reading_name(engine, piece), make)).text)
+
+
+async def ocr_of(
+    asset: Asset,
+    ocr: OcrEngine,
+    meter: Meter,
+    page: int = 1,
+    region: Region | None = None,
+    pdf: Pdf | None = None,
+) -> Reading:
+    """The text in an image, or on a page of a TIFF or of `pdf`."""
+
+    async def read() -> Reading:
+        lay_out, types = (
+            partial(FOR_OCR.lay_out, max_tiles=4 * MAX_TILES),
+            ["image/jpeg", "image/png"],
+        )
+        if pdf:
+            tiles = await pdf.draw(page, lay_out, types, 8 * MB)
+        else:
+            tiles = await render(asset, lay_out(region or whole(asset)), types, 8 * MB, [page])
+        return _joined_tiles([await ocr.read(tile) for tile in tiles])
+
+    return await read_with(ocr, asset, meter, (page, *region) if region else page, read)
+
+
+async def transcript_of(
+    asset: Asset, transcriber: Transcriber, meter: Meter, seconds: tuple[float, float] | None = None
+) -> Reading:
+    """What is said in a recording or a video, or in a stretch of it. It has at least one segment."""
+    duration = asset.info.duration or 0
+
+    async def piece(span: tuple[float, float]) -> Reading:
+        if span == (0, duration) and asset.kind == "audio" and asset.size <= _SMALL_RECORDING:
+            info = asset.info
+            data = await asset.process(lambda file: media.strip_location(file, info.mime_type))
+            sound = Attachment(data, info.mime_type, duration=duration)
+        else:
+            sound = await asset.process(
+                lambda file: media.encode_audio(file, "audio/flac", seconds=span)
+            )
+        return _timed(await transcriber.transcribe(sound), span)
+
+    async def make() -> Derived:
+        spans = [(0.0, duration)]
+        if duration > _PIECE_SECONDS:
+            spans = await asset.process(
+                partial(media.split_audio, duration=duration, max_seconds=_PIECE_SECONDS)
+            )
+        pieces = [
+            await read_with(transcriber, asset, meter, span, partial(piece, span)) for span in spans
+        ]
+        return Derived(
+            text=_joined(pieces, " ".join(p.text.strip() for p in pieces)).model_dump_json()
+        )
+
+    if seconds and seconds[1] - seconds[0] <= _PIECE_SECONDS:
+        return await read_with(transcriber, asset, meter, seconds, partial(piece, seconds))
+    reading = Reading.model_validate_json(
+        (await asset.derive(reading_name(transcriber, 1), make)).text
+    )
+    if seconds is None:
+        return reading
+    inside = tuple(
+        s
+        for s in reading.segments
+        if s.seconds and s.seconds[1] > seconds[0] and s.seconds[0] < seconds[1]
+    )
+    return reading.model_copy(update={"segments": inside, "text": " ".join(s.text for s in inside)})
+
+
+def _timed(reading: Reading, span: tuple[float, float]) -> Reading:
+    """A piece's reading, in the time of the whole recording."""
+    start = span[0]
+    segments = tuple(
+        Finding(
+            text=s.text.strip(),
+            confidence=s.confidence,
+            seconds=(start + s.seconds[0], start + s.seconds[1]),
+        )
+        for s in reading.segments
+        if s.seconds
+    )
+    return reading.model_copy(
+        update={"segments": segments or (Finding(text=reading.text.strip(), seconds=span),)}
+    )
+
+
+def _joined_tiles(readings: Sequence[Reading]) -> Reading:
+    """One reading for overlapping tiles, in which a line that two of them hold stands once."""
+    lines: list[str] = []
+    for reading in readings:
+        new = reading.text.splitlines()
+        lines += new[next((n for n in (4, 3, 2, 1) if lines[-n:] == new[:n]), 0) :]
+    return readings[0] if len(readings) == 1 else _joined(readings, "\n".join(lines))
+
+
+def _joined(readings: Sequence[Reading], text: str) -> Reading:
+    return Reading(
+        text=text,
+        segments=tuple(s for reading in readings for s in reading.segments if s.seconds),
+        doubts=tuple(dict.fromkeys(doubt for reading in readings for doubt in reading.doubts)),
+        usage=Usage.sum(reading.usage for reading in readings),
+    )

@@ -1,0 +1,10 @@
+from ._base64 import Base64 as Base64
+from ._base64 import from_base64 as from_base64
+from .calls import Call as Call
+from .calls import Response as Response
+from .downloads import Download as Download
+from .downloads import download as download
+from .failures import failure as failure
+from .service import Service as Service
+from .sse import SseParser as SseParser
+from .websocket import converse as converse

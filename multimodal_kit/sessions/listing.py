@@ -1,0 +1,113 @@
+"""Sessions and traces as lists show them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any, Generic, TypeVar
+
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.storage import Database, trace_sql
+from multimodal_kit.storage.trace_sql import KIND_BITS, Figures, Filters
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None
+    """Pass it as `after=` for the next page; `None` on the last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Summary:
+    id: str
+    user: str
+    status: str | None
+    """`ok`, `error` or `cancelled`; of a session, its last turn's."""
+    model: str | None
+    """The last that was called."""
+    kinds: tuple[str, ...]
+    """Of the media that was added or shown."""
+    seconds: float
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: Decimal | None
+    """US dollars. As in `Usage`, one unknown part makes a sum unknown."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceSummary(_Summary):
+    session_id: str
+    request_id: str
+    ended_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionSummary(_Summary):
+    """The figures are sums over its turns."""
+
+    created_at: datetime
+    updated_at: datetime
+    turns: int
+    busy: bool
+    """Whether a turn is running."""
+
+
+async def trace_page(
+    db: Database, namespace_id: str | None, filters: Filters, limit: int
+) -> Page[TraceSummary]:
+    rows = await db.read(trace_sql.traces, namespace_id, filters, checked_limit(limit) + 1)
+    return _page(rows, limit, _trace)
+
+
+async def session_page(db: Database, filters: Filters, limit: int) -> Page[SessionSummary]:
+    return _page(
+        await db.read(trace_sql.sessions, filters, checked_limit(limit) + 1), limit, _session
+    )
+
+
+def checked_limit(limit: int) -> int:
+    if limit < 1:
+        raise ConfigurationError("A page's limit is 1 or more.")
+    return limit
+
+
+def _page(rows: Sequence[Any], limit: int, read: Callable[[Any], T]) -> Page[T]:
+    cursor = trace_sql.cursor_of(rows[limit - 1]) if len(rows) > limit else None
+    return Page([read(row) for row in rows[:limit]], cursor)
+
+
+def _trace(row: Sequence[Any]) -> TraceSummary:
+    ended_at, id, user, session_id, request_id, *figures = row
+    return TraceSummary(
+        id=id,
+        user=user,
+        session_id=session_id,
+        request_id=request_id,
+        ended_at=datetime.fromtimestamp(ended_at, UTC),
+        **_fields(Figures(*figures)),
+    )
+
+
+def _session(row: Sequence[Any]) -> SessionSummary:
+    updated_at, _, user, id, created_at, turns, busy, *figures = row
+    return SessionSummary(
+        id=id,
+        user=user,
+        created_at=datetime.fromtimestamp(created_at, UTC),
+        updated_at=datetime.fromtimestamp(updated_at, UTC),
+        turns=turns,
+        busy=bool(busy),
+        **_fields(Figures(*figures)),
+    )
+
+
+def _fields(figures: Figures) -> dict[str, Any]:
+    fields = figures._asdict()
+    nanodollars = fields.pop("nanodollars")
+    return fields | {
+        "kinds": tuple(kind for kind, bit in KIND_BITS.items() if figures.kinds & bit),
+        "cost": None if nanodollars is None else Decimal(nanodollars) / 10**9,
+    }

@@ -1,0 +1,246 @@
+"""The SQL of keys and the contents that they name."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from multimodal_kit._value import new_id
+from multimodal_kit.errors import MediaLimitError, StorageError
+from multimodal_kit.limits import Limits
+from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob
+from multimodal_kit.storage.database import Connection, marks, one
+from multimodal_kit.storage.namespaces import Namespace, advance
+
+_IN_USE, _ERASED, _SWEPT = 0, 1, 2
+
+
+class SweptError(StorageError):
+    """A blob was taken for an orphan before its row could be written."""
+
+
+def _insert(db: Connection, name: str, state: int) -> bool:
+    """A swept blob's row is kept for good, so it does not say whose the blob was."""
+    row = name[OWNER_DIGITS:], "" if state == _SWEPT else name[:OWNER_DIGITS], state
+    return db.execute("INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row).rowcount > 0
+
+
+def adopt(db: Connection, name: str) -> None:
+    """Do this in the transaction that first names the blob."""
+    if not _insert(db, name, _IN_USE):
+        raise SweptError(
+            "A sweep, or the deletion of its user, removed this file while it was being stored. "
+            "Nothing was added; add it again."
+        )
+
+
+def orphans_among(db: Connection, names: Sequence[str]) -> list[str]:
+    """Those that no row names. From now on none can, so they are safe to remove."""
+    by_id = {name[OWNER_DIGITS:]: name for name in sorted(names)}
+    sql = f"SELECT id, state FROM blobs WHERE id IN ({marks(list(by_id))})"
+    states = dict(db.execute(sql, list(by_id)).fetchall())
+    return [
+        name
+        for id, name in by_id.items()
+        if states.get(id) == _SWEPT or (id not in states and _insert(db, name, _SWEPT))
+    ]
+
+
+def erase(db: Connection, name: str | None) -> None:
+    """The row stays until the blob is gone, so that a removal that is cut short can be finished."""
+    if name:
+        db.execute(f"UPDATE blobs SET state = {_ERASED} WHERE id = ?", (name[OWNER_DIGITS:],))
+
+
+def erased_blobs(db: Connection, owner_id: str | None) -> list[str]:
+    sql = f"SELECT owner, id FROM blobs WHERE state = {_ERASED}"
+    rows = db.execute(f"{sql} AND owner = ?", (owner_id,)) if owner_id else db.execute(sql)
+    return [owner + id for owner, id in rows.fetchall()]
+
+
+def forget_blobs(db: Connection, names: Sequence[str]) -> None:
+    for name in sorted(names):
+        db.execute("DELETE FROM blobs WHERE id = ?", (name[OWNER_DIGITS:],))
+
+
+IN_ITS_TURN = (
+    "EXISTS (SELECT 1 FROM spaces s WHERE s.id = space AND s.holder = turn AND s.held_until >= ?)"
+)
+_LIVE = (
+    "FROM assets JOIN contents c ON c.id = content WHERE space = ?"
+    f" AND (expires_at IS NULL OR expires_at > ?) AND (turn IS NULL OR {IN_ITS_TURN})"
+)
+_BATCH = 500
+
+
+class AssetRow(NamedTuple):
+    content: str
+    info: bytes
+    location: bytes | None
+
+
+class Content(NamedTuple):
+    id: str
+    blob: Blob
+    location: bytes | None
+
+
+def _live(db: Connection, columns: str, namespace: Namespace, rest: str, *more: str) -> list[Any]:
+    now = db.now()
+    return db.execute(
+        f"SELECT {columns} {_LIVE} {rest}", (namespace.id, now, now, *more)
+    ).fetchall()
+
+
+def find(db: Connection, namespace: Namespace, keys: Sequence[str]) -> list[AssetRow]:
+    """The rows of those keys that are neither deleted nor expired."""
+    rows = []
+    for start in range(0, len(keys), _BATCH):
+        batch = keys[start : start + _BATCH]
+        rows += _live(
+            db, "content, info, location", namespace, f"AND key IN ({marks(batch)})", *batch
+        )
+    return [AssetRow(*row) for row in rows]
+
+
+def list_live(db: Connection, namespace: Namespace) -> list[AssetRow]:
+    rows = _live(db, "content, info, location", namespace, "ORDER BY position")
+    return [AssetRow(*row) for row in rows]
+
+
+def locate(db: Connection, namespace: Namespace, key: str) -> Content | None:
+    """Where a live key's bytes are."""
+    rows = _live(db, "content, blob, size, sums, location", namespace, "AND key = ?", key)
+    return Content(rows[0][0], Blob(*rows[0][1:4]), rows[0][4]) if rows else None
+
+
+def is_taken(db: Connection, namespace: Namespace, key: str) -> bool:
+    """Whether the key was ever given out here."""
+    return (
+        one(db, "SELECT 1 FROM assets WHERE space = ? AND key = ?", namespace.id, key) is not None
+    )
+
+
+def adopt_content(
+    db: Connection, owner_id: str, blob: Blob, digest: str, location: bytes | None
+) -> Content:
+    """Record new bytes, unless the owner has them already. Returns the content to use."""
+    # With the owner mixed in, not even an encrypted store's rows show that two hold one file.
+    fingerprint = sha256(f"{owner_id}{digest}".encode() + (location or b"")).hexdigest()
+    sql = "SELECT id, blob, size, sums FROM contents WHERE owner = ? AND fingerprint = ?"
+    if known := one(db, sql, owner_id, fingerprint):
+        return Content(known[0], Blob(*known[1:]), location)
+    content = Content(owner_id + new_id()[:24], blob, location)
+    if blob.name:
+        adopt(db, blob.name)
+    row = (content.id, owner_id, fingerprint, *blob, location)
+    db.execute("INSERT INTO contents VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+    return content
+
+
+def replace_blob(db: Connection, content: Content, name: str) -> bool:
+    """Give a content a new copy of its bytes. False if it has been erased or mended meanwhile."""
+    db.lock(content.id[:OWNER_DIGITS])
+    # Writing the sums again seals them under the key that the new blob has.
+    sql = "UPDATE contents SET blob = ?, sums = ? WHERE id = ? AND blob = ?"
+    if not db.execute(sql, (name, content.blob.sums, content.id, content.blob.name)).rowcount:
+        return False
+    adopt(db, name)
+    erase(db, content.blob.name)
+    return True
+
+
+def insert(
+    db: Connection,
+    namespace: Namespace,
+    key: str,
+    row: AssetRow,
+    expires_at: float | None,
+    turn: str | None,
+) -> None:
+    position = advance(db, namespace, "assets")
+    values = (namespace.id, key, position, row.content, db.now(), expires_at, turn, row.info)
+    db.execute("INSERT INTO assets VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+
+def held_by(db: Connection, owner_id: str) -> tuple[int, int]:
+    """How many distinct files the store keeps for an owner, and their bytes."""
+    sql = (
+        "SELECT count(*), sum(size) FROM contents c WHERE owner = ? AND blob IS NOT NULL AND EXISTS"
+        " (SELECT 1 FROM assets WHERE content = c.id AND (expires_at IS NULL OR expires_at > ?))"
+    )
+    files, size = one(db, sql, owner_id, db.now())
+    return files, int(size or 0)
+
+
+def check_quota(db: Connection, owner_id: str, limits: Limits) -> None:
+    if limits.max_user_files is None and limits.max_user_bytes is None:
+        return
+    for unit, used in zip(("files", "bytes"), held_by(db, owner_id), strict=True):
+        most = getattr(limits, f"max_user_{unit}")
+        if most is not None and used > most:
+            raise MediaLimitError(
+                f"With this the user would have {used:,} {unit} stored, and the quota is {most:,}. "
+                f"Delete some assets, or raise Limits.max_user_{unit}."
+            )
+
+
+def _hold(db: Connection, source: str) -> bool:
+    """Keep the source from being erased until this transaction ends. False if it has been."""
+    db.lock(source[:OWNER_DIGITS])
+    sql = "SELECT 1 FROM contents WHERE id = ? UNION ALL SELECT 1 FROM spaces WHERE id = ?"
+    return one(db, sql, source, source) is not None
+
+
+def find_derived(db: Connection, source: str, name: str) -> tuple[bytes, Blob] | None:
+    sql = "SELECT data, blob, size, sums FROM derived WHERE source = ? AND name = ?"
+    row = one(db, sql, source, name)
+    return (row[0], Blob(*row[1:])) if row else None
+
+
+def derived_of_asset(db: Connection, namespace_id: str, key: str) -> list[tuple[str, bytes]]:
+    sql = (
+        "SELECT name, data FROM assets JOIN derived ON source = content WHERE space = ? AND key = ?"
+    )
+    return db.execute(sql, (namespace_id, key)).fetchall()
+
+
+def insert_derived(db: Connection, source: str, name: str, data: bytes, blob: Blob) -> bool:
+    """False if another worker was first, or the source has been erased meanwhile."""
+    sql = "INSERT INTO derived VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    if not (_hold(db, source) and db.execute(sql, (source, name, *blob, data)).rowcount):
+        return False
+    if blob.name:
+        adopt(db, blob.name)
+    return True
+
+
+def drop_derived(db: Connection, source: str, blob: Blob) -> None:
+    """Forget a value whose blob is damaged, so that it is made again."""
+    _hold(db, source)
+    db.execute("DELETE FROM derived WHERE source = ? AND blob = ?", (source, blob.name))
+    erase(db, blob.name)
+
+
+def find_file(db: Connection, source: str, name: str, account: str) -> bytes | None:
+    sql = "SELECT data FROM provider_files WHERE source = ? AND name = ? AND account = ?"
+    row = one(db, sql, source, name, account)
+    return row[0] if row else None
+
+
+def insert_file(db: Connection, source: str, name: str, account: str, data: bytes) -> None:
+    """A copy that this one supersedes, or one of an erased source, is left pending removal."""
+    exists = _hold(db, source)
+    db.execute(
+        "UPDATE provider_files SET source = NULL WHERE source = ? AND name = ? AND account = ?",
+        (source, name, account),
+    )
+    row = (new_id(), source if exists else None, name, account, data)
+    db.execute("INSERT INTO provider_files VALUES (?, ?, ?, ?, ?)", row)
+
+
+def pending_files(db: Connection) -> list[tuple[str, bytes]]:
+    return db.execute("SELECT id, data FROM provider_files WHERE source IS NULL").fetchall()
+
+
+def forget_file(db: Connection, file_id: str) -> None:
+    db.execute("DELETE FROM provider_files WHERE id = ?", (file_id,))

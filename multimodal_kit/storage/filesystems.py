@@ -1,0 +1,180 @@
+"""Files by path, in a local folder or under any fsspec URL. Every method blocks."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol, cast
+
+from multimodal_kit._imports import needs_extra
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError, redact
+from multimodal_kit.limits import MB
+
+_READ_AHEAD, _PART = 2 * MB, 8 * MB
+_S3 = ("s3", "s3a")
+
+
+class FileSystem(Protocol):
+    def write(self, path: str, chunks: Iterable[bytes]) -> None: ...
+
+    def open(self, path: str) -> BinaryIO: ...
+
+    def remove(self, path: str) -> None:
+        """One that is already gone is no error."""
+
+    def remove_folder(self, path: str) -> None: ...
+
+    def list(self, path: str) -> Iterable[str]:
+        """The names in a folder; none if it does not exist."""
+
+    def sign(self, path: str, seconds: int, mime_type: str) -> str | None: ...
+
+
+def local_path(location: str | os.PathLike[str]) -> Path | None:
+    text = os.fspath(location).removeprefix("file://").removeprefix("local://")
+    return None if "://" in text else Path(text).expanduser().absolute()
+
+
+@contextmanager
+def failing_as(kind: type[MultimodalKitError], what: str) -> Iterator[None]:
+    """File systems raise their own libraries' errors, which can quote signed addresses."""
+    try:
+        yield
+    except MultimodalKitError:
+        raise
+    except Exception as error:
+        raise kind(redact(f"{what}: {type(error).__name__}: {error}")) from None
+
+
+def create_private(path: Path) -> BinaryIO:
+    """A file to write, which only its owner can read."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def make_folder(path: Path) -> None:
+    """Create it and its parents, for their owner only, so that they outlast a power cut."""
+    if not path.is_dir():
+        if path.parent != path:
+            make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Folder:
+    """fsspec's local files are neither private nor flushed to the disk."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def __str__(self) -> str:
+        return str(self._root)
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        target = self._root / path
+        make_folder(target.parent)
+        with create_private(target) as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(target.parent)
+
+    def open(self, path: str) -> BinaryIO:
+        return (self._root / path).open("rb")
+
+    def remove(self, path: str) -> None:
+        (self._root / path).unlink(missing_ok=True)
+
+    def remove_folder(self, path: str) -> None:
+        with suppress(OSError):
+            (self._root / path).rmdir()
+
+    def list(self, path: str) -> Iterable[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(self._root / path)
+        return ()
+
+    def sign(self, path: str, seconds: int, mime_type: str) -> None:
+        return None
+
+
+class Bucket:
+    """Any fsspec URL. The empty path is the URL itself."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, dict(options)
+        self._is_s3 = url.partition("://")[0] in _S3
+
+    def __str__(self) -> str:
+        return redact(self._url)
+
+    @cached_property
+    def _system(self) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs
+
+        options = self._options
+        if self._is_s3:
+            with needs_extra("s3", "An s3:// URL"):
+                import s3fs  # noqa: F401
+
+            config = {"signature_version": "s3v4", **options.get("config_kwargs", {})}
+            options = {"use_listings_cache": False, **options, "config_kwargs": config}
+        try:
+            files, root = url_to_fs(self._url, **options)
+        except (ImportError, ValueError) as error:
+            raise ConfigurationError(redact(f"fsspec cannot open {self}: {error}")) from None
+        return files, root.rstrip("/")
+
+    def _at(self, path: str) -> tuple[Any, str]:
+        files, root = self._system
+        return files, f"{root}/{path}" if path else root
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> None:
+        files, path = self._at(path)
+        try:
+            opened = files.open(path, "wb", block_size=_PART)
+        except FileNotFoundError:  # only where folders exist; on S3 this would create a bucket
+            files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            opened = files.open(path, "wb", block_size=_PART)
+        with opened as file:
+            for chunk in chunks:
+                file.write(chunk)
+
+    def open(self, path: str) -> BinaryIO:
+        files, path = self._at(path)
+        files.invalidate_cache(path)
+        return cast(BinaryIO, files.open(path, "rb", block_size=_READ_AHEAD))
+
+    def remove(self, path: str) -> None:
+        files, path = self._at(path)
+        with suppress(FileNotFoundError):
+            files.rm_file(path)
+
+    def remove_folder(self, path: str) -> None:
+        files, path = self._at(path)
+        if not self._is_s3:
+            with suppress(OSError):
+                files.rmdir(path)
+
+    def list(self, path: str) -> Iterable[str]:
+        files, path = self._at(path)
+        files.invalidate_cache(path)
+        with suppress(FileNotFoundError):
+            return [name.rstrip("/").rpartition("/")[2] for name in files.ls(path, detail=False)]
+        return ()
+
+    def sign(self, path: str, seconds: int, mime_type: str) -> str | None:
+        files, path = self._at(path)
+        headers = {"ResponseContentType": mime_type} if self._is_s3 else {}
+        with suppress(NotImplementedError):
+            return str(files.sign(path, expiration=seconds, **headers))
+        return None

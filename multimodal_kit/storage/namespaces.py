@@ -1,0 +1,87 @@
+"""Spaces: a session or a library, each with its own keys."""
+
+from hashlib import sha256
+
+from multimodal_kit._value import new_id
+from multimodal_kit.errors import ConfigurationError, SessionBusyError
+from multimodal_kit.storage.blobs import OWNER_DIGITS
+from multimodal_kit.storage.database import Connection, one
+
+_MAX_NAME = 512
+CREATE = "INSERT INTO spaces (id, owner, owner_name, name, revision, created_at, updated_at"
+
+
+def checked_name(value: str, what: str) -> str:
+    """An id that every database stores as it is."""
+    if not isinstance(value, str):
+        raise TypeError(f"A {what} is a str, not {type(value).__name__}: pass str(value).")
+    if (
+        not 0 < len(value) <= _MAX_NAME
+        or "\0" in value
+        or value.encode(errors="replace").decode() != value
+    ):
+        raise ConfigurationError(
+            f"A {what} needs 1 to {_MAX_NAME} characters of valid text with no NUL: {value[:40]!r}"
+        )
+    return value
+
+
+def owner_id(owner: str) -> str:
+    return sha256(owner.encode()).hexdigest()[:OWNER_DIGITS]
+
+
+class Namespace:
+    """`name` is a session's id, or empty for the owner's library. Only hashes of the two reach
+    paths and indexes, so no choice of either can reach another's rows."""
+
+    __slots__ = ("id", "name", "owner", "owner_id")
+
+    def __init__(self, owner: str, name: str) -> None:
+        self.owner, self.name, self.owner_id = owner, name, owner_id(owner)
+        self.id = self.owner_id + sha256(f"{owner}\0{name}".encode()).hexdigest()[:24]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Namespace) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def new_row(self, now: float) -> tuple[object, ...]:
+        """The values for `CREATE`."""
+        return self.id, self.owner_id, self.owner, self.name, new_id(), now, now
+
+    def lost(self) -> SessionBusyError:
+        return SessionBusyError(
+            f"This turn lost the session {self.name!r}: it was deleted, or the process stalled for "
+            "longer than Limits.turn_lease. Nothing more was written; run the turn again."
+        )
+
+
+def claim(
+    db: Connection, namespace: Namespace, holder: str | None, entries: int = 0
+) -> tuple[str, int]:
+    """Begin a write: lock the space's row, and check that `holder` still has its turn.
+
+    It also makes room for `entries` in the log, and returns the log's revision and new length.
+    """
+    if holder is None:
+        db.execute(
+            f"{CREATE}) VALUES (?, ?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at",
+            namespace.new_row(db.now()),
+        )
+    found = one(
+        db,
+        f"UPDATE spaces SET entries = entries + ? WHERE id = ? {'AND holder = ?' if holder else ''}"
+        " RETURNING revision, entries",
+        *((entries, namespace.id, holder) if holder else (entries, namespace.id)),
+    )
+    if found is None:
+        raise namespace.lost()
+    return found[0], found[1]
+
+
+def advance(db: Connection, namespace: Namespace, counter: str) -> int:
+    """Add one to a counter of a claimed space, and return its new value."""
+    sql = f"UPDATE spaces SET {counter} = {counter} + 1 WHERE id = ? RETURNING {counter}"
+    return int(one(db, sql, namespace.id)[0])

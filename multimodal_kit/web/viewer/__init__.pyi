@@ -1,0 +1,3 @@
+from .app import Viewer as Viewer
+from .context import EVERYONE as EVERYONE
+from .context import Access as Access
