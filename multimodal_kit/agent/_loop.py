@@ -166,7 +166,7 @@ async def _round(run: Run, plan: Plan) -> Events:
     for event in [*await _store(run, response), *spoken]:
         yield event
     calls = response.message.tool_calls
-    if not calls or response.finish_reason in ("length", "refusal"):
+    if not calls or response.finish_reason not in ("stop", "tool_calls"):
         await conclude(run, response)
         return
     ready, asked = await _tool_calls.split(run, calls)

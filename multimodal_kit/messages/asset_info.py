@@ -43,6 +43,8 @@ class AssetInfo(Measures):
     parents: tuple[str, ...] = ()
     replaces: tuple[str, ...] = ()
     """The assets whose place this one takes in the media window."""
+    members: tuple[str, ...] = ()
+    """Of an archive or a mail: the assets that were unpacked from it, in order."""
     metadata: dict[str, Any] = Field(default_factory=dict)
     """The application's own; never shown to a model."""
 

@@ -104,6 +104,8 @@ class Capabilities:
     """Whether signed reasoning is tied to all that came before it."""
     reads_small_print: bool = True
     """If not, an image goes with its OCR text when there is an engine."""
+    coordinates: Literal["pixels", "thousandths"] = "pixels"
+    """How it was trained to give places: in pixels, or from 0 to 1000 across and down an image."""
     context_tokens: int = 128_000
     max_output_tokens: int = 8_192
     max_images: int = 100

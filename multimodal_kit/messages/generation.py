@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from multimodal_kit.protocols import UploadCache
 
 
-FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval"]
+FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval", "unknown"]
+"""Why an answer or a turn ended. A provider's reason that we do not know is `"unknown"`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ class Attachment:
 class Degradation(Value):
     """A step down from what was asked for, and why."""
 
-    kind: Literal["converted", "text", "shrunk", "omitted", "fallback", "trimmed"]
+    kind: Literal["converted", "text", "shrunk", "omitted", "fallback", "trimmed", "adjusted"]
     reason: str
     key: str | None = None
     model: str | None = None
@@ -121,6 +122,11 @@ class GenerateResponse:
     model: str = ""
     """The `id` of the adapter that answered."""
     provider_request_id: str | None = None
+    """From the response's headers. A provider's support asks for it."""
+    provider_response_id: str | None = None
+    """The id in the response's body."""
+    degradations: Sequence[Degradation] = ()
+    """What the adapter had to change in the request, or could not keep of the answer."""
     measures_request: bool = True
     """Whether `usage.input_tokens` is the request's size, by which a session corrects its estimates.
     It is not when it includes failed attempts, or prompts of the adapter's own."""
@@ -135,6 +141,8 @@ class Finding(Value):
     """Left, top, right and bottom, as fractions of the image, page or frame."""
     page: int | None = None
     seconds: tuple[float, float] | None = None
+    speaker: str | None = None
+    """Who said it, where a transcriber tells speakers apart."""
 
 
 class Reading(Value):

@@ -175,6 +175,8 @@ class FallbackChain:
                 response if response.model == model.id else replace(response, model=model.id)
             )
             end_model_span(span, response)
+        for degradation in response.degradations:
+            yield Degraded(degradation=degradation)
         if self._streamed and (begun or not attempt.streamed) and (rest := self._rest(begun)):
             self._pieces.append(rest)
             yield TextDelta(text=rest)

@@ -377,5 +377,9 @@ def end_model_span(span: Span, response: GenerateResponse) -> None:
         "finish_reason": response.finish_reason,
         "provider_request_id": response.provider_request_id,
     }
+    if response.provider_response_id:
+        span.attributes["provider_response_id"] = response.provider_response_id
+    if response.degradations:
+        span.attributes["degradations"] = [*span.attributes["degradations"], *response.degradations]
     span.response = response
     span.end()
