@@ -3,6 +3,9 @@ from ._audio import decode_audio as decode_audio
 from ._audio import encode_audio as encode_audio
 from ._audio import split_audio as split_audio
 from ._documents import document_pages as document_pages
+from ._formats import PDF as PDF
+from ._formats import Cut as Cut
+from ._formats import Page as Page
 from ._images import encode_image as encode_image
 from ._images import open_image as open_image
 from ._images import render_image as render_image
@@ -11,9 +14,6 @@ from ._pdf import cut_page as cut_page
 from ._pdf import sub_pdf as sub_pdf
 from ._recordings import strip_location as strip_location
 from ._thumbnail import thumbnail as thumbnail
-from ._types import PDF as PDF
-from ._values import Cut as Cut
-from ._values import Page as Page
 from ._video import Frame as Frame
 from ._video import sample_frames as sample_frames
 from ._wav import wav as wav

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
-from multimodal_kit.media._checks import decoding
+from multimodal_kit.media._formats import decoding
 from multimodal_kit.media._recordings import Span, opened, sound_frames, start_of
 from multimodal_kit.messages import Attachment
 

@@ -7,9 +7,7 @@ from typing import BinaryIO
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _converters, _worker
-from multimodal_kit.media._checks import check_limit, decoding
-from multimodal_kit.media._types import DOCX, PDF, PPTX, XLSX
-from multimodal_kit.media._values import Page
+from multimodal_kit.media._formats import DOCX, PDF, PPTX, XLSX, Page, check_limit, decoding
 
 _CONVERTERS = {DOCX: "word", XLSX: "sheets", PPTX: "slides"}
 _QUICK_TEXT = 2_000_000  # bytes, which take a few milliseconds

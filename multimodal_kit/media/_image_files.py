@@ -13,8 +13,14 @@ from PIL import ExifTags, Image
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError, MediaLimitError
 from multimodal_kit.limits import Limits
-from multimodal_kit.media._checks import check_limit, check_page, decoding
-from multimodal_kit.media._types import HEAD_BYTES, SVG, signature_type
+from multimodal_kit.media._formats import (
+    HEAD_BYTES,
+    SVG,
+    check_limit,
+    check_page,
+    decoding,
+    signature_type,
+)
 from multimodal_kit.messages import Measures
 
 _PLUGINS = {

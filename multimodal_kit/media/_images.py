@@ -10,8 +10,8 @@ from typing import Any
 from PIL import Image, ImageChops, ImageOps
 
 from multimodal_kit.errors import MediaError, MediaLimitError, UnsupportedMediaError
-from multimodal_kit.media._checks import decoding
 from multimodal_kit.media._colour import eight_bit, flatten, to_srgb
+from multimodal_kit.media._formats import Cut, decoding
 from multimodal_kit.media._image_files import (
     opened,
     orientation,
@@ -19,7 +19,6 @@ from multimodal_kit.media._image_files import (
     turn_to,
     upright_size,
 )
-from multimodal_kit.media._values import Cut
 from multimodal_kit.messages import Attachment
 from multimodal_kit.messages.capabilities import Size, scaled
 

@@ -6,9 +6,8 @@ from typing import BinaryIO
 
 from multimodal_kit.errors import LimitError, MediaError
 from multimodal_kit.limits import Limits
-from multimodal_kit.media import _types
-from multimodal_kit.media._checks import check_limit
-from multimodal_kit.media._values import Page
+from multimodal_kit.media import _formats
+from multimodal_kit.media._formats import Page, check_limit
 from multimodal_kit.messages import Measures
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of a new Office file that has a password
@@ -32,13 +31,13 @@ def inspect(
     if not size:
         raise MediaError("The file is empty (0 bytes). Save or download it again.")
     check_limit(size, "bytes", limits, "max_bytes")
-    claimed = _types.claimed_type(filename, mime_type)
+    claimed = _formats.claimed_type(filename, mime_type)
     try:
         found = _measure(file, size, _identify(file, claimed), limits, on_pages)
     except MediaError as error:
         if isinstance(error, LimitError) or not _is_chance_frame(file, claimed):
             raise
-        found = Measures(kind="file", mime_type=_types.UNKNOWN)
+        found = Measures(kind="file", mime_type=_formats.UNKNOWN)
     finally:
         file.seek(0)
     check_limit(found.duration or 0, "seconds", limits, "max_duration")
@@ -48,36 +47,36 @@ def inspect(
 def _is_chance_frame(file: BinaryIO, claimed: str) -> bool:
     """One binary file in 13,000 starts as a frame of MP3 or AAC does, with twelve set bits."""
     file.seek(0)
-    return claimed not in _types.READABLE and b"\xff\xf0" <= file.read(2) < b"\xff\xfe"
+    return claimed not in _formats.READABLE and b"\xff\xf0" <= file.read(2) < b"\xff\xfe"
 
 
 def _identify(file: BinaryIO, claimed: str) -> str:
-    found = _types.content_type(file)
-    if found == _types.SVG and claimed in ("text/markdown", "text/html"):  # it opens with a logo
+    found = _formats.content_type(file)
+    if found == _formats.SVG and claimed in ("text/markdown", "text/html"):  # it opens with a logo
         return claimed
-    if found in _types.READABLE:
+    if found in _formats.READABLE:
         return found
-    head = file.read(_types.HEAD_BYTES)
+    head = file.read(_formats.HEAD_BYTES)
     file.seek(0)
-    if claimed in _types.OFFICE and head.startswith(_OLD_OFFICE):
+    if claimed in _formats.OFFICE and head.startswith(_OLD_OFFICE):
         raise MediaError(
             "The Office file is locked with a password, or is an old format under a new name. "
             "Save a copy with no password, as DOCX, XLSX or PPTX."
         )
-    if found or claimed in _types.RECORDINGS:  # some recordings start with no signature
+    if found or claimed in _formats.RECORDINGS:  # some recordings start with no signature
         return found or claimed
-    if claimed == _types.PDF and b"%PDF-" in head[:1024]:  # viewers skip what a server put first
+    if claimed == _formats.PDF and b"%PDF-" in head[:1024]:  # viewers skip what a server put first
         return claimed
-    if claimed in _types.READABLE:
+    if claimed in _formats.READABLE:
         raise MediaError(
             f"The file is called {claimed}, but its content is not. It may be damaged, or an "
             "error page. Save or download it again."
         )
-    if _types.is_text_type(claimed):
+    if _formats.is_text_type(claimed):
         head = head.replace(b"\0", b"")  # padding in an export, or UTF-16 with no mark
-    if head and _types.is_text(head):
-        return claimed if claimed in _types.TEXTS.values() else "text/plain"
-    return _types.UNKNOWN if _types.is_text_type(claimed) else claimed
+    if head and _formats.is_text(head):
+        return claimed if claimed in _formats.TEXTS.values() else "text/plain"
+    return _formats.UNKNOWN if _formats.is_text_type(claimed) else claimed
 
 
 def _measure(
@@ -87,7 +86,7 @@ def _measure(
     limits: Limits,
     on_pages: Callable[[list[Page]], object] | None,
 ) -> Measures:
-    if mime_type in _types.RECORDINGS:
+    if mime_type in _formats.RECORDINGS:
         from multimodal_kit.media._wav import measure_wav
 
         if mime_type == "audio/wav" and (found := measure_wav(file, size)):
@@ -95,14 +94,14 @@ def _measure(
         from multimodal_kit.media._recordings import measure_recording
 
         return measure_recording(file, mime_type, limits)
-    if mime_type not in _types.READABLE and not _types.is_text_type(mime_type):
+    if mime_type not in _formats.READABLE and not _formats.is_text_type(mime_type):
         return Measures(kind="file", mime_type=mime_type)
     check_limit(size, "bytes", limits, "max_decoded_bytes")
     if mime_type.startswith("image/"):
         from multimodal_kit.media._image_files import measure_image
 
         return measure_image(file.read(), mime_type, limits)
-    if mime_type == _types.PDF:
+    if mime_type == _formats.PDF:
         from multimodal_kit.media._pdf import page_count
 
         check_limit(count := page_count(file), "pages", limits, "max_pages")
@@ -110,6 +109,6 @@ def _measure(
     from multimodal_kit.media._documents import document_pages
 
     pages = document_pages(file, mime_type, limits)
-    if on_pages and mime_type in _types.OFFICE:
+    if on_pages and mime_type in _formats.OFFICE:
         on_pages(pages)
     return Measures(kind="document", mime_type=mime_type, pages=len(pages))

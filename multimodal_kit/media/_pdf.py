@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
-from multimodal_kit.media._checks import check_page, decoding
-from multimodal_kit.media._values import Cut, Page
+from multimodal_kit.media._formats import Cut, Page, check_page, decoding
 from multimodal_kit.messages import Attachment, Size
 
 with needs_extra("pdf", "Reading a PDF"):

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
 from multimodal_kit.limits import Limits
-from multimodal_kit.media._checks import check_limit, decoding
+from multimodal_kit.media._formats import check_limit, decoding
 from multimodal_kit.messages import Measures
 
 with needs_extra("av", "Reading audio or video"):

@@ -3,7 +3,7 @@
 from typing import BinaryIO
 
 from multimodal_kit import media
-from multimodal_kit.media._types import PDF
+from multimodal_kit.media._formats import PDF
 from multimodal_kit.messages import Attachment, Measures, Size
 from multimodal_kit.messages.capabilities import scaled
 

@@ -1,13 +1,21 @@
-"""Which type a file is: by its content first, then by what it is called."""
+"""What every reader shares: the names of file types, how to tell them apart, and common refusals.
+
+A file's content decides its type, and its name only breaks ties. Nothing here imports a decoder, so
+any module of the package can import this one.
+"""
 
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import PurePath
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import filetype
 
-from multimodal_kit.media._checks import decoding
+from multimodal_kit.errors import MediaError, MediaLimitError, MultimodalKitError
+from multimodal_kit.limits import Limits
 
 PDF = "application/pdf"
 SVG = "image/svg+xml"
@@ -64,6 +72,62 @@ _SVG_START = re.compile(
 _HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 _WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # UTF-16 also looks like an MP3 frame
 HEAD_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A request for part of an image."""
+
+    region: tuple[int, int, int, int] | None
+    """Left, top, right and bottom in the original's upright pixels; `None` for all of it."""
+    size: tuple[int, int]
+    """The width and height of the result."""
+
+
+class Page(NamedTuple):
+    """A page of any document."""
+
+    text: str
+    pictured: bool = False
+    """It shows something that its text leaves out: a picture, a drawing, a filled-in form."""
+    scanned: bool = False
+    """Its words are in a picture."""
+    code_page: str | None = None
+    """What a text file that is not Unicode was taken to be in. Such a file does not say."""
+    unreliable: str | None = None
+    """Why its text cannot be trusted alone, as a sentence. It is then sent as an image too."""
+    losses: tuple[str, ...] = ()
+    """What a person sees on it that its text lacks or gets wrong, each as a sentence."""
+    pictures: tuple[str, ...] = ()
+    """For `document_picture`: the name of each picture whose place its text marks, in order."""
+
+
+def check_limit(amount: float, unit: str, limits: Limits, setting: str) -> None:
+    allowed = getattr(limits, setting)
+    if amount > allowed:
+        raise MediaLimitError(
+            f"The file has {amount:,.0f} {unit}; the limit is {allowed:,.0f}. "
+            f"Use a smaller file, or raise Limits({setting}=...)."
+        )
+
+
+def check_page(page: int, pages: int) -> None:
+    if not 1 <= page <= pages:
+        raise MediaError(f"There is no page {page}. Choose a page from 1 to {pages}.")
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    """Turn a decoder's failure into a `MediaError`. On bad bytes, decoders raise any type."""
+    try:
+        yield
+    except (MultimodalKitError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error)[:200].rstrip(".") or type(error).__name__
+        raise MediaError(
+            f"The {what} is cut off or damaged ({cause}). Save or download it again."
+        ) from error
 
 
 def canonical_type(mime_type: str) -> str:
