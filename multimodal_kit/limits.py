@@ -20,7 +20,9 @@ class Limits:
     max_duration: float = 12 * 3600
     """Seconds of audio or video."""
     conversion_timeout: float = 300
-    """Seconds to turn an Office file into text."""
+    """Seconds to read or draw one SVG, PDF or document."""
+    conversion_memory: int = 1024 * MB
+    """Bytes of memory that the process which does so may take."""
     max_download_bytes: int = 512 * MB
     max_redirects: int = 5
     download_timeout: float = 120

@@ -1,6 +1,12 @@
-"""Open and measure image files, without decoding more than is needed."""
+"""Open, check and measure image files.
+
+A file is checked when it is added, so that a damaged one fails at once and not in a later turn.
+Decoding a large photo only for that would double its cost, so each format has the cheapest check
+that shows that it is whole.
+"""
 
 import re
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +19,7 @@ from PIL import ExifTags, Image
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError, MediaLimitError
 from multimodal_kit.limits import Limits
+from multimodal_kit.media import _workers
 from multimodal_kit.media._formats import (
     HEAD_BYTES,
     SVG,
@@ -29,14 +36,17 @@ _PLUGINS = {
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _JPEG_END = b"\xff\xd9"
 _MAX_BOXES = 20
+_PNG_MODES = {b"\x08\x02\0\0\0": "RGB", b"\x08\x06\0\0\0": "RGBA"}  # 8 bits, not interlaced
+_QUICK_PNG_PIXELS = 6_000_000  # the quick way holds the pixels twice
+_STORED_BLOCK = 0xFFFF  # the most that an uncompressed block of zlib holds
 
 
 @contextmanager
-def opened(data: bytes) -> Iterator[Image.Image]:
+def opened(data: bytes, limits: Limits | None = None) -> Iterator[Image.Image]:
     """An image whose pixels are not yet decoded. Failures inside the block are `MediaError`s."""
     with decoding("image"):
         try:
-            yield _open(data)
+            yield _open(data, limits)
         except Image.DecompressionBombError as error:
             raise MediaLimitError(
                 "The image has more pixels than Pillow decodes in this format. "
@@ -44,7 +54,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
             ) from error
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(data: bytes, limits: Limits | None = None) -> Image.Image:
     # `Image.open` would apply Pillow's process-wide pixel limit in place of ours, and would need
     # the HEIC plugin registered for the whole application.
     mime_type = signature_type(data[:HEAD_BYTES])
@@ -52,12 +62,10 @@ def _open(data: bytes) -> Image.Image:
     if mime_type == SVG:
         from multimodal_kit.media._svg import rasterise
 
-        return _open(rasterise(data))
+        return _open(_workers.run(rasterise, data, limits=limits))
     if mime_type == "image/heic":
         with needs_extra("heic", "Reading a HEIC image"):
             from pillow_heif import HeifImageFile as reader
-    elif mime_type == "image/png" and sys.platform == "linux":
-        from multimodal_kit.media._png import PngFile as reader
     elif name := _PLUGINS.get(mime_type or ""):
         reader = getattr(import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
     else:
@@ -67,6 +75,43 @@ def _open(data: bytes) -> Image.Image:
         )
     image: Image.Image = reader(BytesIO(data))
     return image
+
+
+def decoded(image: Image.Image, data: bytes) -> Image.Image:
+    """The pixels of the current frame of an image that `opened` made from `data`."""
+    if (
+        sys.platform == "linux"
+        and data.startswith(b"\x89PNG")
+        and (mode := _PNG_MODES.get(data[24:29]))
+        and image.width * image.height <= _QUICK_PNG_PIXELS
+        and not image.info.keys() & {"transparency", "loop"}
+    ):
+        return Image.frombytes(mode, image.size, _inflated_png(data, image.size), "zip", mode)
+    image.load()
+    return image
+
+
+def _inflated_png(data: bytes, size: tuple[int, int]) -> bytearray:
+    """A PNG's rows as a zlib stream that is not compressed.
+
+    On Linux, Pillow's wheels inflate with the system's slow zlib. Having ISA-L do that part, and
+    Pillow only undo the rows' filters, saves a third of the time.
+    """
+    from isal import isal_zlib
+
+    inflater, stream, at = isal_zlib.decompressobj(), bytearray(b"\x78\x01"), 8
+    room = (4 * size[0] + 1) * size[1]  # the stream may hold far more than the picture needs
+    while at + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind == b"IDAT" and room > 0 and not inflater.eof:
+            rows = memoryview(inflater.decompress(memoryview(data)[at + 8 :][:length], room))
+            room -= len(rows)
+            for start in range(0, len(rows), _STORED_BLOCK):
+                block = rows[start : start + _STORED_BLOCK]
+                stream += struct.pack("<xHH", len(block), len(block) ^ _STORED_BLOCK)
+                stream += block
+        at += length + 12
+    return stream
 
 
 def frame_count(image: Image.Image) -> int:
@@ -106,7 +151,7 @@ def square_size(image: Image.Image) -> tuple[int, int]:
 
 
 def measure_image(data: bytes, mime_type: str, limits: Limits) -> Measures:
-    with opened(data) as image:
+    with opened(data, limits) as image:
         check_limit(image.width * image.height, "pixels", limits, "max_pixels")
         pixels_start = image.fp.tell() if image.format == "JPEG" else 0  # type: ignore[attr-defined]
         width, height = upright_size(square_size(image), orientation(image))

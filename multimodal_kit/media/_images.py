@@ -1,18 +1,23 @@
-"""Images for tools, and renditions for models."""
+"""Decode images for tools, and make the renditions that models are sent.
+
+A rendition shows what a viewer would: it is upright, in sRGB and opaque. It has no metadata, since
+a photo's tags tell where it was taken. Most of a turn's CPU time can go here, so a picture is
+shrunk first, by its decoder if it can be, and only the small result is turned and converted.
+"""
 
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from math import ceil, sqrt
-from typing import Any
+from typing import Any, cast
 
-from PIL import Image, ImageChops, ImageOps
+from PIL import Image, ImageChops, ImageFilter, ImageMath, ImageOps
 
 from multimodal_kit.errors import MediaError, MediaLimitError, UnsupportedMediaError
-from multimodal_kit.media._colour import eight_bit, flatten, to_srgb
 from multimodal_kit.media._formats import Cut, decoding
 from multimodal_kit.media._image_files import (
+    decoded,
     opened,
     orientation,
     square_size,
@@ -23,6 +28,7 @@ from multimodal_kit.messages import Attachment
 from multimodal_kit.messages.capabilities import Size, scaled
 
 _Box = tuple[float, float, float, float]
+_WHITE, _GREY, _DARK = 255, 128, 32
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -61,7 +67,7 @@ def open_image(data: bytes, *, page: int = 1) -> Image.Image:
     with opened(data) as source:
         turn_to(source, page)
         turn = orientation(source)
-        image = _turned(to_srgb(_decoded(source), source.info.get("icc_profile")), turn)
+        image = _turned(_to_srgb(_pixels(source, data), source.info.get("icc_profile")), turn)
         image = image.convert("RGBA" if image.mode == "RGBA" else "RGB")
     image.info = {}
     return image
@@ -79,7 +85,7 @@ def encode_image(image: Image.Image) -> bytes:
     if image.mode in ("CMYK", "LAB", "I", "F"):
         return _save(image, _Encoding("TIFF", {}))
     if image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):
-        image = eight_bit(image)
+        image = _eight_bit(image)
     return _save(image, _Encoding("PNG", {"compress_level": 1}))
 
 
@@ -100,7 +106,7 @@ def render_image(
         boxes = [_stored_box(cut, full, turn) for cut in cuts]
         sizes = [upright_size(cut.size, turn) for cut in cuts]
         shrink = _draft(source, boxes, sizes)
-        image = flatten(_decoded(source))
+        image = _flatten(_pixels(source, data))
         profile, was_jpeg = source.info.get("icc_profile"), source.format == "JPEG"
         if source.format == "TIFF" and image.size != full:
             image = _padded(image, full)
@@ -110,14 +116,15 @@ def render_image(
     for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):
         box = (left * shrink[0], top * shrink[1], right * shrink[0], bottom * shrink[1])
         lossless = not was_jpeg and is_graphic(image, box)
-        piece = _turned(to_srgb(_resized(image, size, box), profile), turn)
+        piece = _turned(_to_srgb(_resized(image, size, box), profile), turn)
         renditions.append(fit(piece, lossless=lossless, types=types, max_bytes=max_bytes))
     return renditions
 
 
-def _decoded(source: Image.Image) -> Image.Image:
-    source.load()
-    return _resized(eight_bit(source), square_size(source), (0, 0, *source.size))
+def _pixels(source: Image.Image, data: bytes) -> Image.Image:
+    """The current frame in square pixels of eight bits."""
+    image = _eight_bit(decoded(source, data))
+    return _resized(image, square_size(source), (0, 0, *source.size))
 
 
 def _padded(page: Image.Image, shape: Size) -> Image.Image:
@@ -224,3 +231,73 @@ def _save(image: Image.Image, encoding: _Encoding) -> bytes:
     out = _Yielding()
     image.save(out, encoding.format, **encoding.options)
     return out.getvalue()
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """The image as L, RGB, RGBA or CMYK, still in its own colour space."""
+    if image.mode.startswith(("I", "F")):
+        return _levels(image)
+    if image.mode == "La":
+        image = image.convert("LA")
+    if image.has_transparency_data:
+        mode = "RGBA"
+    else:
+        mode = {"1": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _levels(image: Image.Image) -> Image.Image:
+    """Deep greys on their customary scale if they use it, else stretched to show what is there."""
+    values = image.convert("F") if image.mode in ("I", "F") else image.convert("I").convert("F")
+    if image.mode == "F":  # gaps in measured data are NaN or infinite
+        finite = ImageMath.lambda_eval(lambda a: a["equal"](a["v"] - a["v"], 0) * 255, v=values)
+        values = Image.composite(values, Image.new("F", values.size), finite.convert("L"))
+    low, high = cast(tuple[float, float], values.getextrema())
+    if low >= 0 and image.mode == "F" and high <= 1.01:
+        low, high = 0, 1
+    elif low >= 0 and image.mode in ("I", "F") and high <= 255:
+        low, high = 0, 255
+    elif low >= 0 and image.mode != "F" and (4095 < high <= 65535 or low == high):
+        low, high = 0, 65535
+    scale = 255 / (high - low or 1)
+    return values.point(lambda value: value * scale + (0.5 - low * scale)).convert("L")
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """A result of `_eight_bit` as L, RGB or RGBA in sRGB."""
+    if profile:
+        from PIL import ImageCms
+
+        try:
+            source = ImageCms.ImageCmsProfile(BytesIO(profile))
+            if not (source.profile.profile_description or "").startswith("sRGB"):
+                mode = "RGBA" if image.mode == "RGBA" else "RGB"
+                target = ImageCms.createProfile("sRGB")
+                image = ImageCms.profileToProfile(image, source, target, outputMode=mode) or image
+        except (OSError, ImageCms.PyCMSError):
+            pass  # viewers, too, ignore a profile that is broken or is for other channels
+    return image.convert("RGB") if image.mode == "CMYK" else image
+
+
+def _flatten(image: Image.Image) -> Image.Image:
+    """Put an RGBA image on a background against which all of it can be seen."""
+    if image.mode != "RGBA":
+        return image
+    alpha = image.getchannel("A")
+    if alpha.getextrema() == (255, 255):
+        return image.convert("RGB")
+    flat = Image.new("RGB", image.size, (_background(image),) * 3)
+    flat.paste(image, mask=alpha)
+    return flat
+
+
+def _background(image: Image.Image) -> int:
+    """White, unless that would swallow shapes. Only their outlines touch the background."""
+    small = image.reduce(max(1, round((image.width * image.height) ** 0.5 / 500)))
+    outline = small.getchannel("A").filter(ImageFilter.FIND_EDGES).point(lambda v: 255 * (v > 16))
+    inner = (1, 1, max(1, small.width - 1), max(1, small.height - 1))  # the filter skips the rim
+    tones = small.convert("L").crop(inner).histogram(outline.crop(inner))
+    few = sum(tones) / 200
+    if sum(tones[220:]) <= few:
+        return _WHITE
+    return _DARK if sum(tones[:90]) <= few else _GREY

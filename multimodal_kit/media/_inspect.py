@@ -104,7 +104,7 @@ def _measure(
     if mime_type == _formats.PDF:
         from multimodal_kit.media._pdf import page_count
 
-        check_limit(count := page_count(file), "pages", limits, "max_pages")
+        check_limit(count := page_count(file, limits), "pages", limits, "max_pages")
         return Measures(kind="document", mime_type=mime_type, pages=count)
     from multimodal_kit.media._documents import document_pages
 

@@ -1,4 +1,8 @@
-"""Draw an SVG using nothing but its own bytes and the system's fonts."""
+"""Draw an SVG using nothing but its own bytes and the system's fonts.
+
+This runs in a worker process, because a tiny drawing can overflow the renderer's stack or keep it
+busy for minutes. It imports little, so that the worker stays small.
+"""
 
 import re
 from contextlib import suppress

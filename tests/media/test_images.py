@@ -289,6 +289,8 @@ import functools, sys, resvg_py
 from PIL import ImageFont
 from multimodal_kit import media
 
+sys.frozen = True  # so that it is drawn in this process
+
 def only_from_bytes(font, *args, load=ImageFont.truetype, **options):
     if isinstance(font, str):
         raise OSError("no such font")
