@@ -1,7 +1,9 @@
 from ._base64 import Base64 as Base64
+from ._base64 import base64_length as base64_length
 from ._base64 import from_base64 as from_base64
 from .calls import Call as Call
 from .calls import Response as Response
+from .calls import retrying as retrying
 from .downloads import Download as Download
 from .downloads import download as download
 from .failures import failure as failure

@@ -12,6 +12,11 @@ from multimodal_kit.errors import ConfigurationError
 PIECE = 3 * 64 * 1024  # a multiple of three, so that only the last piece is padded
 
 
+def base64_length(size: int) -> int:
+    """How many characters `size` bytes take as base64, the form that providers' limits measure."""
+    return (size + 2) // 3 * 4
+
+
 class Base64:
     """Stands in a JSON body for the base64 of `data`, as a data URL if given a `mime_type`."""
 
@@ -20,7 +25,7 @@ class Base64:
         self.prefix = f"data:{mime_type};base64," if mime_type else ""
 
     def __len__(self) -> int:
-        return (len(self.data) + 2) // 3 * 4
+        return base64_length(len(self.data))
 
 
 class Body:

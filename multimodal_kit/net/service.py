@@ -19,7 +19,7 @@ from multimodal_kit.errors import (
 from multimodal_kit.limits import MAX_RETRY_WAIT
 from multimodal_kit.net._base64 import Body, json_body
 from multimodal_kit.net._transport import TRANSPORT_ERRORS, Exchange, basic_auth, loop_pool, origin
-from multimodal_kit.net.calls import Call, Response
+from multimodal_kit.net.calls import Call, Response, retrying
 from multimodal_kit.net.failures import failure
 
 if TYPE_CHECKING:
@@ -196,28 +196,20 @@ class Service:
 
     async def send(self, call: Call) -> Response:
         """Make the call, with retries, and read its whole response."""
-        retries = Retries(self.max_retries)
-        while True:
-            try:
+        async for retry in retrying(self.max_retries):
+            with retry:
                 async with self.open(call, streamed=False) as attempt:
-                    return await attempt.whole()
-            except ProviderError as error:
-                await retries.wait_or_raise(error)
+                    response = await attempt.whole()
+        return response
 
     async def stream(self, call: Call) -> AsyncGenerator[bytes, None]:
         """Yield the response as it comes. Nothing is retried once a chunk has been yielded."""
-        retries, delivered = Retries(self.max_retries), False
-        while True:
-            try:
+        async for retry in retrying(self.max_retries):
+            with retry:
                 async with self.open(call) as attempt:
                     while chunk := await attempt.read():
-                        delivered = True
+                        retry.commit()
                         yield chunk
-                return
-            except ProviderError as error:
-                if delivered:
-                    raise
-                await retries.wait_or_raise(error)
 
     def open(self, call: Call, *, streamed: bool = True) -> Attempt:
         """One attempt, for a caller that decides about retries itself."""
