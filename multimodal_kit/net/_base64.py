@@ -1,15 +1,23 @@
-"""Request bodies whose media is encoded a piece at a time, as the socket takes it."""
+"""Base64 in both directions, a piece at a time.
+
+Providers carry media as base64 inside JSON. Encoding a request whole would hold several copies of
+its media and stall the event loop, so the JSON is written with a gap for each `Base64`, and each
+gap is filled in pieces as the socket takes them.
+"""
 
 import asyncio
 import os
 from binascii import a2b_base64, b2a_base64
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from multimodal_kit.errors import ConfigurationError
 
 PIECE = 3 * 64 * 1024  # a multiple of three, so that only the last piece is padded
+_DECODED_AT_ONCE = 256 * 1024  # characters
+_VARIANTS = "-_ \t\r\n"  # what URL-safe or wrapped base64 has, and the standard form has not
+_STANDARD = str.maketrans("-_", "+/", " \t\r\n")
 
 
 def base64_length(size: int) -> int:
@@ -28,17 +36,18 @@ class Base64:
         return base64_length(len(self.data))
 
 
-class Body:
+class RequestBody:
     """Bytes of a known length, which can be sent any number of times."""
 
     def __init__(self, segments: Sequence[bytes | Base64]) -> None:
         self._segments = segments
         self.size = sum(map(len, segments))
 
-    def content(self) -> bytes | AsyncIterator[bytes]:
-        return b"".join(self.pieces()) if self.size <= PIECE else self._stream()
+    def content(self) -> bytes | AsyncIterable[bytes]:
+        """What httpx takes as a request's content: a small body whole, a large one in pieces."""
+        return b"".join(self.pieces()) if self.size <= PIECE else self
 
-    async def _stream(self) -> AsyncIterator[bytes]:
+    async def __aiter__(self) -> AsyncIterator[bytes]:
         for piece in self.pieces():
             yield piece
             if len(piece) >= PIECE // 4:
@@ -52,7 +61,7 @@ class Body:
                 yield piece if data is segment else b2a_base64(piece, newline=False)
 
 
-def json_body(value: object) -> Body:
+def json_body(value: object) -> RequestBody:
     """Write JSON with a random mark for each `Base64`, and cut it there."""
     held: list[Base64] = []
     mark = ""
@@ -72,17 +81,12 @@ def json_body(value: object) -> Body:
     except (PydanticSerializationError, TypeError) as error:
         raise ConfigurationError(f"The request cannot be written as JSON: {error}") from error
     if not held:
-        return Body([text])
+        return RequestBody([text])
     first, *rest = text.split(mark.encode())
     segments: list[bytes | Base64] = [first]
     for pair in zip(held, rest, strict=True):
         segments += pair
-    return Body(segments)
-
-
-_PIECE = 256 * 1024
-_VARIANTS = "-_ \t\r\n"
-_STANDARD = str.maketrans("-_", "+/", " \t\r\n")
+    return RequestBody(segments)
 
 
 def from_base64(text: str, start: int = 0) -> bytes:
@@ -92,8 +96,8 @@ def from_base64(text: str, start: int = 0) -> bytes:
     loop even from a thread.
     """
     pieces, rest = [], ""
-    for at in range(start, len(text), _PIECE):
-        digits = rest + text[at : at + _PIECE]
+    for at in range(start, len(text), _DECODED_AT_ONCE):
+        digits = rest + text[at : at + _DECODED_AT_ONCE]
         if any(map(digits.__contains__, _VARIANTS)):
             digits = digits.translate(_STANDARD)
         whole = len(digits) & ~3

@@ -1,10 +1,16 @@
-"""One outside service: its address, its credential, and how calls to it time out and fail."""
+"""One outside service: its address, its credential, and how calls to it time out and fail.
+
+Every hosted adapter has a `Service`, so timeouts, retries and the wording of network errors are
+the same for all of them. `Service` turns a `Call` into an HTTP request, and an `HttpAttempt` sends
+it once and reads the response. No httpx error gets past this module.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import suppress
 from io import BytesIO
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, cast
 from urllib.parse import quote
 
 import httpx
@@ -17,144 +23,27 @@ from multimodal_kit.errors import (
     ProviderTimeoutError,
 )
 from multimodal_kit.limits import MAX_RETRY_WAIT
-from multimodal_kit.net._base64 import Body, json_body
-from multimodal_kit.net._transport import TRANSPORT_ERRORS, Exchange, basic_auth, loop_pool, origin
+from multimodal_kit.net._base64 import RequestBody, json_body
 from multimodal_kit.net.calls import Call, Response, retrying
 from multimodal_kit.net.failures import failure
+from multimodal_kit.net.pool import (
+    CONNECT_TIMEOUT_ONLY,
+    TRANSPORT_ERRORS,
+    USER_AGENT,
+    basic_auth,
+    is_web_url,
+    loop_pool,
+    origin,
+    send_with_client,
+)
 
 if TYPE_CHECKING:
     from tenacity import AttemptManager
 
 
-_ROUND_TRIP = 1.0  # seconds: a connection that is lost later than this was in use
 _SLOW_UPLINK = 100_000  # bytes a second: sending a large body is not a stall
-
-
-class Attempt:
-    """A context in which a successful response is read. Leaving it frees the connection."""
-
-    def __init__(self, service: "Service", call: Call, *, streamed: bool) -> None:
-        self._service, self._call, self._streamed = service, call, streamed
-        self._status: int | None = None
-
-    async def __aenter__(self) -> "Attempt":
-        service = self._service
-        self._exchange, size = await service.exchange(self._call)
-        patience = service.stall_timeout + size / _SLOW_UPLINK
-        self._deadline = asyncio.timeout(patience if self._streamed else service.timeout)
-        try:
-            await self._deadline.__aenter__()
-            self._status = status = (await self._start()).status_code
-            self.headers = self._exchange.headers
-            if status >= 300:
-                raise service.failure(await self._exchange.read_all(65536), status, self.headers)
-        except BaseException as error:
-            await self.__aexit__(type(error), error, None)
-            raise
-        self.read, self.drain = self._exchange.read, self._exchange.drain
-        if self._streamed:
-            self._deadline.reschedule(None)
-            self._exchange.watch(service.stall_timeout)
-        return self
-
-    async def _start(self) -> httpx.Response:
-        """A server may close an idle connection just as it is reused; llama.cpp often does.
-
-        That is no failure of the call, which goes again at once on a new connection. A paid call
-        could not, so it starts on a new one.
-        """
-        began = monotonic()
-        try:
-            return await self._exchange.start(reuse=not self._call.paid)
-        except (httpx.NetworkError, httpx.RemoteProtocolError):
-            if not self._exchange.reused or monotonic() - began > _ROUND_TRIP:
-                raise
-        await self._exchange.aclose()
-        self._exchange, _ = await self._service.exchange(self._call)
-        return await self._exchange.start(reuse=False)
-
-    async def whole(self) -> Response:
-        name, limit = self._service.name, self._service.max_event_bytes
-        content = await self._exchange.read_all(limit)
-        if len(content) > limit:
-            raise ProviderError(
-                f"{name} sent over {limit:,} bytes. If that is expected, raise the adapter's "
-                "max_event_bytes."
-            )
-        return Response(name, self._status or 200, self.headers, content)
-
-    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        try:
-            await self._deadline.__aexit__(kind, error, traceback)
-        except TimeoutError as late:
-            error = late
-        finally:
-            await self._exchange.aclose()
-        if isinstance(error, TRANSPORT_ERRORS):
-            raise self._broken(error) from error
-        if isinstance(error, ProviderError) and self._call.paid and self._status != 429:
-            error.retryable = False
-
-    def _broken(self, error: Exception) -> ProviderError:
-        service = self._service
-        unsent = self._status is None and _never_connected(error)
-        retryable = unsent or not self._call.paid
-        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        late = isinstance(error, TimeoutError | httpx.TimeoutException)
-        if unsent:
-            words = f"could not be reached ({cause}). Check the base_url and the network."
-        elif late and self._streamed:
-            words = f"stalled. The adapter's stall_timeout is {service.stall_timeout:g} s."
-        elif late:
-            words = f"did not answer in time. The adapter's timeout is {service.timeout:g} s."
-        else:
-            words = f"broke off before its response was whole ({cause})."
-        kind = ProviderTimeoutError if late else ProviderConnectionError
-        return kind(f"{service.name} {words}", retryable=retryable)
-
-
-def _never_connected(error: Exception) -> bool:
-    cause = type(error.__cause__)
-    if cause.__module__.startswith("aiohttp"):  # its transport calls any lost connection this
-        return "Connector" in cause.__name__ or cause.__name__ == "ConnectionTimeoutError"
-    return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
-
-
-class Retries:
-    """The attempts of one call. It costs nothing until one of them fails."""
-
-    def __init__(self, max_retries: int) -> None:
-        self._max_retries = max_retries
-        self._attempts: AsyncIterator[AttemptManager] | None = None
-        self._at_least = 0.0
-
-    async def wait_or_raise(self, error: ProviderError) -> None:
-        """Return when it is time for the next attempt, or raise `error` if there is none."""
-        self._at_least = error.retry_after or 0
-        if not error.retryable or not self._max_retries or self._at_least > MAX_RETRY_WAIT:
-            raise error
-        if self._attempts is None:
-            self._attempts = self._schedule()
-            self._attempt = await anext(self._attempts)
-        with self._attempt:
-            raise error
-        self._attempt = await anext(self._attempts)
-
-    def _schedule(self) -> "AsyncIterator[AttemptManager]":
-        from tenacity import AsyncRetrying, stop_after_attempt, wait_random_exponential
-
-        backoff = wait_random_exponential(multiplier=0.5, min=0.25, max=8)
-        return aiter(
-            AsyncRetrying(
-                stop=stop_after_attempt(self._max_retries + 1),
-                wait=lambda state: self._at_least or backoff(state),
-                reraise=True,
-            )
-        )
-
-
-_TIMEOUTS = httpx.Timeout(None, connect=limits.CONNECT_TIMEOUT).as_dict()
-_HTTPX_DEFAULT = httpx.Timeout(5.0)
+_MAX_ERROR_BYTES = 65536
+_HTTPX_DEFAULT_TIMEOUT = httpx.Timeout(5.0)
 
 
 class Service:
@@ -211,9 +100,9 @@ class Service:
                         retry.commit()
                         yield chunk
 
-    def open(self, call: Call, *, streamed: bool = True) -> Attempt:
-        """One attempt, for a caller that decides about retries itself."""
-        return Attempt(self, call, streamed=streamed)
+    def open(self, call: Call, *, streamed: bool = True) -> "HttpAttempt":
+        """One attempt, for a caller that has a `retrying` loop of its own."""
+        return HttpAttempt(self, call, streamed=streamed)
 
     async def poll(
         self, call: Call, done: Callable[[Response], bool], *, interval: float = 1
@@ -242,31 +131,32 @@ class Service:
     async def aclose(self) -> None:
         """Close this loop's idle connections to the service. An `http_client` stays open."""
         if self._client is None:
-            await (await loop_pool(fast=self._fast)).close_idle(self._base)
+            await (await loop_pool(fast=self._fast)).close_idle(self._home)
 
-    async def exchange(self, call: Call) -> tuple[Exchange, int]:
-        """The call, ready to start, and the size of its body."""
+    def build_request(self, call: Call) -> tuple[httpx.Request, int]:
+        """The HTTP request for a call, and the size of its body."""
         url = self.url(call.path)
         at_home = origin(url) == self._home
-        headers = {"user-agent": "multimodal-kit", **(self.headers if at_home else {})}
+        headers = {"user-agent": USER_AGENT, **(self.headers if at_home else {})}
         if call.request_id:
             headers["x-request-id"] = quote(call.request_id[:200], safe=":/=@+")
-        size, body = _body(call, headers)
+        size, body = _body_arguments(call, headers)
         headers.update({name.lower(): value for name, value in call.headers.items()})
-        extensions = {"timeout": _TIMEOUTS}
-        if self._client is None:
-            request = httpx.Request(
-                call.method, url, headers=headers, extensions=extensions, **body
-            )
-            return Exchange(request, await loop_pool(fast=self._fast)), size
-        if self._client.timeout != _HTTPX_DEFAULT:  # chosen on purpose; 5 s suits no model
-            extensions = {}
-        request = self._client.build_request(
-            call.method, url, headers=headers, extensions=extensions, **body
-        )
-        return Exchange(request, self._client), size
+        client, extensions = self._client, {"timeout": CONNECT_TIMEOUT_ONLY}
+        if client and client.timeout != _HTTPX_DEFAULT_TIMEOUT:
+            extensions = {}  # the client's timeouts were chosen; httpx's own 5 s suits no model
+        build = client.build_request if client else httpx.Request
+        return build(call.method, url, headers=headers, extensions=extensions, **body), size
+
+    async def send_request(self, request: httpx.Request, *, paid: bool) -> httpx.Response:
+        """Return at the response's headers, with no deadline, retry or check of its status."""
+        if self._client:
+            return await send_with_client(self._client, request)
+        # An idle connection can be lost in a way that leaves it unknown whether the call ran.
+        return await (await loop_pool(fast=self._fast)).send(request, reuse=not paid)
 
     def url(self, path: str) -> httpx.URL:
+        """The address of a `Call.path`. The last one is remembered, since parsing is slow."""
         last_path, url = self._last_url
         if path == last_path:
             return url
@@ -283,7 +173,153 @@ class Service:
         return url
 
 
-def _body(call: Call, headers: dict[str, str]) -> tuple[int, dict[str, Any]]:
+class HttpAttempt:
+    """One try of a call: a context in which its successful response is read.
+
+    Entering sends the request, and raises the typed error for a status of 300 or more. A whole
+    response must end within the service's `timeout`. A streamed one may take any time, but must
+    not be silent for `stall_timeout`. Leaving frees the connection, and turns a network error in
+    the block into a `ProviderError`.
+    """
+
+    headers: Mapping[str, str]
+    """The response's, with names in lower case."""
+
+    def __init__(self, service: Service, call: Call, *, streamed: bool) -> None:
+        self._service, self._call, self._streamed = service, call, streamed
+        self._response: httpx.Response | None = None
+        self._reader: asyncio.Task[object] | None = None  # the task that waits in `read`
+        self._waiting_since = 0.0
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._stalled = False
+
+    async def __aenter__(self) -> Self:
+        service = self._service
+        request, size = service.build_request(self._call)
+        patience = service.stall_timeout + size / _SLOW_UPLINK
+        self._deadline = asyncio.timeout(patience if self._streamed else service.timeout)
+        try:
+            await self._deadline.__aenter__()
+            self._response = response = await service.send_request(request, paid=self._call.paid)
+            self.headers = dict(response.headers.items())
+            if "content-encoding" in self.headers or response.is_stream_consumed:
+                self._chunks = response.aiter_bytes()
+            else:  # nothing to decode, so httpx's three layers of generators can be skipped
+                self._chunks = aiter(cast(httpx.AsyncByteStream, response.stream))
+            if response.status_code >= 300:
+                body = await self._read_rest(_MAX_ERROR_BYTES)
+                raise service.failure(body, response.status_code, self.headers)
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        if self._streamed:
+            self._deadline.reschedule(None)
+            self._check_for_stall()
+        return self
+
+    async def read(self) -> bytes:
+        """The next piece of the body, or no bytes at its end."""
+        self._reader = reader = asyncio.current_task()
+        self._waiting_since = monotonic()
+        try:
+            async for chunk in self._chunks:
+                if chunk:
+                    return chunk
+            return b""
+        except asyncio.CancelledError:
+            if self._stalled and reader and reader.uncancel() == 0:
+                raise TimeoutError from None
+            raise
+        finally:
+            self._reader = None
+
+    async def whole(self) -> Response:
+        """Read the body to its end."""
+        name, limit = self._service.name, self._service.max_event_bytes
+        content = await self._read_rest(limit)
+        if len(content) > limit:
+            raise ProviderError(
+                f"{name} sent over {limit:,} bytes. If that is expected, raise the adapter's "
+                "max_event_bytes."
+            )
+        return Response(name, self._status or 200, self.headers, content)
+
+    async def drain(self) -> None:
+        """Read what follows a stream's last event, so that the connection can be used again."""
+        with suppress(*TRANSPORT_ERRORS):
+            async with asyncio.timeout(0.25):
+                await self._read_rest(4096)
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+        try:
+            await self._deadline.__aexit__(kind, error, traceback)
+        except TimeoutError as late:
+            error = late
+        finally:
+            if self._response:
+                with suppress(*TRANSPORT_ERRORS):
+                    await self._response.aclose()
+        if isinstance(error, TRANSPORT_ERRORS):
+            raise self._network_failure(error) from error
+        if isinstance(error, ProviderError) and self._call.paid and self._status != 429:
+            error.retryable = False
+
+    @property
+    def _status(self) -> int | None:
+        return self._response.status_code if self._response else None
+
+    async def _read_rest(self, limit: int) -> bytes:
+        """The rest of the body, or as much of it as goes just past `limit`."""
+        chunks, size = [], 0
+        while size <= limit and (chunk := await self.read()):
+            chunks.append(chunk)
+            size += len(chunk)
+        if size > 4 * limits.MB:  # a large join lets go of the GIL
+            return await asyncio.to_thread(b"".join, chunks)
+        return b"".join(chunks)
+
+    def _check_for_stall(self) -> None:
+        """Make a `read` that has waited for `stall_timeout` raise `TimeoutError`.
+
+        One timer looks in now and then, since setting one for each read would double its cost.
+        """
+        waited = monotonic() - self._waiting_since if self._reader else 0
+        remaining = self._service.stall_timeout - waited
+        if self._reader and remaining <= 0:
+            self._stalled = True
+            self._reader.cancel()
+        else:
+            loop = asyncio.get_running_loop()
+            self._stall_timer = loop.call_later(remaining, self._check_for_stall)
+
+    def _network_failure(self, error: Exception) -> ProviderError:
+        service = self._service
+        unsent = self._response is None and _never_connected(error)
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        late = isinstance(error, TimeoutError | httpx.TimeoutException)
+        if unsent:
+            words = f"could not be reached ({cause}). Check the base_url and the network."
+        elif late and self._streamed:
+            words = f"stalled. The adapter's stall_timeout is {service.stall_timeout:g} s."
+        elif late:
+            words = f"did not answer in time. The adapter's timeout is {service.timeout:g} s."
+        else:
+            words = f"broke off before its response was whole ({cause})."
+        kind = ProviderTimeoutError if late else ProviderConnectionError
+        return kind(f"{service.name} {words}", retryable=unsent or not self._call.paid)
+
+
+def _never_connected(error: Exception) -> bool:
+    # The aiohttp transport raises ConnectError for a connection that was lost at any time.
+    cause = type(error.__cause__)
+    if cause.__module__.startswith("aiohttp"):
+        return "Connector" in cause.__name__ or cause.__name__ == "ConnectionTimeoutError"
+    return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.PoolTimeout)
+
+
+def _body_arguments(call: Call, headers: dict[str, str]) -> tuple[int, dict[str, Any]]:
     """The body's size and httpx's arguments for it. Its headers are added to `headers`."""
     if call.files or call.form:
         files = [
@@ -295,7 +331,7 @@ def _body(call: Call, headers: dict[str, str]) -> tuple[int, dict[str, Any]]:
         body = json_body(call.json)
         headers["content-type"] = "application/json"
     elif call.content is not None:
-        body = Body([call.content])
+        body = RequestBody([call.content])
     else:
         return 0, {}
     headers["content-length"] = str(body.size)
@@ -307,8 +343,41 @@ def _base_url(name: str, text: str) -> httpx.URL:
         url = httpx.URL(text.strip())
     except httpx.InvalidURL:
         url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+    if not is_web_url(url):
         raise ConfigurationError(
             f"The base_url for {name} must be a URL such as http://localhost:8000/v1."
         )
     return url
+
+
+class Retries:
+    """The attempts of one call. It costs nothing until one of them fails."""
+
+    def __init__(self, max_retries: int) -> None:
+        self._max_retries = max_retries
+        self._attempts: AsyncIterator[AttemptManager] | None = None
+        self._at_least = 0.0
+
+    async def wait_or_raise(self, error: ProviderError) -> None:
+        """Return when it is time for the next attempt, or raise `error` if there is none."""
+        self._at_least = error.retry_after or 0
+        if not error.retryable or not self._max_retries or self._at_least > MAX_RETRY_WAIT:
+            raise error
+        if self._attempts is None:
+            self._attempts = self._schedule()
+            self._attempt = await anext(self._attempts)
+        with self._attempt:
+            raise error
+        self._attempt = await anext(self._attempts)
+
+    def _schedule(self) -> "AsyncIterator[AttemptManager]":
+        from tenacity import AsyncRetrying, stop_after_attempt, wait_random_exponential
+
+        backoff = wait_random_exponential(multiplier=0.5, min=0.25, max=8)
+        return aiter(
+            AsyncRetrying(
+                stop=stop_after_attempt(self._max_retries + 1),
+                wait=lambda state: self._at_least or backoff(state),
+                reraise=True,
+            )
+        )

@@ -18,8 +18,8 @@ from multimodal_kit.errors import (
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.net._transport import route
 from multimodal_kit.net.calls import SHAPE_ERRORS, shape_error
+from multimodal_kit.net.pool import USER_AGENT, route
 from multimodal_kit.net.service import Service
 
 with needs_extra("voice", "Streaming speech"):
@@ -75,7 +75,7 @@ async def _open(service: Service, path: str) -> ClientConnection:
         return await _Connect(
             str(url).replace("http", "ws", 1),
             additional_headers=service.headers,
-            user_agent_header="multimodal-kit",
+            user_agent_header=USER_AGENT,
             ssl=context if url.scheme == "https" else None,
             proxy=True if proxy else None,
             compression=None,

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import httpx
 import pytest
+import vcr
 
 from multimodal_kit import errors
 from multimodal_kit.adapters import OpenAIChat
@@ -67,6 +68,62 @@ async def test_an_idle_connection_that_the_server_drops_costs_no_retry(server, f
     server.steps += [then_hang_up()]
     assert await words(adapter) == "word word "
     assert server.connections == 2
+
+
+TIMED_OUT = b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+
+
+@pytest.mark.parametrize("unasked", [TIMED_OUT, TIMED_OUT.replace(b"408", b"400"), b"\0"])
+@pytest.mark.parametrize("while_idle", [False, True])
+async def test_what_a_server_sends_between_calls_answers_neither(server, unasked, while_idle):
+    handlers, body = [], json.dumps(ANSWER).encode()
+
+    def answer(handler):
+        handlers.append(handler)
+        head = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % len(body)
+        handler.wfile.write(head + body + (b"" if while_idle else unasked))
+
+    server.steps += [answer]
+    adapter = OpenAIChat("m", base_url=server.url, max_retries=0)
+    await adapter.generate(ASK)
+    if while_idle:
+        handlers[0].wfile.write(unasked)
+        await asyncio.sleep(0.05)
+    assert (await adapter.generate(ASK)).message.text == "Hello."
+    assert (server.connections, len(server.seen)) == (2, 2)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+async def test_a_408_that_crosses_the_next_call_costs_no_retry(server, fast):
+    adapter = OpenAIChat("m", base_url=server.url, max_retries=0, fast=fast)
+    await adapter.generate(ASK)
+    server.steps += [status(408, connection="close")]
+    image = Attachment(os.urandom(500_000), "image/png")
+    await adapter.generate(GenerateRequest([Message.user(ImagePart(key="a"))], {"a": image}))
+    assert server.seen[1][2] == server.seen[2][2]
+    server.steps += [status(408, connection="close")] * 2
+    with pytest.raises(errors.ProviderError, match="408"):  # a new connection's is an answer
+        await adapter.generate(ASK)
+
+
+async def test_early_hints_and_a_body_that_ends_with_the_connection(server, connect):
+    def answer(handler):
+        head = b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.0 200 OK\r\n\r\n"
+        handler.wfile.write(head + b" " * 3_000_000 + json.dumps(ANSWER).encode())
+        handler.close_connection = True
+
+    server.steps += [answer]
+    adapter = connect(max_retries=0)
+    assert [(await adapter.generate(ASK)).message.text for _ in range(2)] == ["Hello."] * 2
+
+
+async def test_a_recorder_sees_calls_although_a_connection_is_warm(server, tmp_path):
+    adapter = OpenAIChat("m", base_url=server.url)
+    await adapter.generate(ASK)
+    for _ in range(2):  # one records, and one replays
+        with vcr.use_cassette(str(tmp_path / "calls.yaml")):
+            assert (await adapter.generate(ASK)).message.text == "Hello."
+    assert len(server.seen) == 2
 
 
 async def test_delivered_output_is_never_repeated(server, connect):

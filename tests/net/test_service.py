@@ -2,6 +2,7 @@ import asyncio
 import json
 import socket
 import time
+from contextlib import nullcontext
 from email.utils import formatdate
 
 import httpx
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from multimodal_kit import errors
 from multimodal_kit.messages import Attachment
-from multimodal_kit.net import Call, Service, SseParser, failure
+from multimodal_kit.net import Call, Service, SseParser, failure, retrying
 from tests.net.server import WORD, status, then_hang_up
 
 
@@ -96,6 +97,31 @@ async def test_a_paid_call_that_lost_its_connection_is_not_repeated(server, fast
     with pytest.raises(errors.ProviderConnectionError):
         await service.send(call)
     assert len(server.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("script", "passes", "pauses", "fails"),
+    [
+        (["ok"], 1, 0, False),
+        (["fail", "fail", "ok"], 3, 2, False),
+        (["fail", "fail", "fail", "ok"], 3, 2, True),
+        (["mend", "fail", "mend", "mend", "fail", "ok"], 6, 2, False),
+        (["fail", "commit", "ok"], 2, 1, True),
+    ],
+)
+async def test_only_failures_count_as_retries(waits, script, passes, pauses, fails):
+    steps = iter(script)
+    with pytest.raises(errors.ProviderError) if fails else nullcontext():
+        async for attempt in retrying(2):
+            with attempt:
+                step = next(steps)
+                if step == "mend":
+                    attempt.repeat_now()
+                if step == "commit":
+                    attempt.commit()
+                if step in ("fail", "commit"):
+                    raise errors.ProviderError("Busy.", retryable=True)
+    assert (len(script) - len(list(steps)), len(waits)) == (passes, pauses)
 
 
 async def test_raw_streams_and_multipart_retries(server):
