@@ -136,6 +136,14 @@ class ProviderError(MultimodalKitError):
     """An outside service failed. `retryable` says whether the same call may work later."""
 
     code = "provider"
+    detail: str = ""
+    """The service's own message, without the library's words around it."""
+    param: str | None = None
+    """The field of the request that the service blamed, where it named one."""
+    out_of_credit: bool = False
+    """Whether the account's balance or spending limit is used up, which waiting does not cure."""
+    sent: bool = True
+    """`False` if the request never reached the service, and so cannot have been billed."""
 
     def __init__(
         self,
@@ -158,7 +166,7 @@ class ProviderError(MultimodalKitError):
         if isinstance(self, MediaRejectedError | ContextOverflowError):
             return False
         down = isinstance(self, RateLimitError | ProviderConnectionError)
-        return down or self.retryable or (self.status or 0) >= 500
+        return down or self.retryable or self.out_of_credit or (self.status or 0) >= 500
 
 
 class AuthenticationError(ProviderError):
@@ -168,7 +176,7 @@ class AuthenticationError(ProviderError):
 
 
 class RateLimitError(ProviderError):
-    """The service wants fewer calls; `retry_after` is in seconds."""
+    """The service answered 429. `retry_after` is the wait that it asked for, in seconds."""
 
     code = "rate_limit"
 

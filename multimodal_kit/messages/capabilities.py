@@ -1,5 +1,11 @@
-"""What a model takes and gives, and what media costs it, as data."""
+"""What a model takes and gives, and what media costs it.
 
+Each request is fitted to its model's `Capabilities` before the adapter sees it. Images are shrunk
+to the size that the provider would shrink them to, so no bytes are wasted and the coordinates that
+the model gives refer to a size that we know.
+"""
+
+from bisect import bisect
 from dataclasses import dataclass
 from math import ceil, sqrt
 from typing import Literal, Protocol
@@ -45,7 +51,10 @@ class AreaTokens:
 
 @dataclass(frozen=True)
 class PatchTokens:
-    """Tokens for each square patch that covers the image."""
+    """Tokens for each square patch that covers the image.
+
+    An image with too many patches is shrunk to a whole number of them, as OpenAI does.
+    """
 
     patch: int = 32
     max_patches: int = 2500
@@ -68,6 +77,21 @@ class PatchTokens:
 
 
 @dataclass(frozen=True)
+class LargestFitTokens(PatchTokens):
+    """Patches as Anthropic counts them: an image is shrunk only as far as the limits require."""
+
+    def fit(self, size: Size) -> Size:
+        longest = max(size)
+
+        def resized(long_side: int) -> Size:
+            width, height = (max(1, round(side * long_side / longest)) for side in size)
+            return width, height
+
+        sides = range(1, min(longest, self.max_side) + 1)
+        return resized(bisect(sides, self.max_patches, key=lambda n: self._patches(resized(n))))
+
+
+@dataclass(frozen=True)
 class TileTokens:
     """A base cost and a cost for each tile. With `per_tile=0`, a flat cost for any image."""
 
@@ -83,6 +107,29 @@ class TileTokens:
     def count(self, size: Size) -> int:
         width, height = self.fit(size)
         return self.base + self.per_tile * ceil(width / self.tile) * ceil(height / self.tile)
+
+
+@dataclass(frozen=True)
+class CropTokens:
+    """Tokens for each square crop, whose side is two thirds of the image's short side.
+
+    This is how Gemini 2 counts. Above the size of a thumbnail, only the image's shape matters.
+    """
+
+    per_crop: int = 258
+    thumbnail_side: int = 384
+    max_side: int = 3072
+
+    def fit(self, size: Size) -> Size:
+        return scaled(size, self.max_side / max(size))
+
+    def count(self, size: Size) -> int:
+        width, height = self.fit(size)
+        if max(width, height) <= self.thumbnail_side:
+            return self.per_crop
+        # Without a floor, a thin strip would be counted as hundreds of crops.
+        crop = max(int(min(width, height) / 1.5), 256)
+        return self.per_crop * ceil(width / crop) * ceil(height / crop)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +154,9 @@ class Capabilities:
     coordinates: Literal["pixels", "thousandths"] = "pixels"
     """How it was trained to give places: in pixels, or from 0 to 1000 across and down an image."""
     context_tokens: int = 128_000
+    """Input and output together."""
+    max_input_tokens: int | None = None
+    """A limit on the input alone, for a model that reserves part of its context for output."""
     max_output_tokens: int = 8_192
     max_images: int = 100
     max_image_side: int = 8_000
