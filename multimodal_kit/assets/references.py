@@ -13,7 +13,7 @@ from multimodal_kit.assets._backend import StorageBackend
 from multimodal_kit.assets.source import Reference
 from multimodal_kit.errors import ConfigurationError, DamagedMediaError, MediaError
 from multimodal_kit.storage.blobs import Blob
-from multimodal_kit.storage.file_blobs import CHUNK, Tally, checked_file
+from multimodal_kit.storage.file_blobs import CHUNK, HashedChunks, checked_file
 from multimodal_kit.storage.filesystems import Bucket, FileSystem, Folder, failing_as, local_path
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def file_system_of(location: str, backend: StorageBackend) -> FileSystem:
 
 def tally(file: BinaryIO, size: int) -> tuple[Blob, str]:
     """Like `Blobs.put`, with no copy."""
-    chunks = Tally(file, size)
+    chunks = HashedChunks(file, size)
     for _ in chunks:
         pass
     return Blob(None, size, bytes(chunks.sums)), chunks.digest.hexdigest()

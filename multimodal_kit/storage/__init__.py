@@ -1,4 +1,10 @@
-"""SQL and blobs."""
+"""Where a store keeps things: rows in an SQL database, and the bytes of files as blobs.
+
+`schema` has the tables. The `*_sql` modules and `erasure` hold the statements, written once for
+SQLite and PostgreSQL as plain functions of a `Connection`, and a `Database` runs each such function
+as one transaction. A blob is written in full before the row that names it commits, so a crash can
+leave a spare blob but never a key without its bytes.
+"""
 
 import os
 import re
@@ -28,7 +34,9 @@ def open_storage(
     encryption_key: EncryptionKey | None,
     limits: Limits,
 ) -> tuple[Database, Blobs]:
-    """Choose the back ends. Nothing is touched until first use."""
+    """Choose the database and the blob store for a `Store`'s arguments. Nothing is opened until
+    first use.
+    """
     keys = []
     if encryption_key is not None:
         from multimodal_kit.storage.encryption import checked_keys

@@ -1,4 +1,9 @@
-"""The SQL of keys and the contents that they name."""
+"""The SQL for assets: their keys, their bytes, and what was made from them.
+
+A key in a namespace names a content, which is one owner's copy of some bytes. So a file that is
+added twice is stored once, and is never shared between users. A content's bytes are in a blob.
+Renditions, extracted text and providers' uploads belong to the content, and are erased with it.
+"""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -8,60 +13,10 @@ from multimodal_kit._value import new_id
 from multimodal_kit.errors import MediaLimitError, StorageError
 from multimodal_kit.limits import Limits
 from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob
-from multimodal_kit.storage.database import Connection, marks, one
 from multimodal_kit.storage.namespaces import Namespace, advance
+from multimodal_kit.storage.sql import Connection, insert_row, marks, one
 
 _IN_USE, _ERASED, _SWEPT = 0, 1, 2
-
-
-class SweptError(StorageError):
-    """A blob was taken for an orphan before its row could be written."""
-
-
-def _insert(db: Connection, name: str, state: int) -> bool:
-    """A swept blob's row is kept for good, so it does not say whose the blob was."""
-    row = name[OWNER_DIGITS:], "" if state == _SWEPT else name[:OWNER_DIGITS], state
-    return db.execute("INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row).rowcount > 0
-
-
-def adopt(db: Connection, name: str) -> None:
-    """Do this in the transaction that first names the blob."""
-    if not _insert(db, name, _IN_USE):
-        raise SweptError(
-            "A sweep, or the deletion of its user, removed this file while it was being stored. "
-            "Nothing was added; add it again."
-        )
-
-
-def orphans_among(db: Connection, names: Sequence[str]) -> list[str]:
-    """Those that no row names. From now on none can, so they are safe to remove."""
-    by_id = {name[OWNER_DIGITS:]: name for name in sorted(names)}
-    sql = f"SELECT id, state FROM blobs WHERE id IN ({marks(list(by_id))})"
-    states = dict(db.execute(sql, list(by_id)).fetchall())
-    return [
-        name
-        for id, name in by_id.items()
-        if states.get(id) == _SWEPT or (id not in states and _insert(db, name, _SWEPT))
-    ]
-
-
-def erase(db: Connection, name: str | None) -> None:
-    """The row stays until the blob is gone, so that a removal that is cut short can be finished."""
-    if name:
-        db.execute(f"UPDATE blobs SET state = {_ERASED} WHERE id = ?", (name[OWNER_DIGITS:],))
-
-
-def erased_blobs(db: Connection, owner_id: str | None) -> list[str]:
-    sql = f"SELECT owner, id FROM blobs WHERE state = {_ERASED}"
-    rows = db.execute(f"{sql} AND owner = ?", (owner_id,)) if owner_id else db.execute(sql)
-    return [owner + id for owner, id in rows.fetchall()]
-
-
-def forget_blobs(db: Connection, names: Sequence[str]) -> None:
-    for name in sorted(names):
-        db.execute("DELETE FROM blobs WHERE id = ?", (name[OWNER_DIGITS:],))
-
-
 IN_ITS_TURN = (
     "EXISTS (SELECT 1 FROM spaces s WHERE s.id = space AND s.holder = turn AND s.held_until >= ?)"
 )
@@ -79,16 +34,18 @@ class AssetRow(NamedTuple):
 
 
 class Content(NamedTuple):
+    """Where some bytes are: in a blob, or at a location that is the application's own."""
+
     id: str
     blob: Blob
     location: bytes | None
 
 
-def _live(db: Connection, columns: str, namespace: Namespace, rest: str, *more: str) -> list[Any]:
-    now = db.now()
-    return db.execute(
-        f"SELECT {columns} {_LIVE} {rest}", (namespace.id, now, now, *more)
-    ).fetchall()
+class SweptError(StorageError):
+    """A sweep took a new blob for an orphan and removed it before its row was written."""
+
+
+# Keys.
 
 
 def find(db: Connection, namespace: Namespace, keys: Sequence[str]) -> list[AssetRow]:
@@ -96,21 +53,30 @@ def find(db: Connection, namespace: Namespace, keys: Sequence[str]) -> list[Asse
     rows = []
     for start in range(0, len(keys), _BATCH):
         batch = keys[start : start + _BATCH]
-        rows += _live(
+        rows += _select_live(
             db, "content, info, location", namespace, f"AND key IN ({marks(batch)})", *batch
         )
     return [AssetRow(*row) for row in rows]
 
 
 def list_live(db: Connection, namespace: Namespace) -> list[AssetRow]:
-    rows = _live(db, "content, info, location", namespace, "ORDER BY position")
+    rows = _select_live(db, "content, info, location", namespace, "ORDER BY position")
     return [AssetRow(*row) for row in rows]
 
 
 def locate(db: Connection, namespace: Namespace, key: str) -> Content | None:
     """Where a live key's bytes are."""
-    rows = _live(db, "content, blob, size, sums, location", namespace, "AND key = ?", key)
+    rows = _select_live(db, "content, blob, size, sums, location", namespace, "AND key = ?", key)
     return Content(rows[0][0], Blob(*rows[0][1:4]), rows[0][4]) if rows else None
+
+
+def _select_live(
+    db: Connection, columns: str, namespace: Namespace, rest: str, *more: str
+) -> list[Any]:
+    now = db.now()
+    return db.execute(
+        f"SELECT {columns} {_LIVE} {rest}", (namespace.id, now, now, *more)
+    ).fetchall()
 
 
 def is_taken(db: Connection, namespace: Namespace, key: str) -> bool:
@@ -118,6 +84,24 @@ def is_taken(db: Connection, namespace: Namespace, key: str) -> bool:
     return (
         one(db, "SELECT 1 FROM assets WHERE space = ? AND key = ?", namespace.id, key) is not None
     )
+
+
+def insert(
+    db: Connection,
+    namespace: Namespace,
+    key: str,
+    row: AssetRow,
+    expires_at: float | None,
+    turn: str | None,
+) -> None:
+    """Give out a key. With `turn`, it lasts only as long as that turn holds the session."""
+    position = advance(db, namespace, "assets")
+    values = (namespace.id, key, position, row.content, db.now(), expires_at, turn, row.info)
+    columns = "space, key, position, content, created_at, expires_at, turn, info"
+    insert_row(db, "assets", columns, values)
+
+
+# Contents, and the quota on them.
 
 
 def adopt_content(
@@ -133,33 +117,20 @@ def adopt_content(
     if blob.name:
         adopt(db, blob.name)
     row = (content.id, owner_id, fingerprint, *blob, location)
-    db.execute("INSERT INTO contents VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+    insert_row(db, "contents", "id, owner, fingerprint, blob, size, sums, location", row)
     return content
 
 
 def replace_blob(db: Connection, content: Content, name: str) -> bool:
-    """Give a content a new copy of its bytes. False if it has been erased or mended meanwhile."""
+    """Point a content at a new copy of its bytes. False if it was erased or mended meanwhile."""
     db.lock(content.id[:OWNER_DIGITS])
     # Writing the sums again seals them under the key that the new blob has.
     sql = "UPDATE contents SET blob = ?, sums = ? WHERE id = ? AND blob = ?"
     if not db.execute(sql, (name, content.blob.sums, content.id, content.blob.name)).rowcount:
         return False
     adopt(db, name)
-    erase(db, content.blob.name)
+    mark_erased(db, content.blob.name)
     return True
-
-
-def insert(
-    db: Connection,
-    namespace: Namespace,
-    key: str,
-    row: AssetRow,
-    expires_at: float | None,
-    turn: str | None,
-) -> None:
-    position = advance(db, namespace, "assets")
-    values = (namespace.id, key, position, row.content, db.now(), expires_at, turn, row.info)
-    db.execute("INSERT INTO assets VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
 
 def held_by(db: Connection, owner_id: str) -> tuple[int, int]:
@@ -184,11 +155,63 @@ def check_quota(db: Connection, owner_id: str, limits: Limits) -> None:
             )
 
 
-def _hold(db: Connection, source: str) -> bool:
-    """Keep the source from being erased until this transaction ends. False if it has been."""
-    db.lock(source[:OWNER_DIGITS])
-    sql = "SELECT 1 FROM contents WHERE id = ? UNION ALL SELECT 1 FROM spaces WHERE id = ?"
-    return one(db, sql, source, source) is not None
+# Blobs.
+
+
+def adopt(db: Connection, name: str) -> None:
+    """Record that a blob is in use. Call it in the transaction that first names the blob."""
+    if not _insert_blob(db, name, _IN_USE):
+        raise SweptError(
+            "A sweep, or the deletion of its user, removed this file while it was being stored. "
+            "Nothing was added; add it again."
+        )
+
+
+def orphans_among(db: Connection, names: Sequence[str]) -> list[str]:
+    """The blobs among `names` that no row names. They are marked as swept, so that no writer can
+    adopt them later and they are safe to remove.
+    """
+    by_id = {name[OWNER_DIGITS:]: name for name in sorted(names)}
+    sql = f"SELECT id, state FROM blobs WHERE id IN ({marks(list(by_id))})"
+    states = dict(db.execute(sql, list(by_id)).fetchall())
+    return [
+        name
+        for id, name in by_id.items()
+        if states.get(id) == _SWEPT or (id not in states and _insert_blob(db, name, _SWEPT))
+    ]
+
+
+def mark_erased(db: Connection, name: str | None) -> None:
+    """Mark a blob for removal. Its row stays until the blob is gone, so that a removal that is cut
+    short can be finished later.
+    """
+    if name:
+        db.execute(f"UPDATE blobs SET state = {_ERASED} WHERE id = ?", (name[OWNER_DIGITS:],))
+
+
+def erased_blobs(db: Connection, owner_id: str | None) -> list[str]:
+    """The blobs that are marked for removal: one owner's, or everyone's."""
+    sql = f"SELECT owner, id FROM blobs WHERE state = {_ERASED}"
+    rows = db.execute(f"{sql} AND owner = ?", (owner_id,)) if owner_id else db.execute(sql)
+    return [owner + id for owner, id in rows.fetchall()]
+
+
+def forget_blobs(db: Connection, names: Sequence[str]) -> None:
+    """Delete the rows of blobs that have been removed."""
+    for name in sorted(names):
+        db.execute("DELETE FROM blobs WHERE id = ?", (name[OWNER_DIGITS:],))
+
+
+def _insert_blob(db: Connection, name: str, state: int) -> bool:
+    """False if the blob has a row already. A swept blob's row is kept for good, so it leaves out
+    the owner.
+    """
+    row = name[OWNER_DIGITS:], "" if state == _SWEPT else name[:OWNER_DIGITS], state
+    sql = "INSERT INTO blobs (id, owner, state) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+    return db.execute(sql, row).rowcount > 0
+
+
+# What is derived from a content or a namespace.
 
 
 def find_derived(db: Connection, source: str, name: str) -> tuple[bytes, Blob] | None:
@@ -205,9 +228,12 @@ def derived_of_asset(db: Connection, namespace_id: str, key: str) -> list[tuple[
 
 
 def insert_derived(db: Connection, source: str, name: str, data: bytes, blob: Blob) -> bool:
-    """False if another worker was first, or the source has been erased meanwhile."""
-    sql = "INSERT INTO derived VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-    if not (_hold(db, source) and db.execute(sql, (source, name, *blob, data)).rowcount):
+    """Store a derived value. False if another worker was first or the source has been erased."""
+    sql = (
+        "INSERT INTO derived (source, name, blob, size, sums, data) VALUES (?, ?, ?, ?, ?, ?)"
+        " ON CONFLICT DO NOTHING"
+    )
+    if not (_lock_source(db, source) and db.execute(sql, (source, name, *blob, data)).rowcount):
         return False
     if blob.name:
         adopt(db, blob.name)
@@ -216,9 +242,19 @@ def insert_derived(db: Connection, source: str, name: str, data: bytes, blob: Bl
 
 def drop_derived(db: Connection, source: str, blob: Blob) -> None:
     """Forget a value whose blob is damaged, so that it is made again."""
-    _hold(db, source)
+    _lock_source(db, source)
     db.execute("DELETE FROM derived WHERE source = ? AND blob = ?", (source, blob.name))
-    erase(db, blob.name)
+    mark_erased(db, blob.name)
+
+
+def _lock_source(db: Connection, source: str) -> bool:
+    """Keep the source from being erased until this transaction ends. False if it has been."""
+    db.lock(source[:OWNER_DIGITS])
+    sql = "SELECT 1 FROM contents WHERE id = ? UNION ALL SELECT 1 FROM spaces WHERE id = ?"
+    return one(db, sql, source, source) is not None
+
+
+# Copies at providers.
 
 
 def find_file(db: Connection, source: str, name: str, account: str) -> bytes | None:
@@ -228,17 +264,22 @@ def find_file(db: Connection, source: str, name: str, account: str) -> bytes | N
 
 
 def insert_file(db: Connection, source: str, name: str, account: str, data: bytes) -> None:
-    """A copy that this one supersedes, or one of an erased source, is left pending removal."""
-    exists = _hold(db, source)
+    """Record a provider's copy of a file.
+
+    An earlier copy, or this one if its source has been erased, is left with no source. That marks
+    it for removal at the provider.
+    """
+    exists = _lock_source(db, source)
     db.execute(
         "UPDATE provider_files SET source = NULL WHERE source = ? AND name = ? AND account = ?",
         (source, name, account),
     )
     row = (new_id(), source if exists else None, name, account, data)
-    db.execute("INSERT INTO provider_files VALUES (?, ?, ?, ?, ?)", row)
+    insert_row(db, "provider_files", "id, source, name, account, data", row)
 
 
 def pending_files(db: Connection) -> list[tuple[str, bytes]]:
+    """The copies that have yet to be removed at their providers."""
     return db.execute("SELECT id, data FROM provider_files WHERE source IS NULL").fetchall()
 
 

@@ -1,4 +1,8 @@
-"""Where bytes are kept."""
+"""Blobs: the bytes of files, each written once under a name that is never used again.
+
+Because a blob never changes, readers need no locks and a backup can copy blobs at any time. This
+module has the interface and its implementation in memory; `file_blobs` has the lasting one.
+"""
 
 import asyncio
 import hashlib
@@ -12,7 +16,7 @@ from multimodal_kit.errors import DamagedMediaError, MediaError
 
 T = TypeVar("T")
 OWNER_DIGITS = 24
-"""The id of a space or a content, and the name of a blob, all start with their owner's id."""
+"""The length of an owner's id, with which ids of namespaces and contents and blobs' names start."""
 
 
 class Blob(NamedTuple):
@@ -23,33 +27,34 @@ class Blob(NamedTuple):
 
 
 def new_blob_name(source: str) -> str:
-    """A name that is never used again, and tells whose the blob is and how old."""
+    """A new name, which holds the owner's id (the start of `source`) and the time."""
     return f"{source[:OWNER_DIGITS]}{int(time.time()):09x}{os.urandom(12).hex()}"
 
 
 def written_at(name: str) -> int:
+    """The Unix time in a blob's name."""
     return int(name[OWNER_DIGITS : OWNER_DIGITS + 9], 16)
 
 
 class Blobs(Protocol):
-    """Every method blocks, so call it in a thread."""
+    """A place for blobs. Every method may block, so call it in a thread or through `off_loop`."""
 
     def put(self, name: str, file: BinaryIO, size: int) -> tuple[Blob, str]:
-        """Copy the next `size` bytes. Returns the blob, complete and lasting, and its SHA-256."""
+        """Store the next `size` bytes of `file` durably. Returns the blob and its SHA-256."""
 
     def open(self, blob: Blob, what: str) -> BinaryIO:
-        """A seekable file that gives the right bytes or raises. Errors call it `what`."""
+        """A seekable file that gives the stored bytes or raises. Its errors call the blob `what`."""
 
     def remove(self, name: str) -> None: ...
 
     def names(self, owner_id: str | None) -> Iterator[str]:
-        """Of all the blobs that exist, whether or not a row names them."""
+        """The names of one owner's blobs or of all, whether or not a row names them."""
 
     def remove_folder(self, owner_id: str) -> None:
-        """If it is empty."""
+        """Remove an owner's folder, if it is empty."""
 
     def sign(self, name: str, seconds: int, mime_type: str) -> str | None:
-        """An address that serves the plain bytes for a while, if there can be one."""
+        """A URL that serves the blob for `seconds`, or `None` if this place cannot make one."""
 
 
 class MemoryBlobs:

@@ -1,4 +1,8 @@
-"""A cache that is bounded by the weight of its values."""
+"""A least-recently-used cache that is bounded by the total weight of its values.
+
+Renditions differ in size by orders of magnitude and must be dropped on erasure, and
+`functools.lru_cache` can neither weigh values nor discard some of them.
+"""
 
 import threading
 from collections import OrderedDict
@@ -10,7 +14,7 @@ V = TypeVar("V")
 
 
 class Cache(Generic[K, V]):
-    """Drops the least recently used values first. Safe to share between threads."""
+    """Holds values up to a total weight of `capacity`. It is safe to share between threads."""
 
     def __init__(self, capacity: int) -> None:
         self._free = capacity

@@ -1,8 +1,9 @@
-"""Encryption at rest.
+"""Encryption at rest, for the database's rows and for blobs.
 
-The application's key wraps a keyring, which is kept in the database. The keyring holds one key for
-names (AES-SIV, so that equal names can still be looked up) and a generation of data keys (AES-GCM)
-for each rotation.
+The application's key encrypts only a keyring, which is kept in the database, so rotating it
+rewrites one row. The keyring holds one key for names and one data key for each rotation. Names use
+AES-SIV, which gives equal results for equal text, so that they can still be looked up. All other
+data uses AES-GCM, and says which generation of data key it needs.
 """
 
 import hmac
@@ -14,7 +15,7 @@ from typing import Any
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import ConfigurationError, StorageError
-from multimodal_kit.storage.database import Connection, Cursor, one
+from multimodal_kit.storage.sql import Connection, Cursor, one
 
 with needs_extra("encryption", "encryption_key"):
     from cryptography.exceptions import InvalidTag
@@ -25,6 +26,7 @@ CHUNK_OVERHEAD = _GENERATION + _TAG
 
 
 def checked_keys(given: bytes | str | Sequence[bytes | str]) -> list[bytes]:
+    """The application's key, or its keys during a rotation, as 32 bytes each."""
     keys: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     with suppress(ValueError):
         keys = [bytes.fromhex(key) if isinstance(key, str) else key for key in keys]
@@ -54,6 +56,8 @@ def _decrypt(cipher: AESGCM, data: bytes) -> bytes:
 
 
 class Keyring:
+    """A store's own keys, decrypted with whichever of the application's `keys` fits."""
+
     def __init__(self, keys: Sequence[bytes], wrapped: str) -> None:
         self.keys = list(keys)
         self._names = AESSIV(self._unwrap(wrapped)[:_NAME_KEY])
@@ -63,7 +67,9 @@ class Keyring:
             with suppress(InvalidTag):
                 secrets = _decrypt(AESGCM(key), bytes.fromhex(wrapped))
                 data_keys = [secrets[at : at + _KEY] for at in range(_NAME_KEY, len(secrets), _KEY)]
-                self._generations = [(secret, AESGCM(_derived(secret, ""))) for secret in data_keys]
+                self._generations = [
+                    (secret, AESGCM(_derive_key(secret, ""))) for secret in data_keys
+                ]
                 return secrets
         raise ConfigurationError(
             "The encryption_key is not this store's. If the key has been rotated, use the new one."
@@ -73,15 +79,18 @@ class Keyring:
         return self._unwrap(one(db, "SELECT value FROM settings WHERE name = 'keyring'")[0])
 
     def rotate(self, db: Connection, key: bytes) -> None:
-        """Wrap the keyring in `key`, with a new generation. `reload` it once this has committed."""
+        """Add a generation of data key, and encrypt the keyring with the application's new `key`.
+        Call `reload` once the transaction has committed.
+        """
         db.lock(b"keyring".hex())
         wrapped = _wrapped(key, self.reload(db) + os.urandom(_KEY))
         db.execute("UPDATE settings SET value = ? WHERE name = 'keyring'", (wrapped,))
 
-    def around(self, db: Connection) -> Connection:
-        return _Sealed(db, self)
+    def encrypting(self, db: Connection) -> Connection:
+        return _EncryptedConnection(db, self)
 
     def folder_of(self, owner_id: str) -> str:
+        """The name of an owner's folder of blobs, which does not show the owner's id."""
         return self.hide(owner_id).hex()
 
     def owner_of(self, folder: str) -> str | None:
@@ -90,12 +99,14 @@ class Keyring:
         return None
 
     def hide(self, name: str) -> bytes:
+        """Encrypt a name. The same name always gives the same result."""
         return self._names.encrypt(f" {name}".encode(), None)  # SIV takes no empty text
 
     def reveal(self, hidden: bytes) -> str:
         return self._names.decrypt(hidden, None)[1:].decode()
 
     def seal(self, data: bytes) -> bytes:
+        """Encrypt a value with the newest data key."""
         number = len(self._generations) - 1
         return number.to_bytes(_GENERATION) + _encrypt(self._generations[number][1], data)
 
@@ -106,27 +117,32 @@ class Keyring:
         return _decrypt(self._generations[number][1], data[_GENERATION:])
 
     def seal_chunk(self, blob: str, index: int, chunk: bytes) -> bytes:
-        """Each blob has its own key, and a chunk's nonce is its place, so neither can be swapped."""
+        """Encrypt one chunk of a blob. Each blob has a key of its own and the nonce is the chunk's
+        index, so neither blobs nor chunks can be swapped unnoticed.
+        """
         number = len(self._generations) - 1
-        cipher = AESGCM(_derived(self._generations[number][0], blob))
+        cipher = AESGCM(_derive_key(self._generations[number][0], blob))
         return number.to_bytes(_GENERATION) + cipher.encrypt(index.to_bytes(_NONCE), chunk, None)
 
     def unseal_chunk(self, blob: str, index: int, data: bytes) -> bytes:
-        """Empty if the chunk has been changed, which then fails its checksum. Its generation is
-        known, because the row that named the blob was sealed after it."""
+        """Decrypt one chunk. A changed one comes back empty, and then fails its checksum.
+
+        The keyring needs no reload here. The row that named the blob was encrypted after the chunk
+        and has been read already, so the chunk's generation is known.
+        """
         try:
             secret, _ = self._generations[int.from_bytes(data[:_GENERATION])]
-            cipher = AESGCM(_derived(secret, blob))
+            cipher = AESGCM(_derive_key(secret, blob))
             return cipher.decrypt(index.to_bytes(_NONCE), memoryview(data)[_GENERATION:], None)
         except (InvalidTag, IndexError):
             return b""
 
 
-def _derived(secret: bytes, purpose: str) -> bytes:
+def _derive_key(secret: bytes, purpose: str) -> bytes:
     return hmac.digest(secret, purpose.encode(), "sha256")
 
 
-class _Sealed:
+class _EncryptedConnection:
     """A connection that encrypts all text and bytes going in, and decrypts them coming out.
 
     Doing that here, and not in each statement, means that none can forget to.

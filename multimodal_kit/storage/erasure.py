@@ -1,43 +1,24 @@
-"""The SQL of erasure. Rows go first; the caller then removes the blobs that they named."""
+"""The SQL that erases assets, sessions and users, on request or when they expire.
+
+Erasing a key also erases whatever could reveal its file: renditions, summaries that drew on it, and
+the text of traces that mention it. The key's row stays as a tombstone, so that it is never given
+out again. Only rows are changed here; the caller then removes the blobs that were marked.
+"""
 
 from collections.abc import Sequence
 
 from pydantic_core import from_json
 
-from multimodal_kit.storage import asset_sql, session_sql
+from multimodal_kit.storage import asset_sql, session_sql, trace_sql
 from multimodal_kit.storage.asset_sql import IN_ITS_TURN
 from multimodal_kit.storage.blobs import OWNER_DIGITS
-from multimodal_kit.storage.database import Connection, one
-
-# A key has expired, or its turn died before it could erase it.
-_LAPSED = ("expires_at <= ?", f"turn IS NOT NULL AND NOT {IN_ITS_TURN}")
-
-
-def namespaces_with_expired_keys(db: Connection, most: int) -> list[str]:
-    """The space of each of the first lapsed keys."""
-    queries = [f"SELECT space FROM assets WHERE {test} LIMIT ?" for test in _LAPSED]
-    return [id for sql in queries for (id,) in db.execute(sql, (db.now(), most)).fetchall()]
-
-
-def keys(db: Connection, namespace_id: str) -> list[str]:
-    sql = f"SELECT key FROM assets WHERE space = ? AND ({' OR '.join(_LAPSED)})"
-    return [key for (key,) in db.execute(sql, (namespace_id, db.now(), db.now())).fetchall()]
-
-
-def idle_sessions(db: Connection, age: float, most: int) -> tuple[list[str], float]:
-    """The sessions that have been idle for `age` seconds, and the time that long ago."""
-    now = db.now()
-    sql = "SELECT id FROM spaces WHERE updated_at < ? AND held_until < ? AND name <> ? LIMIT ?"
-    return [id for (id,) in db.execute(sql, (now - age, now, "", most)).fetchall()], now - age
-
-
-def delete_old_traces(db: Connection, age: float, most: int) -> int:
-    sql = "DELETE FROM traces WHERE id IN (SELECT id FROM traces WHERE ended_at < ? LIMIT ?)"
-    return db.execute(sql, (db.now() - age, most)).rowcount
+from multimodal_kit.storage.sql import Connection, one
 
 
 class Erased:
-    """One owner's erasure, within one transaction."""
+    """What one transaction has erased for one owner, so that the caller can empty its caches.
+    Making one takes that owner's lock.
+    """
 
     def __init__(self, db: Connection, owner_id: str) -> None:
         db.lock(owner_id)
@@ -53,13 +34,8 @@ def erase_keys(db: Connection, namespace_id: str, keys: Sequence[str]) -> Erased
     return erased
 
 
-def erase_lapsed_keys(db: Connection, namespace_id: str) -> Erased:
-    erased = Erased(db, namespace_id[:OWNER_DIGITS])
-    _erase_keys(db, namespace_id, keys(db, namespace_id), erased)
-    return erased
-
-
 def erase_turn_media(db: Connection, namespace_id: str, holder: str) -> Erased:
+    """Erase the assets that were to last only for the turn `holder`."""
     sql = "SELECT key FROM assets WHERE turn = ? AND space = ?"
     return erase_keys(
         db, namespace_id, [k for (k,) in db.execute(sql, (holder, namespace_id)).fetchall()]
@@ -67,26 +43,29 @@ def erase_turn_media(db: Connection, namespace_id: str, holder: str) -> Erased:
 
 
 def erase_namespace(db: Connection, namespace_id: str, idle_since: float | None = None) -> Erased:
-    """With `idle_since`, a session that has been used since then, or is in use, is spared."""
+    """Erase a session or a library. With `idle_since`, a session is spared if it is in use or has
+    been used since that time.
+    """
     erased = Erased(db, namespace_id[:OWNER_DIGITS])
     lock = "UPDATE spaces SET queued = queued WHERE id = ? AND updated_at < ? AND held_until < ?"
     if idle_since is None or db.execute(lock, (namespace_id, idle_since, db.now())).rowcount:
-        _erase_space(db, namespace_id, erased)
+        _erase_namespace(db, namespace_id, erased)
     return erased
 
 
 def erase_owner(db: Connection, owner_id: str) -> Erased:
+    """Erase all of an owner's sessions, and their library."""
     erased = Erased(db, owner_id)
     sql = "SELECT id, name FROM spaces WHERE owner = ?"
     for namespace, name in db.execute(sql, (owner_id,)).fetchall():
-        _erase_space(db, namespace, erased)
+        _erase_namespace(db, namespace, erased)
         if not name:  # other users' turns have seen this library, and its id holds its owner's
             for table in ("spaces", "traces"):
                 db.execute(f"UPDATE {table} SET library = NULL WHERE library = ?", (namespace,))
     return erased
 
 
-def _erase_space(db: Connection, namespace: str, erased: Erased) -> None:
+def _erase_namespace(db: Connection, namespace: str, erased: Erased) -> None:
     # First, because a turn's writes wait for this row, and are refused once it is gone.
     db.execute("DELETE FROM spaces WHERE id = ?", (namespace,))
     for table in ("entries", "citations", "waiters", "traces"):
@@ -99,8 +78,6 @@ def _erase_space(db: Connection, namespace: str, erased: Erased) -> None:
 
 
 def _erase_keys(db: Connection, namespace: str, keys: Sequence[str], erased: Erased) -> None:
-    from multimodal_kit.storage.trace_sql import scrub_traces
-
     asset = "WHERE space = ? AND key = ? AND content IS NOT NULL"
     tombstone = "content = NULL, info = NULL, expires_at = NULL, turn = NULL"
     gone, names, since = set(), set(), db.now()
@@ -114,7 +91,7 @@ def _erase_keys(db: Connection, namespace: str, keys: Sequence[str], erased: Era
             since = min(since, row[2])
     if gone:
         erased.keys += len(gone)
-        scrub_traces(db, namespace, gone, names, since)
+        trace_sql.scrub_traces(db, namespace, gone, names, since)
 
 
 def _erase_summaries(db: Connection, asset_space: str, key: str) -> None:
@@ -124,17 +101,53 @@ def _erase_summaries(db: Connection, asset_space: str, key: str) -> None:
 
 
 def _erase_unused(db: Connection, content: str, erased: Erased) -> None:
+    """Erase a content and what was derived from it, unless another key still names it."""
     if not one(db, "SELECT 1 FROM assets WHERE content = ? LIMIT 1", content):
         for (blob,) in db.execute(
             "DELETE FROM contents WHERE id = ? RETURNING blob", (content,)
         ).fetchall():
-            asset_sql.erase(db, blob)
+            asset_sql.mark_erased(db, blob)
         _erase_derived(db, content, erased)
 
 
 def _erase_derived(db: Connection, source: str, erased: Erased) -> None:
     rows = db.execute("DELETE FROM derived WHERE source = ? RETURNING blob", (source,)).fetchall()
     for (blob,) in rows:
-        asset_sql.erase(db, blob)
+        asset_sql.mark_erased(db, blob)
     erased.sources.append(source)
     db.execute("UPDATE provider_files SET source = NULL WHERE source = ?", (source,))
+
+
+# Expiry.
+
+# A key has expired, or its turn died before it could erase it.
+_EXPIRED = ("expires_at <= ?", f"turn IS NOT NULL AND NOT {IN_ITS_TURN}")
+
+
+def namespaces_with_expired_keys(db: Connection, most: int) -> list[str]:
+    """The namespaces of a batch of expired keys. One may be listed more than once."""
+    queries = [f"SELECT space FROM assets WHERE {test} LIMIT ?" for test in _EXPIRED]
+    return [id for sql in queries for (id,) in db.execute(sql, (db.now(), most)).fetchall()]
+
+
+def erase_lapsed_keys(db: Connection, namespace_id: str) -> Erased:
+    erased = Erased(db, namespace_id[:OWNER_DIGITS])
+    _erase_keys(db, namespace_id, _expired_keys(db, namespace_id), erased)
+    return erased
+
+
+def _expired_keys(db: Connection, namespace_id: str) -> list[str]:
+    sql = f"SELECT key FROM assets WHERE space = ? AND ({' OR '.join(_EXPIRED)})"
+    return [key for (key,) in db.execute(sql, (namespace_id, db.now(), db.now())).fetchall()]
+
+
+def idle_sessions(db: Connection, age: float, most: int) -> tuple[list[str], float]:
+    """Up to `most` sessions that have been idle for `age` seconds, and the cut-off time."""
+    now = db.now()
+    sql = "SELECT id FROM spaces WHERE updated_at < ? AND held_until < ? AND name <> ? LIMIT ?"
+    return [id for (id,) in db.execute(sql, (now - age, now, "", most)).fetchall()], now - age
+
+
+def delete_old_traces(db: Connection, age: float, most: int) -> int:
+    sql = "DELETE FROM traces WHERE id IN (SELECT id FROM traces WHERE ended_at < ? LIMIT ?)"
+    return db.execute(sql, (db.now() - age, most)).rowcount

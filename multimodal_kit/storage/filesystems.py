@@ -1,4 +1,8 @@
-"""Files by path, in a local folder or under any fsspec URL. Every method blocks."""
+"""Reading and writing files by path, in a local folder or under any fsspec URL.
+
+Every method blocks. Local folders do not go through fsspec, whose local files are neither private
+to their owner nor flushed to the disk.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +25,7 @@ class FileSystem(Protocol):
     def open(self, path: str) -> BinaryIO: ...
 
     def remove(self, path: str) -> None:
-        """One that is already gone is no error."""
+        """Remove a file. It is no error if the file is already gone."""
 
     def remove_folder(self, path: str) -> None: ...
 
@@ -32,13 +36,14 @@ class FileSystem(Protocol):
 
 
 def local_path(location: str | os.PathLike[str]) -> Path | None:
+    """The absolute path of a location, or `None` if it is a URL."""
     text = os.fspath(location).removeprefix("file://").removeprefix("local://")
     return None if "://" in text else Path(text).expanduser().absolute()
 
 
 @contextmanager
 def failing_as(kind: type[MultimodalKitError], what: str) -> Iterator[None]:
-    """File systems raise their own libraries' errors, which can quote signed addresses."""
+    """Raise any other library's error as `kind`, redacted, since it may quote a signed URL."""
     try:
         yield
     except MultimodalKitError:
@@ -48,12 +53,12 @@ def failing_as(kind: type[MultimodalKitError], what: str) -> Iterator[None]:
 
 
 def create_private(path: Path) -> BinaryIO:
-    """A file to write, which only its owner can read."""
+    """Open a new file for writing, which only its owner can read."""
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def make_folder(path: Path) -> None:
-    """Create it and its parents, for their owner only, so that they outlast a power cut."""
+    """Create a folder and its parents, private to their owner and flushed to the disk."""
     if not path.is_dir():
         if path.parent != path:
             make_folder(path.parent)
@@ -71,7 +76,7 @@ def _sync_folder(path: Path) -> None:
 
 
 class Folder:
-    """fsspec's local files are neither private nor flushed to the disk."""
+    """A local folder. Once `write` has returned, the file survives a power cut."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -108,7 +113,7 @@ class Folder:
 
 
 class Bucket:
-    """Any fsspec URL. The empty path is the URL itself."""
+    """The files under an fsspec URL. The empty path stands for the URL itself."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, dict(options)

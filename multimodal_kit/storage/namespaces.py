@@ -1,18 +1,24 @@
-"""Spaces: a session or a library, each with its own keys."""
+"""Namespaces: a session or a library, each with its own asset keys.
+
+Every row belongs to a namespace, and every namespace to one owner. A write begins by locking its
+namespace's row with `claim`, which is also where a turn finds out that it has lost its session.
+"""
 
 from hashlib import sha256
 
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, SessionBusyError
 from multimodal_kit.storage.blobs import OWNER_DIGITS
-from multimodal_kit.storage.database import Connection, one
+from multimodal_kit.storage.sql import Connection, one
 
 _MAX_NAME = 512
-CREATE = "INSERT INTO spaces (id, owner, owner_name, name, revision, created_at, updated_at"
+INSERT_NAMESPACE = (
+    "INSERT INTO spaces (id, owner, owner_name, name, revision, created_at, updated_at"
+)
 
 
 def checked_name(value: str, what: str) -> str:
-    """An id that every database stores as it is."""
+    """Return `value` if every database can store it unchanged. Errors call it `what`."""
     if not isinstance(value, str):
         raise TypeError(f"A {what} is a str, not {type(value).__name__}: pass str(value).")
     if (
@@ -31,8 +37,11 @@ def owner_id(owner: str) -> str:
 
 
 class Namespace:
-    """`name` is a session's id, or empty for the owner's library. Only hashes of the two reach
-    paths and indexes, so no choice of either can reach another's rows."""
+    """One owner's session, or their library if `name` is empty.
+
+    Paths and indexes hold only hashes of the owner and the name, so no choice of either can reach
+    another owner's data.
+    """
 
     __slots__ = ("id", "name", "owner", "owner_id")
 
@@ -47,10 +56,11 @@ class Namespace:
         return hash(self.id)
 
     def new_row(self, now: float) -> tuple[object, ...]:
-        """The values for `CREATE`."""
+        """The values for `INSERT_NAMESPACE`."""
         return self.id, self.owner_id, self.owner, self.name, new_id(), now, now
 
     def lost(self) -> SessionBusyError:
+        """The error for a turn that no longer holds this session."""
         return SessionBusyError(
             f"This turn lost the session {self.name!r}: it was deleted, or the process stalled for "
             "longer than Limits.turn_lease. Nothing more was written; run the turn again."
@@ -60,13 +70,14 @@ class Namespace:
 def claim(
     db: Connection, namespace: Namespace, holder: str | None, entries: int = 0
 ) -> tuple[str, int]:
-    """Begin a write: lock the space's row, and check that `holder` still has its turn.
+    """Begin a write by locking the namespace's row.
 
-    It also makes room for `entries` in the log, and returns the log's revision and new length.
+    With `holder`, that turn must still hold the session; without, the row is created if need be. It
+    also reserves room for `entries` in the log, and returns the log's revision and new length.
     """
     if holder is None:
         db.execute(
-            f"{CREATE}) VALUES (?, ?, ?, ?, ?, ?, ?)"
+            f"{INSERT_NAMESPACE}) VALUES (?, ?, ?, ?, ?, ?, ?)"
             " ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at",
             namespace.new_row(db.now()),
         )
@@ -82,6 +93,6 @@ def claim(
 
 
 def advance(db: Connection, namespace: Namespace, counter: str) -> int:
-    """Add one to a counter of a claimed space, and return its new value."""
+    """Add one to a counter of a claimed namespace, and return the new value."""
     sql = f"UPDATE spaces SET {counter} = {counter} + 1 WHERE id = ? RETURNING {counter}"
     return int(one(db, sql, namespace.id)[0])

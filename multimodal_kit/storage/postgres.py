@@ -1,4 +1,10 @@
-"""PostgreSQL, through a pool of connections that outlasts a restart of the server."""
+"""PostgreSQL, through a small pool of connections that survives a restart of the server.
+
+A transaction that fails for a passing reason is run again. To make that safe, each write also
+counts itself in the table `commits`, which tells whether a COMMIT whose answer was lost took
+effect. Nothing is kept in the server's session between transactions, so a pooler such as PgBouncer
+may stand in between, in transaction mode too.
+"""
 
 import random
 import re
@@ -15,8 +21,9 @@ from psycopg.pq import TransactionStatus
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, StorageError
 from multimodal_kit.limits import CONNECT_TIMEOUT, Limits
-from multimodal_kit.storage import database
-from multimodal_kit.storage.database import Connection, Cursor, Database, Identity, T, one
+from multimodal_kit.storage.database import Database, T
+from multimodal_kit.storage.schema import Identity, open_store
+from multimodal_kit.storage.sql import Connection, Cursor, one
 
 _SCHEMA = "multimodal_kit"
 _DEFAULTS = {
@@ -29,19 +36,17 @@ _DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 30_000,
 }
-# Each write counts itself in its connection's row. When the answer to a COMMIT is lost, the row
-# tells whether it took effect.
-_COMMITS = (
+_CREATE_COMMITS = (
     "CREATE TABLE IF NOT EXISTS commits (link TEXT PRIMARY KEY, number BIGINT, at TIMESTAMPTZ)"
 )
-_COUNT = (
+_COUNT_WRITE = (
     "INSERT INTO commits VALUES ('{}', {}, now()) ON CONFLICT (link) DO UPDATE"
     " SET number = greatest(commits.number, excluded.number), at = now() RETURNING number"
 )
 
 
-class _Link:
-    """A connection, as the SQL sees it."""
+class _PooledConnection:
+    """A psycopg connection as a `Connection`, with an id and a count of its writes."""
 
     def __init__(self, raw: psycopg.Connection[Any]) -> None:
         self.raw, self.id, self.writes = raw, new_id(), 0
@@ -49,15 +54,15 @@ class _Link:
         self._clock = 0.0
 
     def begin(self, statements: str) -> None:
-        """One round trip, which also reads the server's clock."""
+        """Start a transaction and read the server's clock, in one round trip."""
         clock = "SELECT extract(epoch FROM clock_timestamp())::float8"
-        cursor = self._cursor.execute(f"{statements}; {clock}", prepare=False)
+        cursor = self._cursor.execute(f"{statements}; {clock}")
         while cursor.nextset():
             pass
         self._clock = cursor.fetchall()[0][0] - time.monotonic()
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
-        return self._cursor.execute(_dialect(sql), parameters)
+        return self._cursor.execute(_in_dialect(sql), parameters)
 
     def now(self) -> float:
         return self._clock + time.monotonic()
@@ -70,7 +75,7 @@ class _Link:
 
 
 @lru_cache(maxsize=256)
-def _dialect(sql: str) -> str:
+def _in_dialect(sql: str) -> str:
     return sql.replace("?", "%s").replace(" BLOB", " BYTEA")
 
 
@@ -79,10 +84,10 @@ class Postgres(Database):
 
     def __init__(self, address: str, keys: Sequence[bytes], limits: Limits) -> None:
         super().__init__(keys)
-        self._idle: list[_Link] = []
+        self._idle: list[_PooledConnection] = []
         self._failing_since: float | None = None
         self.threads, self._wait = limits.database_connections, limits.storage_wait
-        self._options = {**_DEFAULTS, **_parsed(address)}
+        self._options = {**_DEFAULTS, **_connection_options(address)}
         # Set for each transaction, so that a pooling proxy may sit in between. The last setting
         # frees the locks of a worker that stalls inside one.
         self._settings = (
@@ -92,56 +97,70 @@ class Postgres(Database):
         )
 
     def transact_unsealed(self, work: Callable[[Connection], T], writes: bool) -> T:
-        return self._retried(lambda: self._attempt(work, writes))
+        return self._with_retries(lambda: self._attempt(work, writes))
 
     def _attempt(self, work: Callable[[Connection], T], writes: bool) -> T:
-        with self._link() as link:
+        with self._borrow() as connection:
             if writes:
-                link.writes += 1
-                count = _COUNT.format(link.id, link.writes)
-                link.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}; {count}")
+                connection.writes += 1
+                count = _COUNT_WRITE.format(connection.id, connection.writes)
+                connection.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}; {count}")
             else:
-                link.begin(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}")
-            result = work(link)
+                connection.begin(
+                    f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}"
+                )
+            result = work(connection)
             try:
-                link.raw.commit()
+                connection.raw.commit()
             except psycopg.Error:
-                if not (writes and link.raw.broken and self._retried(lambda: self._took(link))):
+                if not (
+                    writes
+                    and connection.raw.broken
+                    and self._with_retries(lambda: self._did_commit(connection))
+                ):
                     raise
             return result
 
-    def _took(self, lost: _Link) -> bool:
-        """Whether a lost connection's last write committed. Its row's lock makes this wait to know."""
-        with self._link() as link:
-            link.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}")
-            return bool(one(link, _COUNT.format(lost.id, 0))[0] == lost.writes)
+    def _did_commit(self, lost: _PooledConnection) -> bool:
+        """Whether a lost connection's last write committed. If the server is still deciding, the
+        lock on that connection's row in `commits` makes this wait.
+        """
+        with self._borrow() as connection:
+            connection.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}")
+            return bool(one(connection, _COUNT_WRITE.format(lost.id, 0))[0] == lost.writes)
 
     def _open(self) -> Identity:
-        """Not tried again: at first, a failure is most likely a wrong address or password."""
+        """Open the store in one try: a failure this early is most likely a wrong address or
+        password.
+        """
         try:
-            with self._link() as link:
-                link.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}")
-                link.allow_pauses()
-                link.lock(b"schema".hex())  # processes that start together take turns
-                if not one(link, "SELECT 1 FROM pg_namespace WHERE nspname = ?", _SCHEMA):
-                    link.execute(f"CREATE SCHEMA {_SCHEMA}")
-                link.execute(_COMMITS)
-                link.execute("DELETE FROM commits WHERE at < now() - interval '1 day'")
-                identity = database.open_store(link, self._keys)
-                link.raw.commit()
+            with self._borrow() as connection:
+                connection.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}")
+                connection.allow_pauses()
+                connection.lock(b"schema".hex())  # processes that start together take turns
+                if not one(connection, "SELECT 1 FROM pg_namespace WHERE nspname = ?", _SCHEMA):
+                    connection.execute(f"CREATE SCHEMA {_SCHEMA}")
+                connection.execute(_CREATE_COMMITS)
+                connection.execute("DELETE FROM commits WHERE at < now() - interval '1 day'")
+                identity = open_store(connection, self._keys)
+                connection.raw.commit()
                 return identity
         except psycopg.Error as error:
             raise self._failure(error) from None
 
-    def _retried(self, attempt: Callable[[], T]) -> T:
-        """The wait counts from the start of an outage, or work that has queued would each wait anew."""
+    def _with_retries(self, attempt: Callable[[], T]) -> T:
+        """Run `attempt` again after transient failures, for up to `Limits.storage_wait`.
+
+        That time counts from the start of the outage. Otherwise each queued transaction would wait
+        the whole of it in turn.
+        """
         failures = 0
         while True:
             try:
                 result, self._failing_since = attempt(), None
                 return result
             except psycopg.Error as error:
-                if not _may_pass(error):
+                if not _is_transient(error):
                     raise self._failure(error) from None  # the cause holds the password
                 since = self._failing_since = self._failing_since or time.monotonic()
                 if failures and time.monotonic() > since + self._wait:
@@ -150,20 +169,23 @@ class Postgres(Database):
             time.sleep(random.uniform(0, min(0.01 * failures**2, 1)))
 
     @contextmanager
-    def _link(self) -> Iterator[_Link]:
+    def _borrow(self) -> Iterator[_PooledConnection]:
         try:
-            link = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            link = _Link(psycopg.connect(autocommit=True, **self._options))
+            # A pooler such as PgBouncer gives each transaction whichever server connection is
+            # free, where a statement that was prepared earlier is missing or is another client's.
+            raw = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+            connection = _PooledConnection(raw)
         try:
-            yield link
+            yield connection
         finally:
             try:
-                if link.raw.info.transaction_status != TransactionStatus.IDLE:
-                    link.raw.rollback()
-                self._idle.append(link)
+                if connection.raw.info.transaction_status != TransactionStatus.IDLE:
+                    connection.raw.rollback()
+                self._idle.append(connection)
             except psycopg.Error:
-                link.raw.close()
+                connection.raw.close()
                 self.close()  # the others have most likely been cut off too
 
     def _failure(self, error: psycopg.Error) -> StorageError:
@@ -174,8 +196,8 @@ class Postgres(Database):
 
     def close(self) -> None:
         idle, self._idle = self._idle, []
-        for link in idle:
-            link.raw.close()
+        for connection in idle:
+            connection.raw.close()
 
     __del__ = close
 
@@ -184,14 +206,14 @@ def _milliseconds(seconds: float) -> int:
     return int(min(max(seconds * 1000, 1), 2**31 - 1))  # to PostgreSQL, 0 is for ever
 
 
-def _may_pass(error: psycopg.Error) -> bool:
+def _is_transient(error: psycopg.Error) -> bool:
     """A lost connection, a deadlock, a server that is restarting, or one with no free slot."""
     if error.sqlstate is None:
         return isinstance(error, psycopg.OperationalError)
     return error.sqlstate.startswith(("08", "40", "57P", "53300", "25P03"))
 
 
-def _parsed(address: str) -> dict[str, Any]:
+def _connection_options(address: str) -> dict[str, Any]:
     try:
         options = conninfo_to_dict(re.sub(r"^(\w+)\+\w+://", r"\1://", address.strip()))
     except psycopg.Error:

@@ -1,16 +1,25 @@
-"""The SQL of a session's log."""
+"""The SQL for a session's log, and for the lease that lets one turn at a time write to it.
+
+Both live in the session's row in `spaces`, so one statement can take the lease and say where the
+log ends, and one can check the lease and reserve room for new entries. The lease expires by the
+database's clock unless it is renewed, so a worker that crashes does not keep its session.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from multimodal_kit._value import new_id
 from multimodal_kit.storage import asset_sql, trace_sql
-from multimodal_kit.storage.database import Connection, one
-from multimodal_kit.storage.namespaces import CREATE, Namespace, claim
+from multimodal_kit.storage.namespaces import INSERT_NAMESPACE, Namespace, claim
+from multimodal_kit.storage.sql import Connection, insert_row, one
+
+# The log.
 
 
 class Position(NamedTuple):
-    """How far a reader has got. Under another revision it must start again."""
+    """How far a reader has got in a log. The revision changes when entries are removed, and the
+    reader must then start again.
+    """
 
     revision: str = ""
     next_seq: int = 0
@@ -32,6 +41,7 @@ class NewEntry(NamedTuple):
 
 
 def read_tail(db: Connection, namespace: Namespace, known: Position) -> Tail:
+    """The entries after `known`, or all of them if the log's revision has changed."""
     row = one(db, "SELECT revision, entries FROM spaces WHERE id = ?", namespace.id)
     return _tail(db, namespace, known, Position(*row) if row else Position())
 
@@ -54,22 +64,21 @@ def append(
     known: Position,
     entries: Sequence[NewEntry],
 ) -> Tail | None:
-    """Add entries, and return those that came before them since `known`.
+    """Add entries, and return those that other writers have added since `known`.
 
-    `None` means that the log must be read again: an entry drew on an asset that has been erased.
+    `None` means that the caller must read the log again: a new summary drew on an asset that has
+    been erased meanwhile, so it was dropped.
     """
     for owner_id in sorted({home.owner_id for entry in entries for home, _ in entry.cites}):
         db.lock(owner_id)
-    end = _make_room(db, namespace, holder, known, len(entries))
+    end = _reserve_entries(db, namespace, holder, known, len(entries))
     missed, first, stale = _tail(db, namespace, known, end), end.next_seq, False
     for seq, entry in enumerate(entries, first):
-        db.execute(
-            "INSERT INTO entries VALUES (?, ?, ?, ?)", (namespace.id, seq, entry.kind, entry.data)
-        )
+        row = namespace.id, seq, entry.kind, entry.data
+        insert_row(db, "entries", "space, seq, kind, data", row)
         for home, key in dict.fromkeys(entry.cites):
-            db.execute(
-                "INSERT INTO citations VALUES (?, ?, ?, ?)", (home.id, key, namespace.id, seq)
-            )
+            citation = home.id, key, namespace.id, seq
+            insert_row(db, "citations", "asset_space, key, space, seq", citation)
             stale = stale or asset_sql.locate(db, home, key) is None
     if stale:
         drop_summaries(db, namespace.id, first)
@@ -77,10 +86,14 @@ def append(
     return missed
 
 
-def _make_room(
+def _reserve_entries(
     db: Connection, namespace: Namespace, holder: str | None, known: Position, entries: int
 ) -> Position:
-    """Where the log ended. That is nearly always `known`, and checking costs less than asking."""
+    """Lengthen the log, and return where it ended before.
+
+    That is nearly always `known`, and an update that assumes so is cheaper than one that returns
+    it.
+    """
     sql = (
         "UPDATE spaces SET entries = ? WHERE id = ? AND holder = ? AND revision = ? AND entries = ?"
     )
@@ -94,7 +107,11 @@ def _make_room(
 
 
 def drop_summaries(db: Connection, namespace_id: str, start: int) -> None:
-    """Each summary builds on the last, so later ones go too. Without its steps, trimming reruns."""
+    """Remove the summaries and window steps from `start` on.
+
+    Each summary builds on the one before, so the later ones have to go too. Without the window's
+    steps, trimming runs afresh on the next request.
+    """
     db.execute("UPDATE spaces SET revision = ? WHERE id = ?", (new_id(), namespace_id))
     later = "space = ? AND seq >= ?"
     db.execute(
@@ -104,7 +121,14 @@ def drop_summaries(db: Connection, namespace_id: str, start: int) -> None:
     db.execute(f"DELETE FROM citations WHERE {later}", (namespace_id, start))
 
 
+# The lease, and the queue for it.
+
+
 class LeaseRequest(NamedTuple):
+    """A turn that wants a session. `holder` is its id, and `lease` the seconds between renewals
+    after which it loses the session.
+    """
+
     namespace: Namespace
     holder: str
     lease: float
@@ -113,33 +137,37 @@ class LeaseRequest(NamedTuple):
 
 
 class Waiting(NamedTuple):
+    """The answer to a turn that has joined the queue."""
+
     session_created_at: float
     """To tell the session from a later one of the same name."""
 
 
-_TAKE = (
-    f"{CREATE}, holder, held_until, library) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_TAKE_LEASE = (
+    f"{INSERT_NAMESPACE}, holder, held_until, library) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
     " ON CONFLICT (id) DO UPDATE SET holder = excluded.holder, held_until = excluded.held_until,"
     " library = excluded.library, tainted = 0, updated_at = excluded.updated_at"
     " WHERE spaces.queued = 0 AND spaces.held_until < excluded.updated_at"
     " RETURNING revision, entries"
 )
-_FREE = "UPDATE spaces SET holder = NULL, held_until = 0, updated_at = ?"
-_MINE = "WHERE id = ? AND holder = ?"
-_SPENT = (
+_FREE_LEASE = "UPDATE spaces SET holder = NULL, held_until = 0, updated_at = ?"
+_IF_HOLDER = "WHERE id = ? AND holder = ?"
+_ADD_USAGE = (
     "input_tokens = input_tokens + ?, output_tokens = output_tokens + ?,"
     " nanodollars = nanodollars + ?"
 )
 _END_TURN = (
-    f"{_FREE}, turns = turns + 1, status = ?, model = coalesce(?, model), kinds = kinds | ?,"
-    f" seconds = seconds + ?, {_SPENT} {_MINE} RETURNING tainted"
+    f"{_FREE_LEASE}, turns = turns + 1, status = ?, model = coalesce(?, model), kinds = kinds | ?,"
+    f" seconds = seconds + ?, {_ADD_USAGE} {_IF_HOLDER} RETURNING tainted"
 )
 
 
 def acquire(db: Connection, turn: LeaseRequest) -> Position | Waiting:
     """Take the session and return the end of its log, or else join its queue."""
     now = db.now()
-    row = one(db, _TAKE, *turn.namespace.new_row(now), turn.holder, now + turn.lease, turn.library)
+    row = one(
+        db, _TAKE_LEASE, *turn.namespace.new_row(now), turn.holder, now + turn.lease, turn.library
+    )
     return Position(*row) if row else poll_queue(db, turn, None)
 
 
@@ -163,7 +191,7 @@ def poll_queue(db: Connection, turn: LeaseRequest, since: Waiting | None) -> Pos
         return Position(*one(db, take, *values))
     ticket = queue.get(turn.holder) or max(queue.values(), default=0) + 1
     db.execute(
-        "INSERT INTO waiters VALUES (?, ?, ?, ?)"
+        "INSERT INTO waiters (space, ticket, holder, expires_at) VALUES (?, ?, ?, ?)"
         " ON CONFLICT (space, ticket) DO UPDATE SET expires_at = excluded.expires_at",
         (namespace, ticket, turn.holder, now + turn.lease),
     )
@@ -171,7 +199,9 @@ def poll_queue(db: Connection, turn: LeaseRequest, since: Waiting | None) -> Pos
 
 
 def must_wait(db: Connection, turn: LeaseRequest) -> bool:
-    """A look that takes no lock, so that waiting does not slow the holder."""
+    """Whether the session is held or another turn is next. It takes no lock, so that polling does
+    not slow the holder.
+    """
     now, namespace = db.now(), turn.namespace.id
     if one(db, "SELECT 1 FROM spaces WHERE id = ? AND held_until >= ?", namespace, now):
         return True
@@ -180,30 +210,25 @@ def must_wait(db: Connection, turn: LeaseRequest) -> bool:
 
 
 def renew(db: Connection, turn: LeaseRequest) -> None:
-    sql = f"UPDATE spaces SET held_until = ? {_MINE}"
+    sql = f"UPDATE spaces SET held_until = ? {_IF_HOLDER}"
     db.execute(sql, (db.now() + turn.lease, turn.namespace.id, turn.holder))
 
 
+def is_held(db: Connection, namespace: Namespace, holder: str) -> bool:
+    sql = f"SELECT 1 FROM spaces {_IF_HOLDER} AND held_until >= ?"
+    return one(db, sql, namespace.id, holder, db.now()) is not None
+
+
 def release(db: Connection, turn: LeaseRequest, ending: trace_sql.Ending | None) -> None:
-    """Free the session or leave its queue. A turn that has lost the session leaves no record."""
+    """Free the session and save the turn's `ending`, or leave the queue. A turn that has lost the
+    session leaves no record.
+    """
     mine, now = (turn.namespace.id, turn.holder), db.now()
     if ending is None:
-        if not db.execute(f"{_FREE} {_MINE}", (now, *mine)).rowcount:
+        if not db.execute(f"{_FREE_LEASE} {_IF_HOLDER}", (now, *mine)).rowcount:
             _leave_queue(db, turn)
     elif row := one(db, _END_TURN, now, *ending.figures, *mine):
         trace_sql.insert(db, turn.namespace, turn.library, ending, tainted=row[0])
-
-
-def record_aside(
-    db: Connection, namespace: Namespace, library: str | None, ending: trace_sql.Ending
-) -> None:
-    """Keep what was done beside a session's turns, unless the session is gone."""
-    sql = f"UPDATE spaces SET {_SPENT} WHERE id = ?"
-    if db.execute(sql, (*ending.figures[-3:], namespace.id)).rowcount:
-        sql = "SELECT key FROM assets WHERE space IN (?, ?) AND content IS NULL"
-        erased = db.execute(sql, (namespace.id, library)).fetchall()
-        tainted = any(key.encode() in (ending.trace or b"") for (key,) in erased)
-        trace_sql.insert(db, namespace, library, ending, tainted)
 
 
 def _leave_queue(db: Connection, turn: LeaseRequest) -> None:
@@ -212,6 +237,15 @@ def _leave_queue(db: Connection, turn: LeaseRequest) -> None:
     )
 
 
-def is_held(db: Connection, namespace: Namespace, holder: str) -> bool:
-    sql = f"SELECT 1 FROM spaces {_MINE} AND held_until >= ?"
-    return one(db, sql, namespace.id, holder, db.now()) is not None
+def record_aside(
+    db: Connection, namespace: Namespace, library: str | None, ending: trace_sql.Ending
+) -> None:
+    """Save a trace that belongs to no turn, such as a spoken exchange's, and add its usage to the
+    session's. Nothing is saved if the session is gone.
+    """
+    sql = f"UPDATE spaces SET {_ADD_USAGE} WHERE id = ?"
+    if db.execute(sql, (*ending.figures[-3:], namespace.id)).rowcount:
+        sql = "SELECT key FROM assets WHERE space IN (?, ?) AND content IS NULL"
+        erased = db.execute(sql, (namespace.id, library)).fetchall()
+        tainted = any(key.encode() in (ending.trace or b"") for (key,) in erased)
+        trace_sql.insert(db, namespace, library, ending, tainted)

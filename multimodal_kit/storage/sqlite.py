@@ -1,4 +1,9 @@
-"""SQLite, in a file or in memory."""
+"""SQLite, in a file or in memory.
+
+Each store uses one connection behind a lock, since SQLite allows one writer at a time anyway. A
+file is in write-ahead mode, so that other processes can read while one writes, and overwrites what
+it deletes, so that erased data does not linger on the disk.
+"""
 
 import os
 import sqlite3
@@ -12,14 +17,17 @@ from typing import Concatenate
 
 from multimodal_kit.errors import StorageError
 from multimodal_kit.limits import MB, Limits
-from multimodal_kit.storage import database
-from multimodal_kit.storage.database import Connection, Database, Identity, P, T
+from multimodal_kit.storage.database import Database, P, T
+from multimodal_kit.storage.schema import TABLES, Identity
+from multimodal_kit.storage.sql import Connection
 
 _copying = threading.Lock()
 
 
-class _Connection(sqlite3.Connection):
-    """One machine has one clock, and SQLite has one writer at a time."""
+class _SqliteConnection(sqlite3.Connection):
+    """SQLite needs no owner locks, since it has one writer, and the machine's clock is the shared
+    one.
+    """
 
     now = staticmethod(time.time)
 
@@ -30,9 +38,9 @@ class _Connection(sqlite3.Connection):
         pass
 
 
-def _connect(path: Path | str, wait: float = 0) -> _Connection:
+def _connect(path: Path | str, wait: float = 0) -> _SqliteConnection:
     return sqlite3.connect(
-        path, timeout=wait, isolation_level=None, check_same_thread=False, factory=_Connection
+        path, timeout=wait, isolation_level=None, check_same_thread=False, factory=_SqliteConnection
     )
 
 
@@ -42,7 +50,7 @@ class _Sqlite(Database):
     def __init__(self, keys: Sequence[bytes]) -> None:
         super().__init__(keys)
         self._lock = threading.Lock()
-        self._connection: _Connection | None = None
+        self._connection: _SqliteConnection | None = None
 
     def transact_unsealed(self, work: Callable[[Connection], T], writes: bool) -> T:
         try:
@@ -52,7 +60,7 @@ class _Sqlite(Database):
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from error
 
-    def _connected(self) -> _Connection:
+    def _connected(self) -> _SqliteConnection:
         raise NotImplementedError
 
     def _failure(self, error: Exception) -> StorageError:
@@ -68,7 +76,7 @@ class _Sqlite(Database):
 
 
 class SqliteInMemory(_Sqlite):
-    """There is no I/O to wait for, so work runs in the caller's thread."""
+    """The database of `Store()`. It has no I/O to wait for, so work runs in the caller's thread."""
 
     def __init__(self) -> None:
         super().__init__(())
@@ -87,7 +95,7 @@ class SqliteInMemory(_Sqlite):
     async def aclose(self) -> None:
         self.close()
 
-    def apart(self) -> "closing[Database]":
+    def for_long_read(self) -> "closing[Database]":
         other = SqliteInMemory()
         with self._lock:
             (self._connection or self._connected()).backup(other._connected())
@@ -96,7 +104,7 @@ class SqliteInMemory(_Sqlite):
     def _open(self) -> Identity:
         return Identity("memory", None)
 
-    def _connected(self) -> _Connection:
+    def _connected(self) -> _SqliteConnection:
         self._connection = _connect(":memory:")
         with _copying:
             _empty_store(os.getpid()).backup(self._connection)
@@ -104,13 +112,15 @@ class SqliteInMemory(_Sqlite):
 
 
 @cache
-def _empty_store(pid: int) -> _Connection:
-    """Copying its pages is several times quicker than creating the tables again."""
+def _empty_store(pid: int) -> _SqliteConnection:
+    """A template for stores in memory. Copying its pages is several times quicker than creating the
+    tables. The process id is the cache's key, so that a forked child makes its own.
+    """
     import atexit
 
     db = _connect(":memory:")
     atexit.register(db.close)
-    db.executescript(f"PRAGMA page_size = 2048; BEGIN; {database.TABLES}; COMMIT")
+    db.executescript(f"PRAGMA page_size = 2048; BEGIN; {TABLES}; COMMIT")
     return db
 
 
@@ -119,14 +129,17 @@ class SqliteFile(_Sqlite):
         super().__init__(keys)
         self._path, self._name, self._wait = path, str(path), limits.storage_wait
 
-    def apart(self) -> "closing[Database]":
+    def for_long_read(self) -> "closing[Database]":
         other = SqliteFile(self._path, self._keys, Limits(storage_wait=self._wait))
         other._identity = self.identity()
         return closing(other)
 
     async def scrub(self, thorough: bool) -> None:
-        """`secure_delete` zeroes deleted rows, but not the write-ahead log, nor the stale copies
-        that moving rows between pages leaves. Only rewriting the file clears those."""
+        """Empty the write-ahead log, and with `thorough` rewrite the file too.
+
+        `secure_delete` zeroes deleted rows, but not the log, nor the stale copies that are left
+        when rows move between pages.
+        """
         await self.run(lambda: self._scrub(thorough))
 
     def _scrub(self, thorough: bool) -> None:
@@ -135,7 +148,7 @@ class SqliteFile(_Sqlite):
                 db = self._connection or self._connected()
                 if thorough:
                     db.execute("VACUUM")
-                emptied = self._empty_log(db, self._wait if thorough else 0.1)
+                emptied = self._truncate_wal(db, self._wait if thorough else 0.1)
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from error
         if thorough and not emptied:
@@ -144,7 +157,7 @@ class SqliteFile(_Sqlite):
                 "what was deleted. Call this again once that has ended."
             )
 
-    def _empty_log(self, db: _Connection, wait: float) -> bool:
+    def _truncate_wal(self, db: _SqliteConnection, wait: float) -> bool:
         deadline = time.monotonic() + wait
         db.execute("PRAGMA busy_timeout = 100")  # writers are kept out for as long as this waits
         try:
@@ -156,7 +169,7 @@ class SqliteFile(_Sqlite):
         finally:
             db.execute(f"PRAGMA busy_timeout = {int(self._wait * 1000)}")
 
-    def _connected(self) -> _Connection:
+    def _connected(self) -> _SqliteConnection:
         from multimodal_kit.storage.filesystems import make_folder
 
         make_folder(self._path.parent)
@@ -164,7 +177,7 @@ class SqliteFile(_Sqlite):
             self._path.touch(mode=0o600, exist_ok=False)
         db = _connect(self._path, self._wait)
         try:
-            self._use_log(db)
+            self._enable_wal(db)
             db.executescript(
                 "PRAGMA secure_delete = ON; PRAGMA synchronous = FULL;"
                 f" PRAGMA journal_size_limit = {16 * MB}"
@@ -175,8 +188,10 @@ class SqliteFile(_Sqlite):
         self._connection = db
         return db
 
-    def _use_log(self, db: _Connection) -> None:
-        """When processes create a store at once, SQLite refuses this without waiting."""
+    def _enable_wal(self, db: _SqliteConnection) -> None:
+        """When several processes create a store at once, SQLite refuses this without waiting for
+        its lock, so it is tried again here.
+        """
         deadline = time.monotonic() + self._wait
         while True:
             try:

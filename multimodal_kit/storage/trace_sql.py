@@ -1,4 +1,9 @@
-"""The SQL of keeping traces."""
+"""The SQL for traces: saving them, listing them with their sessions, and scrubbing them.
+
+A trace is one JSON value. Its status, model and totals are columns too, so that a list never has to
+read it. When an asset is erased, the traces that mention it keep their shape and figures and lose
+their free text.
+"""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -11,15 +16,18 @@ from pydantic_core import from_json, to_json
 from multimodal_kit._value import check_options
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Kind
-from multimodal_kit.storage.database import Connection, one
 from multimodal_kit.storage.namespaces import Namespace, checked_name, owner_id
+from multimodal_kit.storage.sql import Connection, insert_row, one
 from multimodal_kit.tracing.spans import Status
 
 KIND_BITS = {"image": 1, "audio": 2, "video": 4, "document": 8, "file": 16}
 
 
+# Saving and finding a trace.
+
+
 class Figures(NamedTuple):
-    """What lists show of a turn, and filter by. A session has the same columns."""
+    """The columns that lists show and filter by. Traces and sessions both have them."""
 
     status: str
     model: str | None
@@ -30,21 +38,26 @@ class Figures(NamedTuple):
     nanodollars: int | None
 
 
+_FIGURES = ", ".join(Figures._fields)
+
+
 class Ending(NamedTuple):
-    """What a finished turn leaves behind."""
+    """What is saved when a turn ends. `trace` is `None` if the store keeps no traces."""
 
     figures: Figures
     trace_id: str
     request_id: str
     trace: bytes | None
     keep_newest: int | None
-    """For SQLite in memory, where row ids follow the order of insertion."""
+    """How many traces a store in memory keeps. Its row ids follow the order of insertion."""
 
 
 def insert(
     db: Connection, namespace: Namespace, library: str | None, ending: Ending, tainted: bool
 ) -> None:
-    """`tainted` says that an asset was erased while the turn ran."""
+    """Save a trace. `tainted` says that an asset was erased while the turn ran, so the trace has to
+    be scrubbed first.
+    """
     if (data := ending.trace) is None:
         return
     if tainted:
@@ -52,8 +65,8 @@ def insert(
         live = {key for (key,) in db.execute(sql, (namespace.id, library)).fetchall()}
         data = scrubbed(data, live.__contains__)
     head = ending.trace_id, namespace.id, namespace.owner_id, library, ending.request_id, db.now()
-    sql = "INSERT INTO traces VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-    db.execute(sql, (*head, *ending.figures, data))
+    columns = f"id, space, owner, library, request_id, ended_at, {_FIGURES}, data"
+    insert_row(db, "traces", columns, (*head, *ending.figures, data))
     if ending.keep_newest is not None:
         db.execute(
             "DELETE FROM traces WHERE rowid <= last_insert_rowid() - ?", (ending.keep_newest,)
@@ -78,11 +91,24 @@ def library_seen(db: Connection, trace_id: str) -> tuple[str | None] | None:
     return (row[0],) if row else None
 
 
-_FIGURES = ", ".join(Figures._fields)
+def session_of(db: Connection, trace_id: str) -> tuple[str, str, str | None] | None:
+    """The user and the session of a trace, and the owner of the library that its turn saw.
+
+    A library that was erased and begun again has given its keys to other files, so it is left out.
+    """
+    sql = (
+        "SELECT s.owner_name, s.name, l.owner_name FROM traces t JOIN spaces s ON s.id = t.space"
+        " LEFT JOIN spaces l ON l.id = t.library AND l.created_at <= t.ended_at WHERE t.id = ?"
+    )
+    row = one(db, sql, trace_id)
+    return (row[0], row[1], row[2]) if row else None
+
+
+# Lists of traces and of sessions.
 
 
 class Filters(TypedDict, total=False):
-    """Each narrows a list; `None` does not."""
+    """The filters of a list. One that is missing or `None` lets everything through."""
 
     user: str | None
     status: Status | None
@@ -116,12 +142,13 @@ def whole_traces(
 
 
 def names_of(db: Connection, owner: str) -> list[str]:
-    """Of all an owner's spaces, oldest first."""
+    """The names of all an owner's namespaces, oldest first."""
     sql = "SELECT name FROM spaces WHERE owner = ? ORDER BY created_at"
     return [name for (name,) in db.execute(sql, (owner,)).fetchall()]
 
 
 def cursor_of(row: Sequence[Any]) -> str:
+    """The value of `after` that continues a list after this row."""
     return f"{row[0]!r}_{row[1]}"
 
 
@@ -134,7 +161,7 @@ def _page(
     limit: int,
     conditions: dict[str, list[Any]],
 ) -> list[Any]:
-    """Rows that start with their time and id."""
+    """One page of a table, newest first. Each row starts with its time and its id."""
     check_options("A list", filters, Filters)
     if (user := filters.get("user")) is not None:
         conditions["owner = ?"] = [owner_id(checked_name(user, "user id"))]
@@ -168,18 +195,23 @@ def _parsed(cursor: str) -> list[Any]:
         raise ConfigurationError("after= takes the `next` of the page before.") from None
 
 
+# Scrubbing erased assets out of traces.
+
 ERASED = "[erased]"
 # Any other text may quote a file's name or its content.
-_HARMLESS = {
+_SAFE_ATTRIBUTES = {
     *("key", "keys", "assets", "form", "renditions", "kind", "tools", "model", "chosen", "cost"),
-    *("call_id", "error_type", "finish_reason", "provider_request_id", "repeat_of"),
+    *("call_id", "error_type", "finish_reason", "repeat_of"),
+    *("provider_request_id", "provider_response_id"),
 }
 
 
 def scrub_traces(
     db: Connection, namespace_id: str, keys: Collection[str], names: Collection[str], since: float
 ) -> None:
-    """Scrub the traces that mention these keys or file names, and those of running turns."""
+    """Scrub the saved traces that mention these keys or file names, and mark running turns so that
+    theirs are scrubbed when they end.
+    """
     mention = re.compile(_any_of(sorted({to_json(word)[1:-1] for word in (*keys, *names)})))
     db.execute("UPDATE spaces SET tainted = 1 WHERE id = ? AND holder IS NOT NULL", (namespace_id,))
     db.execute(
@@ -195,7 +227,9 @@ def scrub_traces(
 
 
 def _any_of(words: Sequence[bytes], depth: int = 16) -> bytes:
-    """A pattern for sorted words. As a tree, it is as quick for thousands of them as for a few."""
+    """A pattern that matches any of these sorted words. It is nested by common prefix, so it is as
+    quick for thousands of words as for a few.
+    """
     if len(words) == 1 or not depth:
         return b"|".join(map(re.escape, words))
     pairs = zip(words[0], words[-1], strict=False)
@@ -206,7 +240,7 @@ def _any_of(words: Sequence[bytes], depth: int = 16) -> bytes:
 
 
 def scrubbed(data: bytes, is_kept: Callable[[str], bool]) -> bytes:
-    """The trace with its shape and figures, but no free text except about assets that are kept."""
+    """A trace with its free text replaced, except where that is about an asset that is kept."""
 
     def clean(value: Any) -> Any:
         if isinstance(value, list):
@@ -215,7 +249,9 @@ def scrubbed(data: bytes, is_kept: Callable[[str], bool]) -> bytes:
             return ERASED if isinstance(value, str) and value else value
         if isinstance(key := value.get("key"), str) and is_kept(key):
             return value
-        return {name: item if name in _HARMLESS else clean(item) for name, item in value.items()}
+        return {
+            name: item if name in _SAFE_ATTRIBUTES else clean(item) for name, item in value.items()
+        }
 
     trace = from_json(data)
     for span in trace["spans"]:

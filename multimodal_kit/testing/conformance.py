@@ -64,7 +64,9 @@ def _check(function: Check) -> Check:
 
 @_check
 async def answers_text(adapter: ModelAdapter, settings: ModelSettings) -> None:
-    for response in await _both_ways(adapter, GenerateRequest([_HELLO], settings=settings)):
+    for response in await _generate_and_stream(
+        adapter, GenerateRequest([_HELLO], settings=settings)
+    ):
         _expect(response.message.text, "the answer has text")
         _expect(response.finish_reason in ("stop", "length"), "it finishes with stop or length")
 
@@ -73,7 +75,7 @@ async def answers_text(adapter: ModelAdapter, settings: ModelSettings) -> None:
 async def reports_a_cut_answer(adapter: ModelAdapter, settings: ModelSettings) -> None:
     ask = Message.user("Count from 1 to 200, then write a long story about each number.")
     request = GenerateRequest([ask], settings=replace(settings, max_output_tokens=16))
-    for response in await _both_ways(adapter, request):
+    for response in await _generate_and_stream(adapter, request):
         _expect(response.finish_reason == "length", "a cut answer finishes with length")
 
 
@@ -93,7 +95,7 @@ async def takes_an_untidy_history(adapter: ModelAdapter, settings: ModelSettings
         Message.system("It is now evening."),
         _HELLO,
     ]
-    await _both_ways(adapter, GenerateRequest(messages, settings=settings))
+    await _generate_and_stream(adapter, GenerateRequest(messages, settings=settings))
 
 
 @_check
@@ -103,14 +105,16 @@ async def calls_a_tool_and_goes_on(adapter: ModelAdapter, settings: ModelSetting
     ask = Message.user("What is the weather in Oslo? Use the tool.")
     forced = replace(settings, tool_choice="required")
     request = GenerateRequest([ask], tools=[_WEATHER], settings=forced)
-    for response in await _both_ways(adapter, request):
+    for response in await _generate_and_stream(adapter, request):
         calls = response.message.tool_calls
         _expect(calls and calls[0].name == "weather", "the required tool is called")
         _expect("city" in calls[0].arguments, "its arguments are parsed")
         stored = Message.model_validate_json(response.message.model_dump_json())
         _expect(stored == response.message, "the message survives being saved and loaded")
         messages = [ask, stored, *(Message.tool(call, "Sunny.") for call in calls)]
-        await _both_ways(adapter, GenerateRequest(messages, tools=[_WEATHER], settings=settings))
+        await _generate_and_stream(
+            adapter, GenerateRequest(messages, tools=[_WEATHER], settings=settings)
+        )
 
 
 @_check
@@ -132,7 +136,9 @@ async def takes_foreign_calls(adapter: ModelAdapter, settings: ModelSettings) ->
         Message.tool(calls[1], "The arguments were not JSON.", is_error=True),
     ]
     for more in ([], [_HELLO]):
-        await _both_ways(adapter, GenerateRequest(messages + more, media, [_WEATHER], settings))
+        await _generate_and_stream(
+            adapter, GenerateRequest(messages + more, media, [_WEATHER], settings)
+        )
 
 
 @_check
@@ -143,7 +149,7 @@ async def takes_images(adapter: ModelAdapter, settings: ModelSettings) -> None:
             Message.assistant(ImagePart(key="drawing", echo=_FOREIGN)),
             Message.user("What colour is your drawing?"),
         ]
-        await _both_ways(adapter, GenerateRequest(messages, media, settings=settings))
+        await _generate_and_stream(adapter, GenerateRequest(messages, media, settings=settings))
 
 
 @_check
@@ -154,14 +160,16 @@ async def takes_audio_and_pdfs(adapter: ModelAdapter, settings: ModelSettings) -
     ):
         if media.mime_type in adapter.capabilities.input_types:
             messages = [Message.user("What is this?", part)]
-            await _both_ways(adapter, GenerateRequest(messages, {"file": media}, settings=settings))
+            await _generate_and_stream(
+                adapter, GenerateRequest(messages, {"file": media}, settings=settings)
+            )
 
 
 @_check
 async def follows_a_schema(adapter: ModelAdapter, settings: ModelSettings) -> None:
     ask = Message.user("Name the capital of Peru.")
     request = GenerateRequest([ask], settings=settings, output_schema=_CITY)
-    for response in await _both_ways(adapter, request):
+    for response in await _generate_and_stream(adapter, request):
         _expect("city" in json.loads(response.message.text), "the text follows the schema")
 
 
@@ -175,7 +183,10 @@ async def survives_a_closed_stream(adapter: ModelAdapter, settings: ModelSetting
         _check_response(adapter, request, response)
 
 
-async def _both_ways(adapter: ModelAdapter, request: GenerateRequest) -> Sequence[GenerateResponse]:
+async def _generate_and_stream(
+    adapter: ModelAdapter, request: GenerateRequest
+) -> Sequence[GenerateResponse]:
+    """Send the request once whole and once streamed, check both answers, and return them."""
     check_request(request, adapter.capabilities)
     before = repr(request)
     whole = await adapter.generate(request)
@@ -201,7 +212,7 @@ def _check_response(
     _expect({part.key for part in message.media} == set(response.media), "media has its bytes")
     ids = [call.id for old in (*request.messages, message) for call in old.tool_calls]
     _expect(all(ids) and len(set(ids)) == len(ids), "each call has an id of its own")
-    if response.finish_reason != "length":
+    if response.finish_reason in ("stop", "tool_calls"):
         called = response.finish_reason == "tool_calls"
         _expect(called == bool(message.tool_calls), "calls finish with tool_calls, and only they")
     _expect(usage.input_tokens != 0, "unknown usage is None, not zero")

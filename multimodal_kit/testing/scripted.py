@@ -1,4 +1,8 @@
-"""A model that says what it is told to."""
+"""A model for tests, which gives the answers that it is told to.
+
+It checks each request as a provider would, so a test fails on a history that a real model would
+refuse, and it completes its answers as an adapter would.
+"""
 
 import asyncio
 import os
@@ -26,7 +30,7 @@ Step = Answer | Callable[[GenerateRequest], Answer | Awaitable[Answer]]
 
 def call(tool: str, /, **arguments: Any) -> ToolCallPart:
     """A tool call for a script."""
-    return ToolCallPart(id=_new_id(), name=tool, arguments=arguments)
+    return ToolCallPart(id=_new_call_id(), name=tool, arguments=arguments)
 
 
 class ScriptedModel:
@@ -100,20 +104,24 @@ class ScriptedModel:
     def _as_an_adapter_would(
         self, response: GenerateResponse, request: GenerateRequest
     ) -> GenerateResponse:
+        """Name the model, give each tool call an id of its own, and set the finish reason for
+        calls.
+        """
         response = replace(response, model=response.model or self.id)
         if not response.message.tool_calls:
             return response
+        reason = response.finish_reason
         taken = {"", *(made.id for message in request.messages for made in message.tool_calls)}
         parts = []
         for part in response.message.parts:
             if part.type == "tool_call":
-                part = part.model_copy(update={"id": _new_id()}) if part.id in taken else part
+                part = part.model_copy(update={"id": _new_call_id()}) if part.id in taken else part
                 taken.add(part.id)
             parts.append(part)
         return replace(
             response,
             message=response.message.model_copy(update={"parts": tuple(parts)}),
-            finish_reason="length" if response.finish_reason == "length" else "tool_calls",
+            finish_reason="tool_calls" if reason == "stop" else reason,
         )
 
 
@@ -125,5 +133,5 @@ def _message(answer: str | Message | ToolCallPart | Sequence[ToolCallPart]) -> M
     return Message.assistant(*answer)
 
 
-def _new_id() -> str:
+def _new_call_id() -> str:
     return f"call_{os.urandom(8).hex()}"

@@ -1,4 +1,4 @@
-"""Spans and their sinks."""
+"""Traces of turns, and the sinks that export their spans."""
 
 import lazy_loader
 

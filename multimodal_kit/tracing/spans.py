@@ -1,4 +1,9 @@
-"""Spans: what happened in a turn, when, and inside what."""
+"""Traces and spans: what happened in a turn, when, and as part of which step.
+
+Every turn is traced, so spans are plain objects that cost little and need no other package. When
+one ends it is given to the store's sinks and to `logging`, and the store saves the whole trace as
+JSON. A span holds keys and figures, never messages or bytes.
+"""
 
 import json
 import logging
@@ -8,7 +13,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from logging import INFO
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from pydantic_core import from_json, to_json, to_jsonable_python
@@ -21,10 +25,11 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "error", "cancelled"]
 log = logging.getLogger("multimodal_kit.trace")
+_UNKNOWN_FINISH = "The model stopped for an unknown reason, so its answer may be incomplete."
 
 
-class Located(Protocol):
-    """An asset, as far as a sink cares."""
+class TracedAsset(Protocol):
+    """What a sink may know of an asset. `Asset` itself lives in a package above this one."""
 
     @property
     def info(self) -> "AssetInfo": ...
@@ -34,7 +39,7 @@ class Located(Protocol):
 
 
 class SpanSink(Protocol):
-    """Hears of each span as it starts and ends. It runs on the event loop and must be quick."""
+    """Is told of each span as it starts and ends. It runs on the event loop, so it must be quick."""
 
     def started(self, span: "Span") -> None: ...
 
@@ -53,7 +58,7 @@ class Trace:
     sinks: Sequence[SpanSink] = field(default=(), repr=False)
     logged: bool = field(default=True, repr=False)
     withheld: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Addresses that were lent to tools, each with the key that an error names in its place."""
+    """The URLs and paths that tools were given, each with the key that replaces it in errors."""
 
     def start(
         self, name: str, kind: str, parent_id: str | None = None, **attributes: Any
@@ -61,19 +66,23 @@ class Trace:
         span = Span(trace=self, name=name, kind=kind, parent_id=parent_id, attributes=attributes)
         self.spans.append(span)
         for sink in self.sinks:
-            _tell(sink.started, span)
+            _notify(sink.started, span)
         return span
 
     def redacted(self, text: str) -> str:
-        """An error's text with no secrets, and with keys for the addresses that were lent."""
+        """An error's text without secrets, and with keys in place of the URLs that tools were
+        given.
+        """
         for address, key in list(self.withheld.items()):
             text = text.replace(address, f"asset:{key}")
         return redact(text)
 
     def unlink(self) -> None:
-        """Point the spans at a copy with no spans, unless a sink may have kept them.
+        """Break the reference cycle between this trace and its spans, by pointing them at an empty
+        copy.
 
-        Cycles add up to full garbage collections, which stall the event loop.
+        Such cycles add up to full garbage collections, which stall the event loop. They are left
+        alone if there are sinks, which may have kept a span in order to reach its trace.
         """
         if not self.sinks:
             head = Trace(
@@ -103,7 +112,7 @@ class Span:
     request: "GenerateRequest | None" = field(default=None, repr=False)
     response: "GenerateResponse | None" = field(default=None, repr=False)
     call: "ToolCallPart | None" = field(default=None, repr=False)
-    assets: Iterable[Located] = field(default=(), repr=False)
+    assets: Iterable[TracedAsset] = field(default=(), repr=False)
 
     @property
     def seconds(self) -> float:
@@ -114,7 +123,10 @@ class Span:
         return self.trace.start(name, kind, self.id, **attributes)
 
     def end(self, error: BaseException | None = None) -> None:
-        """End the span; only the first call counts."""
+        """End the span, as failed or cancelled if `error` says so. Only the first call counts.
+
+        A step whose model stopped for an unknown reason counts as failed too.
+        """
         if self.ended_at is not None:
             return
         self.ended_at = time.time()
@@ -124,14 +136,26 @@ class Span:
             self.attributes["error_type"] = type(error).__name__
         elif error is not None:
             self.status = "cancelled"
+        elif self._finish_reason() == "unknown":
+            self.status, self.error = "error", _UNKNOWN_FINISH
+            self.attributes["error_type"] = "UnknownFinishReason"
         if isinstance(error, ProviderError) and error.status:
             self.attributes["status_code"] = error.status
         for sink in self.trace.sinks:
-            _tell(sink.finished, self)
+            _notify(sink.finished, self)
         if log.isEnabledFor(logging.INFO) and self.trace.logged:
-            log_span(self)
+            _log_span(self)
         self.request = self.response = self.call = None
         self.assets = ()
+
+    def _finish_reason(self) -> str | None:
+        """A turn ends as its last model call did."""
+        if self.kind != "turn":
+            return self.attributes.get("finish_reason")
+        for span in reversed(self.trace.spans):
+            if span.kind == "model":
+                return span.attributes.get("finish_reason")
+        return None
 
     def __enter__(self) -> Self:
         return self
@@ -140,9 +164,9 @@ class Span:
         self.end(error)
 
 
-def _tell(hear: Callable[[Span], None], span: Span) -> None:
+def _notify(callback: Callable[[Span], None], span: Span) -> None:
     try:
-        hear(span)
+        callback(span)
     except Exception:  # a turn must not fail, or keep its session, for its observer's sake
         log.exception("A span sink failed.")
 
@@ -167,10 +191,13 @@ def span(name: str, kind: str, **attributes: Any) -> Iterator[Span]:
             current_span.reset(token)
 
 
+# The stored form.
+
 _SPAN_FIELDS = ("name", "kind", "id", "parent_id", "started_at", "ended_at", "status", "error")
 
 
 def dump_trace(trace: Trace) -> bytes:
+    """A trace as the JSON that the store keeps."""
     spans = [
         {"attributes": span.attributes, **{name: getattr(span, name) for name in _SPAN_FIELDS}}
         for span in trace.spans
@@ -180,7 +207,7 @@ def dump_trace(trace: Trace) -> bytes:
 
 
 def load_trace(data: bytes) -> Trace:
-    """Values among the attributes come back in their JSON form."""
+    """Read what `dump_trace` wrote. Objects among the attributes come back as plain JSON values."""
     fields: dict[str, Any] = from_json(data)
     spans = fields.pop("spans")
     trace = Trace(**fields)
@@ -194,16 +221,18 @@ def plain_attributes(span: Span) -> dict[str, Any]:
     return plain
 
 
+# Log records.
+
 _IN_THE_MESSAGE = ("chosen", "reason", "status_code", "input_tokens", "output_tokens", "cost")
 
 
-def log_span(span: Span) -> None:
+def _log_span(span: Span) -> None:
     trace, attributes = span.trace, plain_attributes(span)
     figures = {**attributes, **(attributes.get("usage") or {})}
-    told = {name: figures.get(name) for name in _IN_THE_MESSAGE}
-    told |= {"error": span.error, "request_id": trace.request_id or None}
+    shown = {name: figures.get(name) for name in _IN_THE_MESSAGE}
+    shown |= {"error": span.error, "request_id": trace.request_id or None}
     # As JSON, a provider's or a model's words cannot start a line of their own.
-    facts = " ".join(f"{name}={json.dumps(v)}" for name, v in told.items() if v is not None)
+    facts = " ".join(f"{name}={json.dumps(v)}" for name, v in shown.items() if v is not None)
     fields = {
         "request_id": trace.request_id,
         "trace_id": trace.id,
@@ -217,6 +246,8 @@ def log_span(span: Span) -> None:
         "attributes": attributes,
     }
     head = span.kind, json.dumps(span.name), span.status, span.seconds * 1000, facts
-    record = log.makeRecord(log.name, INFO, __file__, 0, "%s %s %s in %.0f ms %s", head, None)
+    record = log.makeRecord(
+        log.name, logging.INFO, __file__, 0, "%s %s %s in %.0f ms %s", head, None
+    )
     vars(record).update(fields)  # `extra=` raises if the application's record factory sets one too
     log.handle(record)

@@ -15,7 +15,7 @@ from pathlib import Path
 from multimodal_kit import Agent, Store
 from multimodal_kit._value import new_id
 from multimodal_kit.storage import Namespace
-from multimodal_kit.storage.database import marks
+from multimodal_kit.storage.sql import marks
 from multimodal_kit.testing import ScriptedModel
 from tests.storage.backends import arguments_for
 

@@ -1,4 +1,4 @@
-"""Real PostgreSQL and a real S3 server on loopback. `.ci/services` installs both."""
+"""Real PostgreSQL, PgBouncer and S3 servers on loopback. `.ci/services` installs them."""
 
 import atexit
 import json
@@ -100,10 +100,10 @@ class Postgres(Server):
     def url(self, name="postgres"):
         return f"postgresql://test:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
-    def execute(self, sql):
+    def execute(self, sql, url=None):
         import psycopg
 
-        with psycopg.connect(self.url(), autocommit=True) as connection:
+        with psycopg.connect(url or self.url(), autocommit=True) as connection:
             connection.execute(sql)
 
     def probe(self):
@@ -113,6 +113,35 @@ class Postgres(Server):
         name = f"store_{os.urandom(6).hex()}"
         self.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+
+class PgBouncer(Server):
+    """In transaction mode, with fewer server connections than a store has clients."""
+
+    stop_signal = signal.SIGKILL
+
+    def __init__(self, behind):
+        pgbouncer = program("pgbouncer", "/usr/sbin")
+        super().__init__()
+        self.behind, (self.port,) = behind, free_ports(1)
+        if os.geteuid() == 0:  # it refuses to run as root
+            self.user = "nobody"
+            shutil.chown(self.folder, self.user)
+        (self.folder / "users").write_text(f'"test" "{PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={behind.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users\npool_mode = transaction\n"
+            "default_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        self.command = [pgbouncer, "pgbouncer.ini"]
+        self.start()
+
+    def probe(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
+
+    def new_database(self):
+        return self.behind.new_database().replace(f":{self.behind.port}/", f":{self.port}/")
 
 
 class S3(Server):
@@ -167,3 +196,8 @@ class S3(Server):
 
 postgres, s3 = cache(Postgres), cache(S3)
 """One of each for the whole run, started on first use."""
+
+
+@cache
+def pgbouncer():
+    return PgBouncer(postgres())

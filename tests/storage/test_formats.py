@@ -1,21 +1,59 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from multimodal_kit import Agent, AssetNotFoundError, Message, Store
-from multimodal_kit.storage import database
+from multimodal_kit.storage import schema
 from multimodal_kit.testing import ScriptedModel
-from tests.storage.backends import KEY
+from tests.pictures import picture
+from tests.storage import servers
+from tests.storage.formats.make import STORES, contents, pay
 
 
-@pytest.mark.parametrize("version", range(1, len(database.MIGRATIONS) + 2))
-@pytest.mark.parametrize(
-    ("name", "key"), [("plain", None), ("encrypted", KEY)], ids=["plain", "encrypted"]
-)
-async def test_a_store_of_each_format_version_opens_and_carries_on(tmp_path, version, name, key):
-    shutil.unpack_archive(Path(__file__).parent / "formats" / f"version{version}.zip", tmp_path)
-    async with Store(tmp_path / name, encryption_key=key) as store:
+def saved_store(version, name, folder):
+    shutil.unpack_archive(Path(__file__).parent / "formats" / f"version{version}.zip", folder)
+    database = None
+    if "postgres" in name:
+        try:
+            database = servers.postgres().new_database()
+        except servers.NotInstalled as reason:
+            pytest.skip(str(reason))
+        servers.postgres().execute((folder / f"{name}.sql").read_text(), database)
+    return Store(folder / name, database=database, encryption_key=STORES[name])
+
+
+def without_new_fields(now, then):
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {name: without_new_fields(now[name], then[name]) for name in then if name in now}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return list(map(without_new_fields, now, then))
+    return now
+
+
+each_version = pytest.mark.parametrize("version", range(1, len(schema.MIGRATIONS) + 2))
+each_store = pytest.mark.parametrize("name", STORES)
+
+
+@each_version
+@each_store
+async def test_a_store_of_each_format_version_gives_all_that_its_writer_read(
+    tmp_path, version, name
+):
+    async with saved_store(version, name, tmp_path) as store:
+        then = json.loads((tmp_path / f"{name}.json").read_text())
+        assert without_new_fields(await contents(store), then) == then
+        session, model = store.session("bill", user="bob"), ScriptedModel("Done.")
+        (waiting,) = await session.pending()
+        await Agent(model, tools=[pay]).resume(session, {waiting.id: True})
+        assert model.requests[0].messages[-1].text == "Paid 7."
+
+
+@each_version
+@each_store
+async def test_a_store_of_each_format_version_opens_and_carries_on(tmp_path, version, name):
+    async with saved_store(version, name, tmp_path) as store:
         assert await store.maintenance.check() == []
         session = store.session("chat", user="alice", library="team")
         model = ScriptedModel("Darker now.")
@@ -41,12 +79,25 @@ async def test_a_migration_runs_once_and_wholly_or_not_at_all(backend, session, 
     def fail(db):
         raise KeyError
 
-    released = database.MIGRATIONS
-    monkeypatch.setattr(database, "MIGRATIONS", [*released, add_column, fail])
+    released = schema.MIGRATIONS
+    monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column, fail])
     with pytest.raises(KeyError):
         await backend.open().traces.list()
-    monkeypatch.setattr(database, "MIGRATIONS", [*released, add_column])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*released, add_column])
     for _ in range(2):
         assert len(await backend.open().session("chat", user="alice").messages()) == 1
     assert seen == [("chat",), ("chat",)]
     assert backend.sql("SELECT title FROM spaces") == [(None,)]
+
+
+async def test_a_store_is_copied_whole_whatever_the_order_of_its_columns(backend, store, session):
+    """A column that a migration adds comes last, wherever a new store has it."""
+    await session.append(Message.user("hi"))
+    backend.sql("ALTER TABLE contents DROP COLUMN blob")
+    backend.sql("ALTER TABLE contents ADD COLUMN blob TEXT")
+    asset = await session.assets.add(picture())
+    async with Store() as copy:
+        await store.maintenance.copy_to(copy)
+        copied = await copy.session("chat", user="alice").assets.get(asset.key)
+        assert await copied.read() == picture()
+    assert await store.maintenance.check() == []

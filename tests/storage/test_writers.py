@@ -6,12 +6,21 @@ from contextlib import suppress
 
 import pytest
 
-from multimodal_kit import AssetNotFoundError, Limits, Message, SessionBusyError, StorageError
+from multimodal_kit import (
+    Agent,
+    AssetNotFoundError,
+    Limits,
+    Message,
+    SessionBusyError,
+    StorageError,
+    Store,
+)
 from multimodal_kit.assets import Derived
 from multimodal_kit.messages import Attachment
+from multimodal_kit.testing import ScriptedModel
 from tests.pictures import numbered, picture
-from tests.storage import crowd
-from tests.storage.backends import on
+from tests.storage import crowd, servers
+from tests.storage.backends import KEY, on
 
 
 async def texts(session):
@@ -213,3 +222,24 @@ async def test_a_cancel_at_any_point_frees_the_session(session):
             await task
         async with session.turn(timeout=0):
             pass
+
+
+@pytest.mark.parametrize("key", [None, KEY], ids=["plain", "encrypted"])
+async def test_workers_share_a_store_through_pgbouncer_in_transaction_mode(tmp_path, key):
+    try:
+        database = servers.pgbouncer().new_database()
+    except servers.NotInstalled as reason:
+        pytest.skip(str(reason))
+    agent = Agent(ScriptedModel("Seen.", repeat=True))
+    first, second = (Store(tmp_path, database=database, encryption_key=key) for _ in range(2))
+    async with first, second:
+        sessions = [
+            store.session(f"chat{n}", user="alice") for store in (first, second) for n in range(3)
+        ]
+        for _ in range(4):  # psycopg would prepare a statement on its sixth use
+            await asyncio.gather(*(agent.run("Look", picture(), session=s) for s in sessions))
+        for session in sessions:
+            assert [m.role for m in await session.messages()] == ["user", "assistant"] * 8
+        assert await first.maintenance.check() == []
+        assert (await second.delete_user("alice")).assets > 0
+        assert await sessions[0].messages() == []

@@ -100,3 +100,10 @@ async def test_the_conformance_suite_catches_a_faulty_adapter():
     await check_adapter(ScriptedModel("Hi", repeat=True), "answers_text", "takes_images")
     with pytest.raises(AssertionError, match="deltas make the text"):
         await check_adapter(Stutters("Hi", repeat=True))
+
+
+@pytest.mark.parametrize("reason", ["length", "refusal", "unknown"])
+async def test_a_scripted_call_keeps_a_reason_that_stops_it_from_running(reason):
+    model = ScriptedModel(GenerateResponse(Message.assistant(call("pay")), finish_reason=reason))
+    response = await model.generate(GenerateRequest([Message.user("Pay")]))
+    assert response.finish_reason == reason

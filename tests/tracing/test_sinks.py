@@ -265,3 +265,28 @@ async def test_a_step_that_used_nothing_is_logged(caplog):
     )
     assert (await Agent(router).run("Hi")).text == "Hello."
     assert 'route "intent" ok' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("tool_calls", "tool_call"),
+        ("length", "length"),
+        ("refusal", "content_filter"),
+        ("unknown", "error"),
+    ],
+)
+async def test_the_response_id_and_finish_reason_are_those_of_the_conventions(ours, theirs):
+    seen = Observed(content=True)
+    ids = {"provider_request_id": "req_1", "provider_response_id": "chatcmpl-1"}
+    answer = GenerateResponse(Message.assistant("Well"), finish_reason=ours, **ids)
+    reply = await Agent(ScriptedModel(answer)).run("Hello", session=seen.session)
+    chat = seen.spans["chat model"].attributes
+    assert chat["gen_ai.response.id"] == "chatcmpl-1"
+    assert chat["multimodal_kit.provider_request_id"] == "req_1"
+    assert chat["gen_ai.response.finish_reasons"] == (theirs,)
+    assert json.loads(chat["gen_ai.output.messages"])[0]["finish_reason"] == theirs
+    failed = ours == "unknown"
+    assert [span.status.is_ok for span in seen.spans.values()] == [not failed] * 2
+    listed = (await seen.store.traces.summaries(status="error")).items
+    assert [summary.id for summary in listed] == [reply.trace_id] * failed

@@ -1,19 +1,36 @@
 """Saves stores in the current format, for test_formats.py: `python -m tests.storage.formats.make`.
 
-Run it when the format's version changes, and never again for a version that has been released.
+Run it when the format changes, and never again for a version that has been released. The archive
+holds a store of each kind, with PostgreSQL's rows as a dump, and what was read back from each.
 """
 
 import asyncio
+import json
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
-from multimodal_kit import Agent, ImageAsset, Media, Store
+from pydantic_core import to_jsonable_python
+
+from multimodal_kit import Agent, ImageAsset, Media, Message, ReasoningPart, Store, tool
 from multimodal_kit.context import history
-from multimodal_kit.storage.database import MIGRATIONS
+from multimodal_kit.messages import Echo
+from multimodal_kit.storage.schema import MIGRATIONS
 from multimodal_kit.testing import ScriptedModel, call
+from multimodal_kit.tracing import dump_trace
 from tests.pictures import picture
+from tests.storage import servers
 from tests.storage.backends import KEY
+
+STORES = {"plain": None, "encrypted": KEY, "postgres-plain": None, "postgres-encrypted": KEY}
+"""The name of each saved store, and its encryption key."""
+
+
+@tool(needs_approval=True)
+async def pay(amount: int) -> str:
+    """Pay a bill."""
+    return f"Paid {amount}."
 
 
 async def recolor(image: ImageAsset, color: str) -> Media:
@@ -41,13 +58,48 @@ async def fill(store):
         history.HeardEntry(trace_id=reply.trace_id, characters=100),
         history.UsageEntry(usage=reply.usage),
     )
+    thought = ReasoningPart(text="Due.", echo=Echo(provider="scripted", data={"signature": "x"}))
+    model = ScriptedModel(Message.assistant(thought, call("pay", amount=7)))
+    bill, scan = Media(b"Total: 7", filename="bill.txt"), picture("white", (4000, 40))
+    await Agent(model, tools=[pay]).run(
+        "Pay", bill, scan, session=store.session("bill", user="bob")
+    )
+
+
+async def contents(store):
+    """All that an application can read from the store, as JSON values."""
+    found = {"logo": [asset.info for asset in await store.library("team").list()]}
+    for summary in (await store.maintenance.sessions()).items:
+        session = store.session(summary.id, user=summary.user)
+        assets = await session.assets.list()
+        found[summary.id] = {
+            "summary": summary,
+            "messages": await session.messages(),
+            "pending": await session.pending(),
+            "usage": await session.usage(),
+            "assets": [asset.info for asset in assets],
+            "bytes": [(await asset.read()).hex() for asset in assets],
+            "traces": [json.loads(dump_trace(t)) for t in await store.traces.list(session=session)],
+        }
+    return to_jsonable_python(found)
+
+
+def dump(database):
+    """As plain SQL, without the lines that only psql understands."""
+    command = [servers.program("pg_dump"), "--column-inserts", "--no-owner", database]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return "\n".join(line for line in lines if not line.startswith("\\"))
 
 
 async def main():
     with tempfile.TemporaryDirectory() as folder:
-        for name, key in ("plain", None), ("encrypted", KEY):
-            async with Store(Path(folder, name), encryption_key=key) as store:
+        for name, key in STORES.items():
+            database = servers.postgres().new_database() if "postgres" in name else None
+            async with Store(Path(folder, name), database=database, encryption_key=key) as store:
                 await fill(store)
+                Path(folder, f"{name}.json").write_text(json.dumps(await contents(store)))
+            if database:
+                Path(folder, f"{name}.sql").write_text(dump(database))
         archive = Path(__file__).with_name(f"version{len(MIGRATIONS) + 1}")
         print(shutil.make_archive(str(archive), "zip", folder))
 

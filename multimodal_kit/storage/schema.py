@@ -1,0 +1,164 @@
+"""The tables, and how a store is created or brought up to the current format when it opens.
+
+A store records its format version in `settings`, the one table that is never encrypted. Names of
+tables and columns are part of that format: to change one, add a step to `MIGRATIONS`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from multimodal_kit._value import new_id
+from multimodal_kit.errors import ConfigurationError, StorageError
+from multimodal_kit.storage.sql import Connection
+
+if TYPE_CHECKING:
+    from multimodal_kit.storage.encryption import Keyring
+
+# A namespace is a `space` in the SQL. `space` and `library` hold namespaces' ids, and `owner` always
+# holds the hashed id of an owner.
+TABLES = """
+-- A session, or a library if its name is empty. `revision` changes whenever entries are removed.
+-- `holder` is the turn that holds it, `queued` says that others may be waiting, and `tainted`
+-- that an asset was erased under that turn. The last columns sum up its turns, for listing.
+CREATE TABLE spaces (
+    id TEXT PRIMARY KEY, owner TEXT NOT NULL, owner_name TEXT NOT NULL, name TEXT NOT NULL,
+    revision TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL,
+    entries BIGINT NOT NULL DEFAULT 0, assets BIGINT NOT NULL DEFAULT 0,
+    uploads BIGINT NOT NULL DEFAULT 0, results BIGINT NOT NULL DEFAULT 0,
+    holder TEXT, held_until DOUBLE PRECISION NOT NULL DEFAULT 0, library TEXT,
+    queued INTEGER NOT NULL DEFAULT 0, tainted INTEGER NOT NULL DEFAULT 0,
+    turns BIGINT NOT NULL DEFAULT 0, status TEXT, model TEXT, kinds INTEGER NOT NULL DEFAULT 0,
+    seconds DOUBLE PRECISION NOT NULL DEFAULT 0, input_tokens BIGINT DEFAULT 0,
+    output_tokens BIGINT DEFAULT 0, nanodollars BIGINT DEFAULT 0
+);
+
+CREATE TABLE entries (
+    space TEXT NOT NULL, seq BIGINT NOT NULL, kind TEXT NOT NULL, data BLOB NOT NULL,
+    PRIMARY KEY (space, seq)
+);
+
+-- The assets that a summary entry drew on.
+CREATE TABLE citations (
+    asset_space TEXT NOT NULL, key TEXT NOT NULL, space TEXT NOT NULL, seq BIGINT NOT NULL,
+    PRIMARY KEY (asset_space, key, space, seq)
+);
+
+-- The turns that wait for a session. The lowest ticket is next.
+CREATE TABLE waiters (
+    space TEXT NOT NULL, ticket BIGINT NOT NULL, holder TEXT NOT NULL,
+    expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (space, ticket)
+);
+
+-- Whether each blob is in use, erased or swept. Its writer and a sweep both try to insert
+-- the row, and only one can.
+CREATE TABLE blobs (id TEXT PRIMARY KEY, owner TEXT NOT NULL, state INTEGER NOT NULL);
+
+-- Bytes, once for each owner: in a blob, or at a location that is the application's own.
+CREATE TABLE contents (
+    id TEXT PRIMARY KEY, owner TEXT NOT NULL, fingerprint TEXT NOT NULL,
+    blob TEXT, size BIGINT NOT NULL, sums BLOB NOT NULL, location BLOB,
+    UNIQUE (owner, fingerprint)
+);
+
+-- A row with no content is a tombstone. One with a `turn` lasts as long as that turn does.
+CREATE TABLE assets (
+    space TEXT NOT NULL, key TEXT NOT NULL, position BIGINT NOT NULL, content TEXT,
+    created_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION, turn TEXT, info BLOB,
+    PRIMARY KEY (space, key)
+);
+CREATE INDEX assets_by_content ON assets (content);
+
+-- In these two tables `source` is the id of a content or a space, and a row goes with its source.
+CREATE TABLE derived (
+    source TEXT NOT NULL, name TEXT NOT NULL, blob TEXT, size BIGINT NOT NULL, sums BLOB NOT NULL,
+    data BLOB NOT NULL, PRIMARY KEY (source, name)
+);
+-- A provider's file whose source is gone waits here, with none, until the provider removes it.
+CREATE TABLE provider_files (
+    id TEXT PRIMARY KEY, source TEXT, name TEXT NOT NULL, account TEXT NOT NULL, data BLOB NOT NULL
+);
+CREATE INDEX provider_files_by_source ON provider_files (source);
+
+CREATE TABLE traces (
+    id TEXT PRIMARY KEY, space TEXT NOT NULL, owner TEXT NOT NULL, library TEXT,
+    request_id TEXT NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
+    status TEXT NOT NULL, model TEXT, kinds INTEGER NOT NULL, seconds DOUBLE PRECISION NOT NULL,
+    input_tokens BIGINT, output_tokens BIGINT, nanodollars BIGINT, data BLOB NOT NULL
+)
+"""
+# A store in memory is small, and is quicker without these.
+_INDEXES = """
+CREATE INDEX spaces_by_time ON spaces (updated_at, id);
+CREATE INDEX spaces_by_owner ON spaces (owner, updated_at, id);
+CREATE INDEX spaces_by_library ON spaces (library) WHERE library IS NOT NULL;
+CREATE INDEX citations_by_space ON citations (space);
+CREATE INDEX blobs_to_remove ON blobs (owner) WHERE state = 1;
+CREATE INDEX assets_by_expiry ON assets (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX assets_by_turn ON assets (turn) WHERE turn IS NOT NULL;
+CREATE INDEX traces_by_time ON traces (ended_at, id, status, model, kinds);
+CREATE INDEX traces_by_owner ON traces (owner, ended_at);
+CREATE INDEX traces_by_space ON traces (space, ended_at);
+CREATE INDEX traces_by_library ON traces (library, ended_at) WHERE library IS NOT NULL
+"""
+
+
+def _to_version_2(db: Connection) -> None:
+    """Version 2 adds optional fields and types of log entry, so every old row is valid as it is.
+
+    The number alone has to change: a release that reads only version 1 then refuses the store
+    with a clear error, where it would otherwise fail on the first new entry.
+    """
+
+
+MIGRATIONS: list[Callable[[Connection], None]] = [_to_version_2]
+"""Item `n` takes a store from version `n + 1` to the next. `TABLES` describes the newest."""
+
+
+class Identity(NamedTuple):
+    """What opening a store finds out: its random id, and its keys if it is encrypted."""
+
+    id: str
+    keyring: "Keyring | None"
+
+
+def open_store(db: Connection, keys: Sequence[bytes]) -> Identity:
+    """Create the tables or migrate them, after checking the version and the encryption key."""
+    db.execute("CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
+    settings = dict(db.execute("SELECT name, value FROM settings").fetchall()) or _create(db, keys)
+    version, newest = int(settings["version"]), len(MIGRATIONS) + 1
+    if version > newest:
+        raise StorageError(
+            f"This store has format version {version}, and this release reads up to {newest}. "
+            "Upgrade multimodal-kit to open it."
+        )
+    keyring = None
+    if "keyring" in settings and not keys:
+        raise ConfigurationError("This store is encrypted. Open it with its encryption_key.")
+    if keys and "keyring" not in settings:
+        raise ConfigurationError(
+            "This store was made without encryption. Open it with no encryption_key, and use "
+            "store.maintenance.copy_to(...) to make an encrypted one."
+        )
+    if keys:
+        from multimodal_kit.storage.encryption import Keyring
+
+        keyring = Keyring(keys, settings["keyring"])
+    if version < newest:
+        for migrate in MIGRATIONS[version - 1 :]:
+            migrate(keyring.encrypting(db) if keyring else db)
+        db.execute("UPDATE settings SET value = ? WHERE name = 'version'", (str(newest),))
+    return Identity(settings["id"], keyring)
+
+
+def _create(db: Connection, keys: Sequence[bytes]) -> dict[str, str]:
+    for statement in f"{TABLES};{_INDEXES}".split(";\n"):
+        db.execute(statement)
+    settings = {"version": str(len(MIGRATIONS) + 1), "id": new_id()[:12]}
+    if keys:
+        from multimodal_kit.storage.encryption import new_keyring
+
+        settings["keyring"] = new_keyring(keys[0])
+    for setting in settings.items():
+        db.execute("INSERT INTO settings (name, value) VALUES (?, ?)", setting)
+    return settings
