@@ -1,9 +1,9 @@
-"""Waiting that is safe against cancellation."""
+"""Running and waiting: safely under cancellation, in threads, and from sync code."""
 
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -40,6 +40,17 @@ async def cancel_and_wait(tasks: Iterable[asyncio.Future[Any]]) -> None:
     running = [task for task in tasks if task.cancel()]
     if running:
         await uninterrupted(asyncio.gather(*running, return_exceptions=True))
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """Run work that may never return, such as a sync tool, without holding up other work or the exit.
+
+    A thread cannot be stopped: after a cancel it runs on, and its result is dropped.
+    """
+    import anyio.to_thread
+
+    unshared = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=unshared)
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:

@@ -1,5 +1,9 @@
 """The agent loop, and tools from typed functions."""
 
+from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._run import RunOptions
+from multimodal_kit.agent._schemas import ValidationContext
+from multimodal_kit.agent._speech import speakable
 from multimodal_kit.agent.agent import Agent, TurnStream
 from multimodal_kit.agent.image_tools import image_tools
 from multimodal_kit.agent.reply import Reply, find_references, replace_references
@@ -12,7 +16,8 @@ from multimodal_kit.agent.run_context import (
     HookEvent,
     RunContext,
 )
-from multimodal_kit.agent.tools import Tool, tool
+from multimodal_kit.agent.tools import Tool, ToolOptions, tool
+from multimodal_kit.sessions import Decisions
 
 __all__ = [
     "AfterModel",
@@ -20,14 +25,21 @@ __all__ = [
     "Agent",
     "BeforeModel",
     "BeforeTool",
+    "Decisions",
     "Hook",
     "HookEvent",
+    "Prompt",
     "Reply",
     "RunContext",
+    "RunOptions",
     "Tool",
+    "ToolOptions",
     "TurnStream",
+    "ValidationContext",
     "find_references",
+    "gather_inputs",
     "image_tools",
     "replace_references",
+    "speakable",
     "tool",
 ]

@@ -1,4 +1,8 @@
-"""One prompt over many inputs."""
+"""`Agent.map`: one prompt over many inputs.
+
+Each input is one turn in a session of its own, under an idempotency key. The session's name is a
+hash of the task and the input, so running a job again repeats finished rows for nothing.
+"""
 
 import asyncio
 import hashlib
@@ -7,6 +11,7 @@ import os
 import time
 from collections.abc import (
     AsyncIterator,
+    Awaitable,
     Callable,
     Iterable,
     Iterator,
@@ -27,18 +32,18 @@ from inspect import ismethod
 from numbers import Number
 from pathlib import PurePath
 from types import FunctionType, NoneType
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 from uuid import UUID
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit._value import check_options
 from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._run import AgentConfig
 from multimodal_kit.agent._schemas import children
 from multimodal_kit.agent.reply import Reply, plain
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.assets.source import Reference, Url, is_picture
-from multimodal_kit.context.history import Outcome
 from multimodal_kit.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -54,14 +59,10 @@ from multimodal_kit.limits import MAX_RETRY_WAIT
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.usage import Usage
 
-if TYPE_CHECKING:
-    from multimodal_kit.agent.agent import Agent
-
-
 Row = dict[str, Any]
 
 
-def answered(name: str | None, reply: Reply[Any]) -> Row:
+def _answered_row(name: str | None, reply: Reply[Any]) -> Row:
     row = _columns(name, reply.usage) | {
         "output": reply.output,
         "model": reply.model,
@@ -75,7 +76,7 @@ def answered(name: str | None, reply: Reply[Any]) -> Row:
     return row
 
 
-def failed(name: str | None, error: Exception) -> Row:
+def _failed_row(name: str | None, error: Exception) -> Row:
     usage = getattr(error, "usage", None) or Usage.zero()
     return _columns(name, usage) | {"error": redact(f"{type(error).__name__}: {error}")}
 
@@ -96,12 +97,20 @@ def _columns(name: str | None, usage: Usage) -> Row:
 _DATA = (NoneType, str, bytes, Number, Enum, date, UUID, PurePath)
 
 
-def task_id(agent: "Agent[Any]", prompt: Sequence[str | Media], deps: object) -> str:
+def task_id(config: AgentConfig, prompt: Sequence[str | Media], deps: object) -> str:
     """Blocks. It covers all that an answer depends on, apart from the input."""
-    router, tools = agent.router, [tool.spec for tool in agent.tools.values()]
+    router, tools = config.router, [tool.spec for tool in config.tools.values()]
     engines = [engine and engine.id for engine in (*router.models, router.ocr, router.transcriber)]
-    schema = agent.output and agent.output.schema
-    setup = [engines, agent.instructions, agent.settings, agent.context_policy, tools, schema, deps]
+    schema = config.output and config.output.schema
+    setup = [
+        engines,
+        config.instructions,
+        config.settings,
+        config.context_policy,
+        tools,
+        schema,
+        deps,
+    ]
     return _hashed([_described(setup, {}), input_id(prompt)])[:12]
 
 
@@ -184,7 +193,7 @@ def _digest(source: Any) -> str:
 _FIRST_PAUSE = 0.5
 
 
-class Pace:
+class Throttle:
     def __init__(self, most: int, max_cost: Decimal | float | None) -> None:
         self._most, self._allowed, self._running = most, float(most), 0
         self._max_cost = None if max_cost is None else Decimal(str(max_cost))
@@ -264,18 +273,25 @@ class MapOptions(TypedDict, total=False):
     """By default there is a bar in a terminal or notebook, if the `progress` extra is installed."""
 
 
-class Job:
-    def __init__(self, agent: "Agent[Any]", prompt: Prompt, options: MapOptions) -> None:
+class MapJob:
+    def __init__(
+        self,
+        config: AgentConfig,
+        store: Store | None,
+        run_turn: Callable[..., Awaitable[Reply[Any]]],
+        prompt: Prompt,
+        options: MapOptions,
+    ) -> None:
         check_options("map", options, MapOptions)
-        self._agent, self._options = agent, options
+        self._config, self._run_turn, self._options = config, run_turn, options
         self._prompt: list[str | Media] = []
         with suppress(HistoryError):  # the prompt may be empty, since each input adds to it
             self._prompt = gather_inputs(prompt, ())
         self._workers = options.get("concurrency", 8)
         if self._workers < 1:
             raise ConfigurationError("concurrency must be 1 or more.")
-        self._store, self._user = options.get("store", agent.store), options.get("job", "map")
-        self._pace = Pace(self._workers, options.get("max_cost"))
+        self._store, self._user = options.get("store", store), options.get("job", "map")
+        self._throttle = Throttle(self._workers, options.get("max_cost"))
         self._fatal: Exception | None = None
         self._misuse: TypeError | None = None
         self._task = ""
@@ -286,12 +302,12 @@ class Job:
         if isinstance(inputs, str | bytes):
             raise TypeError("map takes many inputs, such as Path(folder).glob('*.jpg').")
         done: dict[int, Row] = {}
-        waiting, door = enumerate(_until_it_fails(inputs)), asyncio.Lock()
+        waiting, starting = enumerate(_until_it_fails(inputs)), asyncio.Lock()
         await self._begin()
 
         async def work(advance: Callable[[], object]) -> None:
             for index, item in waiting:
-                async with door:  # one start at a time, with the loop's other work in between
+                async with starting:  # one start at a time, with the loop's other work in between
                     await asyncio.sleep(0)
                 done[index] = await self._row(item)
                 advance()
@@ -308,11 +324,11 @@ class Job:
         if self._store is None:
             return
         deps = self._options.get("deps")
-        self._task = await asyncio.to_thread(task_id, self._agent, self._prompt, deps)
-        if self._pace.money_left is not None:
+        self._task = await asyncio.to_thread(task_id, self._config, self._prompt, deps)
+        if self._throttle.money_left is not None:
             # Now, because new inputs may come before those that have been paid for.
             self._counted = await _costs(self._store, self._user, self._task)
-            self._pace.paid(sum(self._counted.values(), Decimal(0)))
+            self._throttle.paid(sum(self._counted.values(), Decimal(0)))
 
     async def _row(self, item: Any) -> Row:
         name = None
@@ -322,22 +338,21 @@ class Job:
             is_list = isinstance(item, list | tuple)
             own = gather_inputs(item, ()) if is_list else gather_inputs([], [item])
             name = name_of(own)
-            return answered(name, await self._answer(own))
+            return _answered_row(name, await self._answer(own))
         except Exception as error:  # one input's failure must not lose the others' rows
             if _spoils_the_job(error):
                 self._fatal = self._fatal or error
             elif isinstance(error, TypeError):
                 self._misuse = self._misuse or error
-            return failed(name, error)
+            return _failed_row(name, error)
 
     async def _answer(self, own: Sequence[str | Media]) -> Reply[Any]:
         name = f"{self._task}-{await asyncio.to_thread(input_id, own)}" if self._store else _KEY
         session = (self._store or Store()).session(name, user=self._user)
-        history, inputs = await session.log.refresh(), [*self._prompt, *own]
-        spent = Usage.sum(history.usages).cost
-        self._pace.paid(None if spent is None else spent - self._counted.pop(name, 0))
-        if isinstance(history.receipts.get(_KEY), Outcome):
-            self._pace.succeeded(spent)
+        spent, inputs = (await session.usage()).cost, [*self._prompt, *own]
+        self._throttle.paid(None if spent is None else spent - self._counted.pop(name, 0))
+        if await session.has_finished(_KEY):
+            self._throttle.succeeded(spent)
             return await self._turn(inputs, session)
         for attempt in range(1, _MAX_ATTEMPTS):
             try:
@@ -345,11 +360,11 @@ class Job:
             except RateLimitError as error:
                 if not error.retryable:
                     raise
-                self._pace.rate_limited(error.retry_after, attempt)
+                self._throttle.rate_limited(error.retry_after, attempt)
         return await self._attempt(inputs, session)
 
     async def _attempt(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
-        async with self._pace.ref():
+        async with self._throttle.ref():
             if self._fatal:
                 raise MultimodalKitError(
                     f"Not run, because of an earlier input's error: {self._fatal}"
@@ -357,17 +372,19 @@ class Job:
             try:
                 reply = await self._turn(inputs, session)
             except MultimodalKitError as error:
-                self._pace.paid((error.usage or Usage.zero()).cost)
+                self._throttle.paid((error.usage or Usage.zero()).cost)
                 raise
-            self._pace.paid(reply.usage.cost)
-            self._pace.succeeded(reply.usage.cost)
+            self._throttle.paid(reply.usage.cost)
+            self._throttle.succeeded(reply.usage.cost)
             return reply
 
     async def _turn(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
         ceilings = [
-            Decimal(str(c)) for c in (self._pace.money_left, self._agent.max_cost) if c is not None
+            Decimal(str(c))
+            for c in (self._throttle.money_left, self._config.max_cost)
+            if c is not None
         ]
-        return await self._agent.run(
+        return await self._run_turn(
             inputs,
             session=session,
             idempotency_key=_KEY,

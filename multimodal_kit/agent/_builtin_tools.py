@@ -1,4 +1,8 @@
-"""Which built-in tools are on offer."""
+"""The built-in tools: `view_asset`, `list_assets` and `search_history`.
+
+Their descriptions are in every request, so they are short, and each tool is offered only once it
+can help.
+"""
 
 import asyncio
 from collections.abc import Collection, Sequence
@@ -15,7 +19,6 @@ from multimodal_kit.messages import AnyMediaPart, Box, View, media_part
 from multimodal_kit.protocols import Embedder, ModelAdapter
 from multimodal_kit.recall import Corpus, Passage, SemanticRanker, VectorCache, search
 from multimodal_kit.routing import ModalityRouter
-from multimodal_kit.sessions import Session
 
 _MAX_PAGES = 50
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
@@ -75,15 +78,15 @@ class Builtins:
             )
         self._wanted, self._router, self._embedder = wanted, router, embedder
 
-    def offer(self, session: Session, model: ModelAdapter) -> list[Tool]:
+    def offer(self, run: RunContext, model: ModelAdapter) -> list[Tool]:
         """Each condition, once true, stays true, so that the list of tools, which heads the cached
         prefix, changes only a few times in a session."""
-        able, wanted = model.capabilities, self._wanted
+        capabilities, wanted = model.capabilities, self._wanted
         if wanted is None:
-            wanted = _NAMES if able.builtin_tools else ()
-        if not wanted or not able.tools:
+            wanted = _NAMES if capabilities.builtin_tools else ()
+        if not wanted or not capabilities.tools:
             return []
-        history, has_library = session.log.history, session.assets.library is not None
+        history, has_library = run.turn.history, run.assets.library is not None
         kinds, window = history.kinds - {"file"}, history.windows.get(model.id)
         offered = []
         if kinds or has_library:
@@ -131,7 +134,7 @@ async def search_history(
 ) -> str:
     """Search earlier messages and the text in assets, or in one asset."""
     reader = AssetText(
-        router.ocr_for(router.models[0]), router.transcriber_for(router.models[0]), run.turn
+        router.ocr_for(router.models[0]), router.transcriber_for(router.models[0]), run.turn._meter
     )
     shelves = [] if key else await _message_shelves(run)
     for asset in [key] if key else await _all_assets(run):
@@ -164,9 +167,9 @@ async def _all_assets(run: RunContext) -> list[Asset]:
 
 async def _message_shelves(run: RunContext) -> list[Corpus]:
     """Earlier turns and what was cut from this one, in blocks. A full block keeps its vectors."""
-    history, session = await run.session.log.whole(), run.session
+    history, session = await run.session.history(), run.session
     keep = partial(session.store.backend.derived.get_or_make, session.namespace.id)
-    end = max([history.turn, *(window.start for window in history.windows.values())])
+    end = max([history.turn_start, *(window.start for window in history.windows.values())])
     return await asyncio.to_thread(_shelved, history.rows[:end], keep)
 
 

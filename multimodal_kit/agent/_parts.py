@@ -1,4 +1,4 @@
-"""From what a tool returns to what enters history."""
+"""From Python values to the parts of a message: a caller's prompt, and a tool's result."""
 
 from collections.abc import Mapping, Sequence, ValuesView
 from dataclasses import fields, is_dataclass, replace
@@ -13,7 +13,6 @@ from multimodal_kit.assets.source import as_media, is_raw_media
 from multimodal_kit.errors import HistoryError, ToolError
 from multimodal_kit.messages import (
     AnyMediaPart,
-    ContentPart,
     MediaPart,
     ResultPart,
     TextPart,
@@ -147,18 +146,3 @@ def gather_inputs(prompt: Prompt, media: Sequence[MediaInput]) -> list[str | Med
     if not inputs:
         raise HistoryError("The prompt is empty. Give text, media or both.")
     return inputs
-
-
-async def store_inputs(
-    inputs: Sequence[str | Media], registry: AssetRegistry
-) -> tuple[list[ContentPart], list[Asset]]:
-    """The message's parts and its assets. If one file is refused, none is stored."""
-    files = [item for item in inputs if isinstance(item, Media)]
-    assets = await registry.add_all(files) if files else []
-    stored = {
-        item: media_part(asset.kind, asset.key, item.view)
-        for item, asset in zip(files, assets, strict=True)
-    }
-    return [
-        TextPart(text=item) if isinstance(item, str) else stored[item] for item in inputs
-    ], assets

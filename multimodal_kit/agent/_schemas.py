@@ -1,4 +1,8 @@
-"""Types that a model fills in: their schemas, and validation that resolves keys and places."""
+"""Types that a model fills in: tool arguments and typed output.
+
+Validation does two things beyond pydantic's. It turns keys into assets, and it maps each `Box` and
+`Point` from the picture that the model was shown to the original.
+"""
 
 import re
 from collections import deque
@@ -120,9 +124,9 @@ class Schema:
         self._adapter = TypeAdapter[Any](annotation)
         self.schema = self._adapter.json_schema(schema_generator=_NoTitles)
 
-    async def load(self, data: object, scene: ValidationContext) -> tuple[Any, list[Asset]]:
+    async def load(self, data: object, seen: ValidationContext) -> tuple[Any, list[Asset]]:
         """The validated value and the assets in it. A `ToolError` tells the model what is wrong."""
-        found = await scene.assets.find(_strings(data))
+        found = await seen.assets.find(_strings(data))
         misses: list[tuple[str, Kind | None]] = []
 
         def resolve(key: str, kind: Kind | None) -> Asset | None:
@@ -135,13 +139,13 @@ class Schema:
         try:
             value = self._adapter.validate_json(to_json(data), context=context)
         except ValidationError as error:
-            hints = [await scene.assets.explain_missing(*miss) for miss in misses[:3]]
+            hints = [await seen.assets.explain_missing(*miss) for miss in misses[:3]]
             raise ToolError(" ".join([_problems(error), *hints])) from error
         except Exception as error:  # pydantic lets a validator's KeyError and the like through
             raise ToolError(f"Invalid: {error!r}.") from error
         if context["places"]:
             places = await CoordinateMapper.of(
-                scene.assets, scene.shown_sizes, scene.current_keys, found
+                seen.assets, seen.shown_sizes, seen.current_keys, found
             )
             _map_places(value, None, context["places"], places)
         return value, list(dict.fromkeys(_assets_in(value))) if found else []
@@ -232,7 +236,7 @@ class Output:
             self._shape = Schema(record("Output", {"value": annotation}))
         self.schema = self._shape.schema
 
-    async def load(self, text: str, scene: ValidationContext) -> Any:
+    async def load(self, text: str, seen: ValidationContext) -> Any:
         """A `ToolError` tells the model what is wrong."""
         block = None if text.lstrip().startswith(("{", "[")) else _CODE_BLOCK.search(text)
         try:
@@ -241,5 +245,5 @@ class Output:
             raise ToolError(f"That is not JSON: {error}.") from error
         if self._wrapped and not (isinstance(data, dict) and data.keys() == {"value"}):
             data = {"value": data}
-        value, _ = await self._shape.load(data, scene)
+        value, _ = await self._shape.load(data, seen)
         return value["value"] if self._wrapped else value

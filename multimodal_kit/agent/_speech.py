@@ -1,4 +1,4 @@
-"""A spoken reply."""
+"""Speech in an ordinary turn: a voice note as the prompt, and a reply that is spoken."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from dataclasses import replace
 from multimodal_kit import tracing
 from multimodal_kit.agent._run import Run
 from multimodal_kit.context import labels
-from multimodal_kit.context.convert.text import ADD_TRANSCRIBER, transcript_of
 from multimodal_kit.errors import ProviderError, UnsupportedMediaError
 from multimodal_kit.events import Event
 from multimodal_kit.messages import (
@@ -49,13 +48,13 @@ async def with_speech(run: Run, response: GenerateResponse) -> tuple[GenerateRes
         or any(p.type == "audio" for p in message.parts)
     ):
         return response, []
-    speaker, text = run.agent.router.speaker_for(run.model), speakable(message.text)
+    speaker, text = run.config.router.speaker_for(run.model), speakable(message.text)
     if speaker is None or not text:
         return response, _unspoken(run, "there is no speaker for this model, or nothing to say")
     try:
         with tracing.span(speaker.id, "convert", characters=len(text)) as span:
             made = await speaker.synthesize(
-                text, voice=run.agent.settings.voice if run.agent.settings else None
+                text, voice=run.config.settings.voice if run.config.settings else None
             )
             span.attributes["usage"] = made.usage
     except ProviderError as error:
@@ -72,16 +71,18 @@ def _unspoken(run: Run, cause: str) -> list[Event]:
 async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
     """Append a message that holds audio. With no typed text, the transcript becomes the user's own
     words, which stay in history after the recording has left the window or been deleted."""
-    agent, assets = run.agent, run.session.assets
+    config, assets = run.config, run.session.assets
     spoken = not any(part.type == "text" for part in parts)
-    transcriber = agent.router.transcriber_for(run.model)
-    if agent.keep_audio and not (spoken and transcriber):
+    transcriber = config.router.transcriber_for(run.model)
+    if config.keep_audio and not (spoken and transcriber):
         await run.session.append(Message.user(*parts))
         return []
     heard: list[ContentPart] = []
     steps: list[Degradation] = []
     try:
         if transcriber is None:
+            from multimodal_kit.context.convert.text import ADD_TRANSCRIBER
+
             raise UnsupportedMediaError(f"keep_audio=False needs a transcriber. {ADD_TRANSCRIBER}")
         for part in parts:
             if part.type != "audio":
@@ -92,7 +93,7 @@ async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
             steps += [Degradation(kind="text", reason=why, key=part.key) for why in reasons]
         await run.session.append(Message.user(*heard))
     finally:
-        for part in () if agent.keep_audio else parts:
+        for part in () if config.keep_audio else parts:
             if part.type == "audio" and assets.home_of(part.key) is assets:
                 await assets.delete(part.key)
     return [event for step in steps for event in run.degraded(step)]
@@ -102,10 +103,10 @@ async def _transcribed(
     run: Run, transcriber: Transcriber, part: AudioPart, spoken: bool
 ) -> tuple[list[ContentPart], list[str]]:
     """What stands in a recording's place, and the ways in which that is a step down."""
-    hears = run.agent.keep_audio and run.model.capabilities.hearing
+    hears = run.config.keep_audio and run.model.capabilities.hearing
     as_sound = hears and not (part.view and part.view.as_text)
     try:
-        reading = await transcript_of(await run.session.assets.get(part.key), transcriber, run.turn)
+        reading = await run.session.transcript(part.key, transcriber)
     except ProviderError as error:
         if not as_sound:
             raise
@@ -114,6 +115,6 @@ async def _transcribed(
     standing: list[ContentPart] = [
         TextPart(text=words if spoken else labels.fenced(words, part.key, "transcript"))
     ]
-    if run.agent.keep_audio:
+    if run.config.keep_audio:
         standing.append(part if as_sound else AudioPart(key=part.key, view=View(label_only=True)))
     return standing, [*([] if hears else ["The model got the transcript."]), *reading.doubts]

@@ -1,4 +1,8 @@
-"""Running the calls of one round."""
+"""Running the tool calls of one response.
+
+Whatever goes wrong in a call becomes its result, so that the model can try another way and history
+never holds a call without one.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
@@ -12,11 +16,9 @@ from multimodal_kit.agent._run import Run
 from multimodal_kit.agent.run_context import AfterTool, BeforeTool
 from multimodal_kit.agent.tools import Tool
 from multimodal_kit.assets import Asset
-from multimodal_kit.context.history import ApprovalEntry
 from multimodal_kit.errors import (
     AssetKeyError,
     AssetNotFoundError,
-    HistoryError,
     LimitError,
     MediaError,
     MissingExtraError,
@@ -39,7 +41,7 @@ _UNSTORABLE = (
 
 
 @dataclass(frozen=True)
-class _Done:
+class _CallOutcome:
     value: Any = None
     error: str | None = None
     inputs: Sequence[Asset] = ()
@@ -67,7 +69,7 @@ class ToolRound:
                         yield event
             finally:
                 if running:
-                    await uninterrupted(self._salvage(running))
+                    await uninterrupted(self._keep_finished(running))
 
     def _batches(self, calls: Sequence[ToolCallPart]) -> Iterator[list[ToolCallPart]]:
         batch: list[ToolCallPart] = []
@@ -79,18 +81,20 @@ class ToolRound:
                 batch.append(call)
         yield batch
 
-    async def _salvage(self, running: Sequence[tuple[ToolCallPart, "asyncio.Task[_Done]"]]) -> None:
+    async def _keep_finished(
+        self, running: Sequence[tuple[ToolCallPart, "asyncio.Task[_CallOutcome]"]]
+    ) -> None:
         """The turn is ending early: stop what still runs, and keep what has finished."""
         await cancel_and_wait(task for _, task in running)
         for call, task in running:
             if not task.cancelled() and task.exception() is None:
                 await self._store(call, task.result())
 
-    async def _execute(self, call: ToolCallPart) -> _Done:
+    async def _execute(self, call: ToolCallPart) -> _CallOutcome:
         with tracing.span(call.name, "tool", call_id=call.id) as span:
             try:
                 tool = self._tool(call)
-                arguments, inputs = await tool.parse(call.arguments, self._run.scene())
+                arguments, inputs = await tool.parse(call.arguments, self._run.validation_context())
                 if tool.options.get("needs_approval") and call.id not in self._approved:
                     # Nobody was asked, because it named an asset that this round had yet to make.
                     raise ToolError("Not run: it needs approval. Call it again, by itself.")
@@ -105,9 +109,9 @@ class ToolRound:
             except (ToolError, RefusedError) as error:
                 after, inputs = AfterTool(self._run.context, call, None, error), []
             if after.error is None:
-                return _Done(after.result, inputs=inputs)
+                return _CallOutcome(after.result, inputs=inputs)
             span.end(after.error)
-            return _Done(error=self._describe(after.error))
+            return _CallOutcome(error=self._describe(after.error))
 
     def _tool(self, call: ToolCallPart) -> Tool:
         if call.name not in self._tools:
@@ -122,7 +126,7 @@ class ToolRound:
         self, tool: Tool, call: ToolCallPart, arguments: Mapping[str, Any]
     ) -> AfterTool:
         context = self._run.context
-        seconds = tool.options.get("timeout", self._run.agent.tool_timeout)
+        seconds = tool.options.get("timeout", self._run.config.tool_timeout)
         try:
             async with asyncio.timeout(seconds) as deadline:
                 return AfterTool(context, call, await tool.invoke(arguments, context))
@@ -139,7 +143,7 @@ class ToolRound:
         )
         return AfterTool(context, call, None, late)
 
-    async def _store(self, call: ToolCallPart, done: _Done) -> list[Event]:
+    async def _store(self, call: ToolCallPart, done: _CallOutcome) -> list[Event]:
         session, new = self._run.context.session, list[Asset]()
         if done.error is not None:
             message = Message.tool(call, done.error, is_error=True)
@@ -151,14 +155,14 @@ class ToolRound:
                     tool=call.name,
                     parents=done.inputs,
                     replaces=self._last_result(call.name),
-                    max_characters=self._run.agent.max_tool_output,
+                    max_characters=self._run.config.max_tool_output,
                 )
                 message = Message.tool(call, *parts)
             except _UNSTORABLE as error:
                 text = f"The tool ran, but its result was not kept. {self._describe(error)}"
                 message = Message.tool(call, text, is_error=True)
         (message,) = await session.append(message)
-        self._run.assets += new
+        self._run.result.assets += new
         return [
             *(AssetAdded(asset=asset.info) for asset in new),
             ToolFinished(result=message.tool_results[0]),
@@ -167,7 +171,7 @@ class ToolRound:
     def _last_result(self, name: str) -> list[str] | None:
         if not self._tools[name].options.get("replaces_last"):
             return None
-        for row in reversed(self._run.history.rows):
+        for row in reversed(self._run.turn.history.rows):
             if row.refs and any(result.name == name for result in row.message.tool_results):
                 return [ref.key for ref in row.refs]
         return []
@@ -179,11 +183,7 @@ class ToolRound:
         return self._run.turn.trace.redacted(text[: 4 * _MAX_ERROR])[:_MAX_ERROR]
 
 
-Decisions = Mapping[str, bool | str]
-"""By call id: `True` to run it, and `False` or a reason for the model to deny it."""
-
-
-async def split(
+async def split_by_approval(
     run: Run, calls: Sequence[ToolCallPart]
 ) -> tuple[list[ToolCallPart], list[ToolCallPart]]:
     """The calls to run now, and those to ask about."""
@@ -194,44 +194,13 @@ async def split(
     return [call for call in calls if call not in asked], asked
 
 
-async def pause(run: Run, asked: Sequence[ToolCallPart]) -> None:
-    if asked:
-        run.pending, run.finish_reason = asked, "approval"
-        await run.session.record(ApprovalEntry(call_ids=tuple(call.id for call in asked)))
-
-
-async def decide(run: Run, decisions: Decisions) -> list[ToolCallPart]:
-    """Store the decisions, so that they cannot be made twice, and return the calls to run."""
-    waiting = run.history.awaiting_approval
-    if not waiting:
-        raise HistoryError(
-            "No call waits for approval: it was decided already, or a new turn denied it."
-        )
-    if decisions.keys() != set(waiting):
-        raise HistoryError(
-            f"Decide each waiting call by its id, and no others: {', '.join(waiting)}. "
-            "session.pending() lists them."
-        )
-    calls = list(run.history.open_calls.values())
-    run.turn.opened = True
-    await run.session.record(ApprovalEntry(idempotency_key=run.turn.key))
-    denied = [call for call in calls if decisions.get(call.id, True) is not True]
-    await run.session.append(
-        *(
-            Message.tool(call, f"denied: {decisions[call.id] or 'the user said no'}", is_error=True)
-            for call in denied
-        )
-    )
-    return [call for call in calls if call not in denied]
-
-
 async def _must_ask(run: Run, call: ToolCallPart) -> bool:
     """Nobody is asked about a call that could not run: its error goes straight to the model."""
     tool = run.tools.get(call.name)
     if tool is None or not tool.options.get("needs_approval") or call.malformed is not None:
         return False
     try:
-        await tool.parse(call.arguments, run.scene())
+        await tool.parse(call.arguments, run.validation_context())
     except ToolError:
         return False
     return True

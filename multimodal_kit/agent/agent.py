@@ -1,8 +1,19 @@
-"""A model, its tools and their settings."""
+"""The agent, which is what most applications call, and the stream of one of its turns.
+
+An agent holds only settings. The conversation is in a `Session`, and the work is in `_loop.py`.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing
+from dataclasses import replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
@@ -12,11 +23,10 @@ from multimodal_kit._value import new_id
 from multimodal_kit.agent import _loop
 from multimodal_kit.agent._builtin_tools import Builtins
 from multimodal_kit.agent._parts import Prompt, gather_inputs
-from multimodal_kit.agent._run import Run, RunOptions
+from multimodal_kit.agent._run import AgentConfig, Instructions, Run, RunOptions
 from multimodal_kit.agent._schemas import Output
-from multimodal_kit.agent._tool_calls import Decisions
 from multimodal_kit.agent.reply import OutputT, Reply
-from multimodal_kit.agent.run_context import Hook, RunContext
+from multimodal_kit.agent.run_context import Hook
 from multimodal_kit.agent.tools import Tool
 from multimodal_kit.assets import MediaInput
 from multimodal_kit.context import ContextPolicy
@@ -25,7 +35,7 @@ from multimodal_kit.events import Event
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.protocols import Embedder, OcrEngine, Speaker, Transcriber
 from multimodal_kit.routing import ModalityRouter, Models
-from multimodal_kit.sessions import Session, Store
+from multimodal_kit.sessions import Decisions, Session, Store, Turn
 
 if TYPE_CHECKING:
     from multimodal_kit.agent._batch import MapOptions
@@ -38,9 +48,18 @@ class TurnStream:
     """
 
     def __init__(self, run: Run, events: AsyncGenerator[Event, None]) -> None:
-        self.run, self._events = run, events
+        self._run, self._events = run, events
         self._waiting: asyncio.Task[Any] | None = None
         self._aborted = self._ended = False
+
+    @property
+    def turn(self) -> Turn:
+        """The session's turn, with its trace and what it has used so far."""
+        return self._run.turn
+
+    def check_cost(self) -> None:
+        """Raise `LimitError` if the turn, with what was `also_spent`, is past its `max_cost`."""
+        replace(self.turn.usage_limits, max_tokens=None).check(self.turn.usage)
 
     def abort(self) -> None:
         """Stop the turn from any task of its loop. The stream ends with the reason `"abort"`."""
@@ -54,7 +73,7 @@ class TurnStream:
     async def __anext__(self) -> Event:
         if self._ended:
             raise StopAsyncIteration
-        self.run.turn.bind()
+        self._run.turn.bind()
         if not self._aborted:
             task = self._waiting = asyncio.current_task()
             try:
@@ -69,11 +88,11 @@ class TurnStream:
             finally:
                 self._waiting = None
         await self.aclose()
-        return self.run.reply()._as_event(typed=self.run.agent.output is not None)
+        return self._run.reply()._as_event(typed=self._run.config.output is not None)
 
     async def aclose(self) -> None:
         self._ended = True
-        self.run.turn.bind()
+        self._run.turn.bind()
         await self._events.aclose()
 
     async def __aenter__(self) -> Self:
@@ -81,9 +100,6 @@ class TurnStream:
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
-
-
-Instructions = str | Callable[[RunContext], str | Awaitable[str]]
 
 
 class Agent(Generic[OutputT]):
@@ -126,15 +142,44 @@ class Agent(Generic[OutputT]):
             raise ConfigurationError(
                 "With a ModalityRouter, give transcriber, ocr and speaker to the router."
             )
-        self.router, self.tools = model, _by_name(tools)
-        self.builtins = Builtins(builtin_tools, model, embedder)
-        self.instructions, self.settings = instructions, settings
-        self.context_policy = context_policy
-        self.output = None if output_type in (None, str) else Output(output_type)
-        self.store, self.hooks, self.keep_audio = store, hooks, keep_audio
-        self.max_rounds, self.max_generations = max_rounds, max_generations
-        self.max_tool_output, self.tool_timeout = max_tool_output, tool_timeout
-        self.output_retries, self.max_tokens, self.max_cost = output_retries, max_tokens, max_cost
+        self.store = store
+        self._config = AgentConfig(
+            router=model,
+            tools=_by_name(tools),
+            builtins=Builtins(builtin_tools, model, embedder),
+            instructions=instructions,
+            settings=settings,
+            context_policy=context_policy,
+            embedder=embedder,
+            output=None if output_type in (None, str) else Output(output_type),
+            hooks=hooks,
+            keep_audio=keep_audio,
+            max_rounds=max_rounds,
+            max_generations=max_generations,
+            max_tool_output=max_tool_output,
+            tool_timeout=tool_timeout,
+            output_retries=output_retries,
+            max_tokens=max_tokens,
+            max_cost=max_cost,
+        )
+
+    @property
+    def router(self) -> ModalityRouter:
+        return self._config.router
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        """The application's own tools, by name."""
+        return self._config.tools
+
+    @property
+    def settings(self) -> ModelSettings | None:
+        return self._config.settings
+
+    @property
+    def output_schema(self) -> Mapping[str, Any] | None:
+        """The JSON Schema of the `output_type`, or `None` if replies are plain text."""
+        return self._config.output.schema if self._config.output else None
 
     async def run(
         self,
@@ -147,7 +192,7 @@ class Agent(Generic[OutputT]):
 
         Without `session` it runs in a new one: in `store`, or else in memory while the reply lives.
         """
-        run = Run(self, session or self.new_session(), options, streamed=False)
+        run = Run(self._config, session or self.new_session(), options, streamed=False)
         return await _finished(run, _loop.from_inputs(run, gather_inputs(prompt, media)))
 
     def run_sync(
@@ -168,7 +213,7 @@ class Agent(Generic[OutputT]):
         **options: Unpack[RunOptions],
     ) -> TurnStream:
         """`run`, as events. The last is `TurnEnd`, which has the reply."""
-        run = Run(self, session or self.new_session(), options, streamed=True)
+        run = Run(self._config, session or self.new_session(), options, streamed=True)
         return TurnStream(
             run, _loop.turn_events(run, _loop.from_inputs(run, gather_inputs(prompt, media)))
         )
@@ -177,14 +222,14 @@ class Agent(Generic[OutputT]):
         self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
     ) -> Reply[OutputT]:
         """Go on with a turn that paused for approval, from any process. It can be done only once."""
-        run = Run(self, session, options, streamed=False)
+        run = Run(self._config, session, options, streamed=False)
         return await _finished(run, _loop.from_decisions(run, decisions))
 
     def resume_stream(
         self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
     ) -> TurnStream:
         """`resume`, as events."""
-        run = Run(self, session, options, streamed=True)
+        run = Run(self._config, session, options, streamed=True)
         return TurnStream(run, _loop.turn_events(run, _loop.from_decisions(run, decisions)))
 
     async def map(
@@ -195,9 +240,9 @@ class Agent(Generic[OutputT]):
         An input is media, or a list of text and media. A row has `input`, `output`, `error`, `model`,
         tokens, `cost` and `degradations`, and a column for each field of a typed output.
         """
-        from multimodal_kit.agent._batch import Job
+        from multimodal_kit.agent._batch import MapJob
 
-        return await Job(self, prompt, options).run(inputs)
+        return await MapJob(self._config, self.store, self.run, prompt, options).run(inputs)
 
     def map_sync(
         self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"

@@ -1,4 +1,4 @@
-"""What a turn gives back."""
+"""What a turn gives back, and the references to assets in its text, such as `![alt](asset:KEY)`."""
 
 import re
 from collections.abc import Awaitable, Callable, Sequence

@@ -1,16 +1,14 @@
-"""Tools: plain typed functions, with what the loop must know about them."""
+"""Tools: plain typed functions that a model can call.
 
-import asyncio
+A tool's schema comes from its signature and docstring. A sync tool runs in a thread of its own, so
+one that never returns holds up neither other tools nor the exit.
+"""
+
 import inspect
-import os
 import re
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping
-from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass
-from functools import cache, partial
-from queue import Empty, SimpleQueue
-from threading import Thread
+from functools import partial
 from types import SimpleNamespace
 from typing import (
     Annotated,
@@ -25,21 +23,16 @@ from typing import (
 
 from pydantic import Field, PydanticUserError
 
-from multimodal_kit._tasks import maybe_await
+from multimodal_kit import limits
+from multimodal_kit._tasks import in_daemon_thread, maybe_await
 from multimodal_kit._value import check_options
+from multimodal_kit.agent._parts import result_parts
 from multimodal_kit.agent._schemas import Schema, ValidationContext, record
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.messages import ToolSpec
+from multimodal_kit.messages import ResultPart, ToolSpec
 from multimodal_kit.sessions import Session
-
-_ARGUMENT_SECTIONS = re.compile(
-    r"^(?:(?:Args|Arguments|Parameters):\n(?:(?: +.*)?(?:\n|\Z))+"  # Google
-    r"|Parameters\n-+\n(?:(?!\w.*\n-+\n).*(?:\n|\Z))+"  # NumPy
-    r"|:param .*(?:\n +.*)*\n?)",  # Sphinx
-    re.MULTILINE,
-)
 
 
 @dataclass(frozen=True)
@@ -51,8 +44,7 @@ class Signature:
 
 
 def read_signature(function: Callable[..., Any], name: str) -> Signature:
-    doc = _docstring(function)
-    notes = "\n".join(_ARGUMENT_SECTIONS.findall(doc))
+    description, notes = _parse_docstring(_docstring(function))
     bound = function.keywords if isinstance(function, partial) else ()
     fields, injected = {}, {}
     try:
@@ -64,7 +56,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
             if (get_origin(hint) or hint) in (RunContext, Session):
                 injected[parameter.name] = get_origin(hint) or hint
             else:
-                fields[parameter.name] = _field(parameter, hint, _note(notes, parameter.name))
+                fields[parameter.name] = _field(parameter, hint, notes.get(parameter.name, ""))
         shape = Schema(record("Arguments", fields))
     except (NameError, PydanticUserError) as error:
         raise ConfigurationError(
@@ -72,7 +64,7 @@ def read_signature(function: Callable[..., Any], name: str) -> Signature:
             "Use JSON types, pydantic models or asset types, defined where the function's module "
             "can see them."
         ) from error
-    return Signature(_ARGUMENT_SECTIONS.sub("", doc).strip(), shape, injected)
+    return Signature(description, shape, injected)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -99,6 +91,20 @@ def _docstring(function: Callable[..., Any]) -> str:
     if plain is named:
         return inspect.getdoc(named) or ""
     return inspect.cleandoc((inspect.ismethod(plain) and plain.__doc__) or named.__doc__ or "")
+
+
+def _parse_docstring(docstring: str) -> tuple[str, dict[str, str]]:
+    """The docstring without its section on parameters, and each parameter's description."""
+    if "\n" not in docstring and ":param" not in docstring:
+        return docstring, {}  # most tools, for which the parser need not be imported
+    import docstring_parser
+
+    parsed = docstring_parser.parse(docstring)
+    notes = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
+    if not notes:
+        return docstring, {}
+    parsed.meta = [item for item in parsed.meta if item not in parsed.params]
+    return docstring_parser.compose(parsed).strip(), notes
 
 
 def _hint(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
@@ -131,62 +137,6 @@ def _field(parameter: inspect.Parameter, hint: Any, note: str) -> Any:
     if isinstance(default, type(Field())):
         return Annotated[hint, default]
     return NotRequired[hint] if default is None else Annotated[hint, Field(default=default)]
-
-
-def _note(notes: str, name: str) -> str:
-    """A parameter's description: the rest of its line, and the lines that are indented under it."""
-    heads = rf"{name} : .*|:param (?:\S+ )?{name}:|{name}(?: \(.*?\))?:|{name}$"
-    found = re.search(rf"^( *)(?:{heads})(.*(?:\n\1 +.*)*)", notes, re.MULTILINE)
-    return " ".join(found[2].split()) if found else ""
-
-
-_IDLE_SECONDS = 10
-_Outcome = tuple[Any, BaseException | None]
-_Inbox = SimpleQueue[tuple[Callable[[], Any], asyncio.Future[_Outcome]]]
-
-
-async def in_spare_thread(work: Callable[[], Any]) -> Any:
-    """A thread cannot be stopped: after a cancel it runs on, and its result is dropped."""
-    idle, context = _idle(os.getpid()), copy_context()
-    try:
-        inbox = idle.pop()
-    except IndexError:
-        inbox = SimpleQueue()
-        Thread(target=_serve, args=(inbox, idle), name="multimodal-kit-tool", daemon=True).start()
-    done: asyncio.Future[_Outcome] = asyncio.get_running_loop().create_future()
-    inbox.put((lambda: context.run(work), done))
-    result, error = await done
-    if error is not None:
-        raise error
-    return result
-
-
-@cache
-def _idle(pid: int) -> list[_Inbox]:
-    """One for each process: a forked child does not inherit the threads."""
-    return []
-
-
-def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
-    while True:
-        try:
-            _do(*inbox.get(timeout=_IDLE_SECONDS))
-            idle.append(inbox)
-        except Empty:
-            with suppress(ValueError):  # it has just been taken
-                return idle.remove(inbox)
-
-
-def _do(work: Callable[[], Any], done: asyncio.Future[_Outcome]) -> None:
-    outcome: _Outcome
-    try:
-        outcome = work(), None
-    except BaseException as error:
-        outcome = None, error
-    with suppress(RuntimeError):  # the loop has closed
-        done.get_loop().call_soon_threadsafe(
-            lambda: None if done.done() else done.set_result(outcome)
-        )
 
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
@@ -230,10 +180,10 @@ class Tool:
         )
 
     async def parse(
-        self, arguments: Mapping[str, Any], scene: ValidationContext
+        self, arguments: Mapping[str, Any], seen: ValidationContext
     ) -> tuple[dict[str, Any], list[Asset]]:
         """The validated arguments and the assets among them, or a `ToolError` for the model."""
-        return await self._signature.shape.load(arguments, scene)
+        return await self._signature.shape.load(arguments, seen)
 
     async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
         given = {
@@ -241,9 +191,22 @@ class Tool:
             for name, kind in self._signature.injected.items()
         }
         call = partial(self.function, **arguments, **given)
-        result = call() if self._is_async else await in_spare_thread(lambda: _drained(call()))
+        result = call() if self._is_async else await in_daemon_thread(lambda: _drained(call()))
         result = _drained(await maybe_await(result))
         return [item async for item in result] if isinstance(result, AsyncGenerator) else result
+
+    async def call(self, arguments: Mapping[str, Any], run: RunContext) -> list[ResultPart]:
+        """Validate a model's arguments, run the tool and store its media, outside any agent."""
+        parsed, inputs = await self.parse(arguments, ValidationContext(run.assets, {}))
+        parts, _ = await result_parts(
+            await self.invoke(parsed, run),
+            run.assets,
+            tool=self.name,
+            parents=inputs,
+            replaces=None,
+            max_characters=limits.MAX_TOOL_OUTPUT,
+        )
+        return parts
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

@@ -1,15 +1,16 @@
 """From history to request: the budget, trimming, summaries and the media window."""
 
-from multimodal_kit.context.history import VIEW_TOOL, History, ReleasedError
+from multimodal_kit.context.history import VIEW_TOOL, EvictedRowsError, History, HistoryView
 from multimodal_kit.context.policy import ContextPolicy, Target, input_budget
 from multimodal_kit.context.prepare import Prepared, prepare
 
 __all__ = [
     "VIEW_TOOL",
     "ContextPolicy",
+    "EvictedRowsError",
     "History",
+    "HistoryView",
     "Prepared",
-    "ReleasedError",
     "Target",
     "input_budget",
     "prepare",

@@ -6,16 +6,16 @@ from multimodal_kit.context.convert.drawing import Pdf
 from multimodal_kit.context.convert.recording import timed_lines
 from multimodal_kit.context.convert.text import ocr_of, reading_name, transcript_of
 from multimodal_kit.context.labels import clock
-from multimodal_kit.context.policy import Meter
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.protocols import Engine, OcrEngine, Transcriber
+from multimodal_kit.usage import UsageMeter
 
 MAX_NEW_READINGS = 20  # engines are slow or paid for, and a library may hold thousands of scans
 
 
 class AssetText:
     def __init__(
-        self, ocr: OcrEngine | None, transcriber: Transcriber | None, meter: Meter
+        self, ocr: OcrEngine | None, transcriber: Transcriber | None, meter: UsageMeter
     ) -> None:
         self._ocr, self._transcriber, self._meter = ocr, transcriber, meter
         self._allowance = MAX_NEW_READINGS

@@ -1,20 +1,28 @@
-"""The state that a session's log adds up to."""
+"""The state of a conversation, which is its log's entries applied in order.
 
+A process keeps one `History` for each open session and applies only the entries that are new, so a
+turn's cost does not grow with the session. Code outside `context` and `sessions` gets it as a
+`HistoryView`, which cannot change it.
+"""
+
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache
 from itertools import starmap
-from typing import Annotated, Literal
+from typing import Protocol
 
-from pydantic import Field, TypeAdapter
-
-from multimodal_kit._value import Value
+from multimodal_kit.context.entries import (
+    Entry,
+    HeardEntry,
+    MediaRefId,
+    MessageEntry,
+    Outcome,
+    SummaryEntry,
+    WindowEntry,
+)
 from multimodal_kit.context.tokens import message_tokens
 from multimodal_kit.messages import (
     AnyMediaPart,
     ContentPart,
-    Degradation,
-    FinishReason,
-    Kind,
     Message,
     Size,
     TextPart,
@@ -22,143 +30,15 @@ from multimodal_kit.messages import (
 )
 from multimodal_kit.usage import Usage
 
-MediaRefId = tuple[int, int]
-"""A message's index in the history, and a media part's among that message's media."""
-
-
-class MessageEntry(Value):
-    type: Literal["message"] = "message"
-    message: Message
-    starts_turn: bool = False
-    idempotency_key: str | None = None
-    trace_id: str | None = None
-    model: str | None = None
-    usage: Usage | None = None
-    estimated_tokens: int | None = None
-    """What the request for this response was thought to hold, to compare with its bill."""
-    shown_sizes: dict[str, Size] | None = None
-    """The sizes that the coordinates in this response refer to."""
-
-
-class WindowEntry(Value):
-    """Where one model's window stands after a step. Under other budgets it starts afresh."""
-
-    type: Literal["window"] = "window"
-    model: str
-    budgets: tuple[int, int]
-    start: int = 0
-    """The first message that is sent."""
-    carried: tuple[MediaRefId, ...] = ()
-    """Media of earlier messages that the model is still told of."""
-    dropped: frozenset[MediaRefId] = frozenset()
-    """Media that is only a label from now on."""
-
-
-class SummaryEntry(Value):
-    type: Literal["summary"] = "summary"
-    text: str
-    end: int
-    """It covers the messages before this one."""
-    keys: tuple[str, ...] = ()
-    """The assets among the messages that it added to the last summary."""
-
-
-class PinEntry(Value):
-    type: Literal["pin"] = "pin"
-    key: str
-    kind: Kind
-
-
-class UnpinEntry(Value):
-    type: Literal["unpin"] = "unpin"
-    key: str
-
-
-class RefusalEntry(Value):
-    """What a provider would not take, so that it is not sent again."""
-
-    type: Literal["refusal"] = "refusal"
-    model: str
-    keys: tuple[str, ...] = ()
-    max_input_tokens: int | None = None
-
-
-class ApprovalEntry(Value):
-    """The calls that wait for approval; none once they are decided."""
-
-    type: Literal["approval"] = "approval"
-    call_ids: tuple[str, ...] = ()
-    idempotency_key: str | None = None
-    """Of the run that decided them."""
-
-
-class HeardEntry(Value):
-    """The user heard only so many characters of a turn's spoken text."""
-
-    type: Literal["heard"] = "heard"
-    trace_id: str
-    characters: int
-
-
-class UsageEntry(Value):
-    """What was used outside responses: tools, conversions, summaries and failed calls."""
-
-    type: Literal["usage"] = "usage"
-    usage: Usage
-
-
-class Outcome(Value):
-    """How a turn ended."""
-
-    finish_reason: FinishReason
-    text: str
-    shown_sizes: dict[str, Size]
-    current_keys: tuple[str, ...]
-    """With `shown_sizes`, what it takes to read a typed output from the text again."""
-    keys: tuple[str, ...] = ()
-    model: str
-    usage: Usage
-    degradations: tuple[Degradation, ...] = ()
-    trace_id: str
-
-
-class ReceiptEntry(Value):
-    """A turn with an idempotency key has ended."""
-
-    type: Literal["receipt"] = "receipt"
-    key: str
-    outcome: Outcome
-
-
-Entry = (
-    MessageEntry
-    | WindowEntry
-    | SummaryEntry
-    | PinEntry
-    | UnpinEntry
-    | RefusalEntry
-    | ApprovalEntry
-    | HeardEntry
-    | UsageEntry
-    | ReceiptEntry
-)
-
-
-@cache
-def _codec() -> TypeAdapter[Entry]:
-    return TypeAdapter(Annotated[Entry, Field(discriminator="type")])
-
-
-def load_entry(data: bytes) -> Entry:
-    return _codec().validate_json(data)
-
-
 _INTERRUPTED = TextPart(text=" [interrupted]")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class MediaRef:
-    """One place where an asset appears. A pinned asset that is in no message has the row -1."""
+    """One place where an asset appears: the `number`th media part of the message at `row`.
+
+    A pinned asset that is in no message has the row -1.
+    """
 
     row: int
     number: int
@@ -182,7 +62,11 @@ VIEW_TOOL = "view_asset"
 
 
 class HistoryMessage:
-    """A message, with what each request would otherwise work out again."""
+    """A stored message and its place in the conversation.
+
+    `index` is its position, `trace_id` names the turn that wrote it, and `refs` has one item for
+    each media part. The rest is worked out once here, since every request needs it.
+    """
 
     __slots__ = ("index", "message", "refs", "sent", "tokens", "trace_id", "turn")
 
@@ -191,6 +75,7 @@ class HistoryMessage:
         self.turn = turn
         """The index of its turn's first message."""
         self.sent = message
+        """As a model gets it: an empty or interrupted message says that it is."""
         if message.interrupted or all(
             p.type == "text" and not p.text.strip() for p in message.parts
         ):
@@ -206,42 +91,83 @@ class HistoryMessage:
         return MediaRef(self.index, number, part, message.role, looked_at, spoken)
 
 
-_RELEASE_BATCH = 1000
+_EVICTION_BATCH = 1000
 
 
-class ReleasedError(Exception):
-    """Rows that were let go are needed. The log must be read again."""
+class EvictedRowsError(Exception):
+    """Rows that were evicted from memory are needed, so the log must be read again."""
+
+
+class HistoryView(Protocol):
+    """A conversation as it stands, read-only. It follows the session as messages are added."""
+
+    @property
+    def rows(self) -> Sequence[HistoryMessage]:
+        """One for each message, oldest first."""
+
+    @property
+    def turn_start(self) -> int:
+        """The index of the latest turn's first message."""
+
+    @property
+    def last_answer_index(self) -> int:
+        """Of the model's last message that was not interrupted, or -1."""
+
+    @property
+    def open_calls(self) -> Mapping[str, ToolCallPart]:
+        """The tool calls that have no result yet, by id."""
+
+    @property
+    def awaiting_approval(self) -> Sequence[str]:
+        """The ids of the calls that wait for a decision."""
+
+    @property
+    def shown_sizes(self) -> Mapping[str, Size]:
+        """For each image, the size that the coordinates in the last response refer to."""
+
+    @property
+    def kinds(self) -> Set[str]:
+        """The kinds of all the media that has appeared."""
+
+    @property
+    def summary(self) -> SummaryEntry | None:
+        """The latest summary of the messages that were trimmed."""
+
+    @property
+    def windows(self) -> Mapping[str, WindowEntry]:
+        """By model id, where the window stands. There is none until something is left out."""
+
+    @property
+    def refused(self) -> Mapping[str, Set[str]]:
+        """By model id, the keys of the media that its provider would not take."""
 
 
 class History:
-    """Built by applying entries in order."""
+    """Built by applying entries in order. `HistoryView` explains the attributes that it has too."""
 
     def __init__(self) -> None:
         self.rows: list[HistoryMessage] = []
-        self.released = 0
-        """Rows before this one may be blanks. `Log.whole` gives them all."""
+        self.evicted_until = 0
+        """Rows before this one may be blanks, to save memory. `SessionLog.whole` reloads them."""
         self.system_rows: list[int] = []
-        self.turn = 0
-        """The index of the latest turn's first message."""
-        self.answered = -1
-        """The index of the last whole answer. The model has had its chance to see all before it."""
+        self.turn_start = 0
+        self.last_answer_index = -1
         self.open_calls: dict[str, ToolCallPart] = {}
         self.awaiting_approval: tuple[str, ...] = ()
         self.shown_sizes: dict[str, Size] = {}
-        """The sizes that the coordinates in the last response refer to."""
         self.kinds: set[str] = set()
-        """Of all the media that has appeared."""
         self.pins: dict[str, None] = {}
         self.summary: SummaryEntry | None = None
         self.receipts: dict[str, Outcome | int | None] = {}
-        """By idempotency key: where its turn starts, then how it ended, and `None` once let go."""
+        """By idempotency key: where its turn starts, then how it ended, and `None` once evicted."""
         self.paused_by: str | None = None
         """The idempotency key of the run whose calls wait for approval."""
+        self.state: dict[str, str | None] = {}
         self.usages: list[Usage] = []
         # By model:
         self.windows: dict[str, WindowEntry] = {}
         self.refused: dict[str, set[str]] = {}
-        self.ceilings: dict[str, int] = {}
+        self.learned_input_limits: dict[str, int] = {}
         self.bills: dict[str, tuple[int, int]] = {}
         """The last request's estimated and billed input tokens."""
 
@@ -261,25 +187,27 @@ class History:
             case "refusal":
                 self.refused.setdefault(entry.model, set()).update(entry.keys)
                 if entry.max_input_tokens:
-                    self.ceilings[entry.model] = entry.max_input_tokens
+                    self.learned_input_limits[entry.model] = entry.max_input_tokens
             case "approval":
                 self.awaiting_approval, self.paused_by = entry.call_ids, None
                 if entry.idempotency_key:
-                    self.receipts[entry.idempotency_key] = self.turn
+                    self.receipts[entry.idempotency_key] = self.turn_start
             case "heard":
                 self._keep_heard(entry)
             case "usage":
                 self._count(entry.usage)
+            case "state":
+                self.state[entry.name] = entry.value
             case "receipt":
                 self.receipts[entry.key] = entry.outcome
                 if entry.outcome.finish_reason == "approval":
                     self.paused_by = entry.key
 
-    def release(self) -> None:
-        """Let go of the rows that every model's window has passed, so that memory stays flat."""
+    def evict_old_rows(self) -> None:
+        """Blank the rows that every model's window has passed, so that memory stays flat."""
         end = min((window.start for window in self.windows.values()), default=0)
         end = min(end, self.summary.end if self.summary else end, len(self.rows) - 1)
-        if end - self.released < _RELEASE_BATCH:
+        if end - self.evicted_until < _EVICTION_BATCH:
             return
         end, blank = (
             self.rows[end].turn,
@@ -287,7 +215,7 @@ class History:
         )
         kept = {*self.system_rows, *(row for w in self.windows.values() for row, _ in w.carried)}
         self.rows[:end] = [row if row.index in kept else blank for row in self.rows[:end]]
-        self.released = end
+        self.evicted_until = end
         self.receipts |= {key: None for key, it in self.receipts.items() if isinstance(it, Outcome)}
 
     def ref(self, at: MediaRefId) -> MediaRef:
@@ -295,11 +223,14 @@ class History:
 
     def is_current_upload(self, ref: MediaRef) -> bool:
         """Whether the user sent it in this turn, and so expects an answer about it."""
-        return ref.role == "user" and ref.row >= self.turn
+        return ref.role == "user" and ref.row >= self.turn_start
 
-    def correction(self, model: str, budget: int) -> float:
-        """What to multiply estimates by. A small request's error is mostly fixed overhead, so it
-        counts for less; a bill far below the estimate has left out cached tokens."""
+    def estimate_correction(self, model: str, budget: int) -> float:
+        """What to multiply token estimates by, judging from this model's last bill.
+
+        The error in a small request is mostly fixed overhead, so it is given less weight. A bill far
+        below the estimate is ignored, because such a provider leaves cached tokens out of it.
+        """
         estimated, billed = self.bills.get(model, (0, 0))
         if billed < estimated / 2:
             return 1
@@ -309,10 +240,10 @@ class History:
     def _add(self, entry: MessageEntry) -> None:
         message, index = entry.message, len(self.rows)
         if entry.starts_turn:
-            self.turn = index
+            self.turn_start = index
         if entry.idempotency_key:
             self.receipts[entry.idempotency_key] = index
-        row = HistoryMessage(index, message, self.turn, entry.trace_id)
+        row = HistoryMessage(index, message, self.turn_start, entry.trace_id)
         self.rows.append(row)
         self.kinds.update(ref.part.type for ref in row.refs)
         if message.role == "system":
@@ -320,7 +251,7 @@ class History:
         elif message.role == "assistant":
             self.open_calls = {call.id: call for call in message.tool_calls}
             self.shown_sizes = entry.shown_sizes or {}
-            self.answered = self.answered if message.interrupted else index
+            self.last_answer_index = self.last_answer_index if message.interrupted else index
         for result in message.tool_results:
             self.open_calls.pop(result.call_id, None)
         if not self.open_calls:

@@ -1,13 +1,12 @@
 """How much a model is shown, and what is known about it for one request."""
 
-import asyncio
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Capabilities
 from multimodal_kit.protocols import ModelAdapter, OcrEngine, Transcriber
-from multimodal_kit.usage import Usage
+from multimodal_kit.usage import UsageMeter
 
 _WINDOW_IMAGES = 6
 
@@ -51,17 +50,6 @@ def input_budget(capabilities: Capabilities, max_output_tokens: int | None = Non
     return int((context - answer) * 0.95)
 
 
-class Meter(Protocol):
-    """The turn, which pays for conversions and says how many may run at once."""
-
-    reading: asyncio.Semaphore
-
-    def charge(self, usage: Usage) -> None: ...
-
-    def check_ceiling(self) -> None:
-        """Raise `LimitError` if it may spend no more."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """The model that a request is for, and the means of reaching it."""
@@ -74,7 +62,7 @@ class Target:
     """Whether the model is offered `view_asset`."""
     ocr: OcrEngine | None
     transcriber: Transcriber | None
-    meter: Meter
+    meter: UsageMeter
 
     @property
     def keeps_all(self) -> bool:

@@ -8,15 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
-from multimodal_kit.context.history import (
-    Entry,
-    History,
-    HistoryMessage,
-    MediaRef,
-    ReleasedError,
-    SummaryEntry,
-    WindowEntry,
-)
+from multimodal_kit.context.entries import Entry, SummaryEntry, WindowEntry
+from multimodal_kit.context.history import EvictedRowsError, History, HistoryMessage, MediaRef
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.tokens import (
     MESSAGE_TOKENS,
@@ -157,7 +150,7 @@ async def prepare(
     history: History, registry: AssetRegistry, target: Target, base: GenerateRequest
 ) -> Prepared:
     """`base` holds the instructions, tools and settings, to which history and media are added."""
-    if (ceiling := history.ceilings.get(target.model, target.budget)) < target.budget:
+    if (ceiling := history.learned_input_limits.get(target.model, target.budget)) < target.budget:
         # A ceiling is a guess from an overflow. What cannot fit it is left for the provider to judge.
         with suppress(ContextOverflowError):
             return await _Preparation(
@@ -177,16 +170,16 @@ class _Preparation:
         self._window = (
             stored if stored and not fresh else WindowEntry(model=target.model, budgets=budgets)
         )
-        self._correction = history.correction(target.model, target.budget)
+        self._correction = history.estimate_correction(target.model, target.budget)
         self._fixed = self._fixed_tokens()
         self._room = int(target.budget / self._correction) - self._fixed
         self._summary = history.summary if target.policy.summarizer else None
         summarized = self._summary.end if self._summary else 0
         if (
             min(self._window.start, summarized if target.policy.summarizer else inf)
-            < history.released
+            < history.evicted_until
         ):
-            raise ReleasedError
+            raise EvictedRowsError
         self._assets: dict[str, Asset] = {}
         self._selection = Selection()
         self._converted: dict[MediaRef, ConvertedMedia] = {}
@@ -265,7 +258,9 @@ class _Preparation:
         gone = [s for s in refs if history.is_current_upload(s) and s.key not in self._assets]
         for ref in gone:
             later = history.rows[ref.row + 1 :]
-            if ref.row > history.answered and all(row.message.role != "user" for row in later):
+            if ref.row > history.last_answer_index and all(
+                row.message.role != "user" for row in later
+            ):
                 raise AssetNotFoundError(
                     f"{ref.key} was deleted or expired before the model saw it. Send it again."
                 )

@@ -7,13 +7,8 @@ from itertools import accumulate, takewhile
 from multimodal_kit import tracing
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
-from multimodal_kit.context.history import (
-    History,
-    HistoryMessage,
-    MediaRef,
-    SummaryEntry,
-    WindowEntry,
-)
+from multimodal_kit.context.entries import SummaryEntry, WindowEntry
+from multimodal_kit.context.history import History, HistoryMessage, MediaRef
 from multimodal_kit.context.policy import Target, input_budget
 from multimodal_kit.context.tokens import clip, text_tokens
 from multimodal_kit.errors import OutputError
@@ -35,14 +30,14 @@ def sent_rows(history: History, start: int, room: int) -> list[HistoryMessage]:
     """The rows from `start` on. An earlier one that could never fit stands as an excerpt, so that
     one mistaken paste does not push out all that came before it."""
     rows = [*opening_rows(history, start), *history.rows[start:]]
-    return [_excerpt(r) if r.tokens > room and r.index < history.turn else r for r in rows]
+    return [_excerpt(r) if r.tokens > room and r.index < history.turn_start else r for r in rows]
 
 
 def last_cut(history: History, start: int) -> int:
     """The latest place to cut: before the last call and its results, or the turn's opening."""
-    rows = history.rows[max(start, history.turn) :]
+    rows = history.rows[max(start, history.turn_start) :]
     answers = (row.index for row in reversed(rows) if row.message.role == "assistant")
-    return next(answers, max(start, history.turn))
+    return next(answers, max(start, history.turn_start))
 
 
 @dataclass(frozen=True)
@@ -74,8 +69,8 @@ class Trimming:
         )
         opening = 0
         if start is None:
-            start = max(history.turn, self.window.start)
-            if start > history.turn or after.get(start, 0) > room * 3 / 4:
+            start = max(history.turn_start, self.window.start)
+            if start > history.turn_start or after.get(start, 0) > room * 3 / 4:
                 last = last_cut(history, start)
                 opening = sum(map(self.weight, opening_rows(history, last)))
                 cuts = (
@@ -141,7 +136,7 @@ async def summarize(
     system = Message.system(_INSTRUCTIONS.format(words=size // 2))
     room = max(input_budget(model.capabilities) - size - 200, 200)
     for batch in _batches([_line(row, assets) for row in rows], room):
-        target.meter.check_ceiling()
+        target.meter.check_limits()
         prompt = Message.user(f"Summary so far:\n{text or '(none)'}\n\nNew messages:\n{batch}")
         with tracing.span(model.id, "summary") as span:
             request = GenerateRequest([system, prompt], request_id=span.trace.request_id or None)

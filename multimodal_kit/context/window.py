@@ -11,7 +11,8 @@ from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import convert, labels
 from multimodal_kit.context.convert import ConversionRequest, ConvertedMedia, Cost
-from multimodal_kit.context.history import History, MediaRef, WindowEntry
+from multimodal_kit.context.entries import WindowEntry
+from multimodal_kit.context.history import History, MediaRef
 from multimodal_kit.context.policy import Target
 from multimodal_kit.errors import (
     AssetNotFoundError,
@@ -58,14 +59,17 @@ class MediaWindow:
         self._history, self._state, self._target = history, state, target
         self._refs, self._assets = refs, assets
         # Signed reasoning of this turn is void if what came before it changes.
-        self.may_move = not target.capabilities.binds_reasoning or history.answered < history.turn
+        self.may_move = (
+            not target.capabilities.binds_reasoning
+            or history.last_answer_index < history.turn_start
+        )
         self._placed = [ref for ref in refs if ref.key in assets and not ref.looked_at]
         self._latest = {ref.key: ref for ref in self._placed}
         self._successors = {
             old: ref
             for ref in self._placed
             for old in assets[ref.key].info.replaces
-            if not target.keeps_all and (self.may_move or ref.row < history.turn)
+            if not target.keeps_all and (self.may_move or ref.row < history.turn_start)
         }
 
     def select(self) -> Selection:
@@ -103,7 +107,7 @@ class MediaWindow:
             return labels.TOOLS_ONLY
         if not ref.looked_at and self._latest[ref.key] is not ref:
             return labels.REPEATED
-        if ref.row <= self._history.answered or not self._is_current(ref):
+        if ref.row <= self._history.last_answer_index or not self._is_current(ref):
             return self._why_not_again(ref)
         return "sent as a label on request" if self._is_label_only(ref) else None
 
@@ -131,18 +135,18 @@ class MediaWindow:
         return (own_speech or asked) and not self._is_pinned(ref)
 
     def _is_current(self, ref: MediaRef) -> bool:
-        return ref.row >= self._history.turn
+        return ref.row >= self._history.turn_start
 
     def _is_pinned(self, ref: MediaRef) -> bool:
         return ref.key in self._history.pins and not ref.looked_at
 
     def _successor(self, ref: MediaRef) -> MediaRef | None:
         later = self._successors.get(ref.key)
-        unseen = self._is_current(ref) and ref.row > self._history.answered
+        unseen = self._is_current(ref) and ref.row > self._history.last_answer_index
         return later if later and later.row > ref.row and not unseen else None
 
     def _need(self, ref: MediaRef) -> tuple[int, int]:
-        if ref.row > self._history.answered and self._is_current(ref):
+        if ref.row > self._history.last_answer_index and self._is_current(ref):
             return 0, ref.row
         return (1 if ref.role == "user" or self._is_pinned(ref) else 2), -ref.row
 
@@ -276,7 +280,9 @@ class Fitting:
 
     def _give_way(self, limit: str) -> None:
         selection, reason = self._selection, f"over {limit}"
-        seen = [s for s in selection.required if s.looked_at and s.row < self._history.answered]
+        seen = [
+            s for s in selection.required if s.looked_at and s.row < self._history.last_answer_index
+        ]
         spare = self._counted(selection.optional, limit) or self._counted(seen[::-1], limit)
         counted = self._counted(selection.required, limit)
         in_pieces = any(self._costs[ref].images > 1 for ref in counted)

@@ -1,8 +1,9 @@
-"""A model call's request and response."""
+"""What goes to a model or an engine, and what comes back: requests, responses and readings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from datetime import datetime
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -10,10 +11,6 @@ from multimodal_kit._value import Value
 from multimodal_kit.messages.capabilities import Modality
 from multimodal_kit.messages.message import Message
 from multimodal_kit.usage import Usage
-
-if TYPE_CHECKING:
-    from multimodal_kit.protocols import UploadCache
-
 
 FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval", "unknown"]
 """Why an answer or a turn ended. A provider's reason that we do not know is `"unknown"`."""
@@ -45,6 +42,36 @@ class ToolSpec:
     parameters: Mapping[str, Any]
 
 
+class ProviderFile(Value):
+    account: str
+    """The `FileHost.account` that holds it."""
+    id: str
+    uri: str | None = None
+    expires_at: datetime | None = None
+
+
+@runtime_checkable
+class FileHost(Protocol):
+    """An adapter that uploads, and can take an upload back."""
+
+    @property
+    def account(self) -> str:
+        """The provider's name and a hash of its address and credential; never the credential."""
+
+    async def delete_file(self, file: ProviderFile) -> None:
+        """Remove the copy. One that is already gone is no error."""
+
+
+class UploadCache(Protocol):
+    """The copies of one attachment. They are removed when its asset is deleted."""
+
+    async def get(self, host: FileHost) -> ProviderFile | None:
+        """The copy in this account, unless it has expired."""
+
+    async def put(self, host: FileHost, file: ProviderFile) -> None:
+        """Remember a copy, in place of any earlier one in this account."""
+
+
 @dataclass(frozen=True)
 class Attachment:
     """Bytes on their way to or from a service."""
@@ -55,7 +82,7 @@ class Attachment:
     width: int | None = None
     height: int | None = None
     duration: float | None = None
-    uploads: "UploadCache | None" = field(default=None, repr=False, compare=False)
+    uploads: UploadCache | None = field(default=None, repr=False, compare=False)
     """Where an adapter remembers these bytes' copies in a Files API."""
 
 

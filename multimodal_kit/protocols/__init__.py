@@ -1,11 +1,13 @@
-"""What models, engines and caches must do. Implement these to bring your own."""
+"""What models and engines must do. Implement these to bring your own.
+
+An engine reads or makes media: OCR, transcription, speech, embeddings or images. Its `id` is
+`"provider:model"`, and what it has read is cached under that id.
+"""
 
 from collections.abc import AsyncIterator, Sequence
-from datetime import datetime
 from decimal import Decimal
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
-from multimodal_kit._value import Value
 from multimodal_kit.events import StreamEvent
 from multimodal_kit.messages import (
     Attachment,
@@ -16,6 +18,7 @@ from multimodal_kit.messages import (
     GenerateResponse,
     Reading,
 )
+from multimodal_kit.messages.generation import FileHost, ProviderFile, UploadCache
 from multimodal_kit.usage import Usage
 
 
@@ -65,7 +68,11 @@ class ImageGenerator(Engine, Protocol):
 
 
 class ModelAdapter(Protocol):
-    """One model behind one API. Failures are `ProviderError`s."""
+    """One model behind one API. Failures are `ProviderError`s.
+
+    These four members are all that an adapter needs. It may also be `Priced`, `Startable`,
+    `Closable` or a `FileHost`, and bring engines of its own, as `HasEngines` describes.
+    """
 
     @property
     def id(self) -> str:
@@ -88,54 +95,87 @@ class Priced(Protocol):
         """US dollars, or `None` when the price is unknown."""
 
 
+class Startable(Protocol):
+    """An adapter that must load something before its `capabilities` are known."""
+
+    async def start(self) -> None:
+        """It is called before every request, so later calls must return at once."""
+
+
+class Closable(Protocol):
+    """An adapter that holds connections or processes."""
+
+    async def aclose(self) -> None: ...
+
+
+class HasEngines(Protocol):
+    """An adapter that brings engines, which are used where the application gives none.
+
+    It may have any of the three.
+    """
+
+    @property
+    def ocr(self) -> OcrEngine | None: ...
+
+    @property
+    def transcriber(self) -> Transcriber | None: ...
+
+    @property
+    def speaker(self) -> Speaker | None: ...
+
+
+class Engines(NamedTuple):
+    ocr: OcrEngine | None = None
+    transcriber: Transcriber | None = None
+    speaker: Speaker | None = None
+
+
+def engines_of(adapter: ModelAdapter, given: Engines) -> Engines:
+    """The given engines, with the adapter's own in place of those that are missing."""
+    return Engines(
+        given.ocr or getattr(adapter, "ocr", None),
+        given.transcriber or getattr(adapter, "transcriber", None),
+        given.speaker or getattr(adapter, "speaker", None),
+    )
+
+
+async def start_adapter(adapter: ModelAdapter) -> None:
+    """Start the adapter, if it is `Startable`."""
+    if start := getattr(adapter, "start", None):
+        await start()
+
+
+async def close_adapter(adapter: ModelAdapter) -> None:
+    """Close the adapter, if it is `Closable`."""
+    if close := getattr(adapter, "aclose", None):
+        await close()
+
+
 def with_price(adapter: object, usage: Usage) -> Usage:
     """The usage at this adapter's prices. Its cost is `None` if they are unknown."""
     cost = adapter.cost(usage) if isinstance(adapter, Priced) else None
     return usage.model_copy(update={"cost": cost})
 
 
-class ProviderFile(Value):
-    account: str
-    """The `FileHost.account` that holds it."""
-    id: str
-    uri: str | None = None
-    expires_at: datetime | None = None
-
-
-@runtime_checkable
-class FileHost(Protocol):
-    """An adapter that uploads, and can take an upload back."""
-
-    @property
-    def account(self) -> str:
-        """The provider's name and a hash of its address and credential; never the credential."""
-
-    async def delete_file(self, file: ProviderFile) -> None:
-        """Remove the copy. One that is already gone is no error."""
-
-
-class UploadCache(Protocol):
-    """The copies of one attachment. They are removed when its asset is deleted."""
-
-    async def get(self, host: FileHost) -> ProviderFile | None:
-        """The copy in this account, unless it has expired."""
-
-    async def put(self, host: FileHost, file: ProviderFile) -> None:
-        """Remember a copy, in place of any earlier one in this account."""
-
-
 __all__ = [
+    "Closable",
     "Embedder",
     "Engine",
+    "Engines",
     "FileHost",
+    "HasEngines",
     "ImageGenerator",
     "ModelAdapter",
     "OcrEngine",
     "Priced",
     "ProviderFile",
     "Speaker",
+    "Startable",
     "Transcriber",
     "UploadCache",
     "VideoAnalyzer",
+    "close_adapter",
+    "engines_of",
+    "start_adapter",
     "with_price",
 ]

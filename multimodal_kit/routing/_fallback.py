@@ -1,4 +1,8 @@
-"""One model call, through as many attempts as it takes. Each starts again from the history."""
+"""One model call, through as many attempts as it takes.
+
+Each attempt builds its request again from the history, so a backup gets media in the form that it
+can take. If part of an answer has already reached the caller, the next attempt is asked for the rest.
+"""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -215,20 +219,20 @@ class FallbackChain:
         """What to try next, if anything."""
         model = attempt.model
         if self._sent and isinstance(error, ProviderError):
-            learned = await self._turn.session.refused(self._turn, model.id, error)
+            adjusted = await self._turn.report_failure(model.id, error)
             if self._has_spoken:
                 return None
-            if retry := self._same_model_again(attempt, error, learned):
+            if retry := self._same_model_again(attempt, error, adjusted):
                 return retry
             if error.is_outage:
-                self._router.rest(model, error.retry_after)
+                self._router.start_cooldown(model, error.retry_after)
                 self._outage = error
             elif not isinstance(error, MediaRejectedError | ContextOverflowError):
                 return None
         return _Attempt(self._backups.pop(0), self._streamed) if self._backups else None
 
     def _same_model_again(
-        self, attempt: _Attempt, error: ProviderError, learned: bool
+        self, attempt: _Attempt, error: ProviderError, adjusted: bool
     ) -> _Attempt | None:
         if isinstance(error, ProviderTimeoutError) and attempt.streamed:
             return replace(attempt, streamed=False)
@@ -241,15 +245,17 @@ class FallbackChain:
                 if readers and not attempt.as_text and not self._backups
                 else None
             )
-        if learned and attempt.adjustments < _MAX_ADJUSTMENTS:
+        if adjusted and attempt.adjustments < _MAX_ADJUSTMENTS:
             return replace(attempt, adjustments=attempt.adjustments + 1)
         return None
 
     def _refused_this_turn(self, model: ModelAdapter) -> bool:
         """Whether the blame fell on media that the next request would have to carry again."""
-        history = self._turn.session.log.history
+        history = self._turn.history
         refused = history.refused.get(model.id, ())
-        return any(ref.key in refused for row in history.rows[history.turn :] for ref in row.refs)
+        return any(
+            ref.key in refused for row in history.rows[history.turn_start :] for ref in row.refs
+        )
 
     def _fall_back(self, attempt: _Attempt, reason: str) -> Degraded:
         how = " with media as text" if attempt.as_text else ""

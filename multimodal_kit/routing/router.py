@@ -1,4 +1,8 @@
-"""Which models and engines run for an input."""
+"""Which models and engines run for an input.
+
+The router only plans: it orders the models by how well each takes the turn's media, and by the
+user's intent if it has a classifier. `_fallback.py` then tries them in that order.
+"""
 
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,7 +16,15 @@ from multimodal_kit import adapters, tracing
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import AssetInfo, Capabilities, GenerateRequest, Message, Modality
-from multimodal_kit.protocols import ModelAdapter, OcrEngine, Speaker, Transcriber
+from multimodal_kit.protocols import (
+    Engines,
+    ModelAdapter,
+    OcrEngine,
+    Speaker,
+    Transcriber,
+    close_adapter,
+    engines_of,
+)
 from multimodal_kit.usage import Usage
 
 _MAX_TEXT = 4000
@@ -167,26 +179,29 @@ class ModalityRouter:
         """Raise `ConfigurationError` if no model, with its speaker, can give these."""
         self._capable_models([*self.models, *chain(*self.intents.values())], output_modalities)
 
+    def engines_for(self, model: ModelAdapter) -> Engines:
+        """The router's engines, and the model's own where the router has none."""
+        return engines_of(model, Engines(self.ocr, self.transcriber, self.speaker))
+
     def transcriber_for(self, model: ModelAdapter) -> Transcriber | None:
-        return self.transcriber or getattr(model, "transcriber", None)
+        return self.engines_for(model).transcriber
 
     def ocr_for(self, model: ModelAdapter) -> OcrEngine | None:
-        return self.ocr or getattr(model, "ocr", None)
+        return self.engines_for(model).ocr
 
     def speaker_for(self, model: ModelAdapter) -> Speaker | None:
-        return self.speaker or getattr(model, "speaker", None)
+        return self.engines_for(model).speaker
 
     def in_cooldown(self, model: ModelAdapter) -> bool:
         return self._cooldown_until.get(id(model), 0) > time.monotonic()
 
-    def rest(self, model: ModelAdapter, at_least: float | None) -> None:
+    def start_cooldown(self, model: ModelAdapter, at_least: float | None) -> None:
         self._cooldown_until[id(model)] = time.monotonic() + max(self._rest, at_least or 0)
 
     async def aclose(self) -> None:
         """Close the adapters that were made here from names."""
         for model in self._owned:
-            if close := getattr(model, "aclose", None):
-                await close()
+            await close_adapter(model)
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,22 +1,29 @@
-"""A session's log, and this process's up-to-date reading of it."""
+"""A session's append-only log, this process's reading of it, and the rules for what enters it.
+
+Each write also returns what other processes added meanwhile, so the `History` in memory is kept
+up to date without reading the log again.
+"""
 
 import asyncio
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 
 from pydantic_core import PydanticSerializationError, ValidationError
 
-from multimodal_kit.assets import AssetRegistry, StorageBackend
+from multimodal_kit.assets import AssetRegistry, Media, StorageBackend
 from multimodal_kit.context import History
-from multimodal_kit.context.history import Entry, load_entry
-from multimodal_kit.errors import HistoryError, StorageError
-from multimodal_kit.storage import Namespace, session_sql
+from multimodal_kit.context.entries import Entry, load_entry
+from multimodal_kit.errors import AssetNotFoundError, HistoryError, StorageError
+from multimodal_kit.messages import ContentPart, GenerateResponse, MediaPart, Message, ToolCallPart
+from multimodal_kit.storage import Namespace, erasure, session_sql
+from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.session_sql import NewEntry, Position, Tail
 
 _MANY_ENTRIES = 200  # more would keep the event loop busy for too long
 
 
-class Log:
+class SessionLog:
     """Only new entries are ever read, so a turn's cost does not grow with the session."""
 
     def __init__(self, backend: StorageBackend, namespace: Namespace) -> None:
@@ -41,8 +48,8 @@ class Log:
         return self.history
 
     async def whole(self) -> History:
-        """Like `refresh`, with the rows too that have been let go."""
-        if not (await self.refresh()).released:
+        """Like `refresh`, with the rows too that were evicted from memory."""
+        if not (await self.refresh()).evicted_until:
             return self.history
         tail = await self._db.read(session_sql.read_tail, self._namespace, Position())
         history = await asyncio.to_thread(_applied, History(), tail, ())
@@ -62,7 +69,7 @@ class Log:
             await self.refresh()
         elif entries[-1].type == "window":
             with self._lock:
-                self.history.release()
+                self.history.evict_old_rows()
 
     def _catch_up(
         self, tail: Tail, own: Sequence[Entry] = (), built: History | None = None
@@ -102,3 +109,101 @@ def _row(entry: Entry, assets: AssetRegistry) -> NewEntry:
         ) from error
     cited = entry.keys if entry.type == "summary" else ()
     return NewEntry(entry.type, data, [(assets.home_of(key).namespace, key) for key in cited])
+
+
+class LogCache:
+    """One `SessionLog` for each session that is in use or was lately, shared by its users."""
+
+    def __init__(self, backend: StorageBackend) -> None:
+        self._backend = weakref.proxy(backend)  # it holds this in turn
+        self._in_use = weakref.WeakValueDictionary[str, SessionLog]()
+        self._recent = Cache[str, SessionLog](backend.limits.cached_sessions)
+        backend.on_erasure.append(self._forget)
+
+    def of(self, namespace: Namespace) -> SessionLog:
+        log = self._in_use.get(namespace.id) or self._in_use.setdefault(
+            namespace.id, SessionLog(self._backend, namespace)
+        )
+        self._recent.put(namespace.id, log)
+        return log
+
+    def _forget(self, erased: erasure.Erased) -> None:
+        for namespace in erased.namespaces:
+            if log := self._in_use.get(namespace):
+                log.forget()
+
+
+# What may enter history, so that it stays valid for every provider.
+
+INTERRUPTED = "interrupted: it is not known whether this call took effect"
+UNAPPROVED = "denied: the user went on without approving this call"
+
+_MEDIA = {"image", "audio", "video", "document", "file"}
+_ALLOWED = {
+    "system": {"text"},
+    "user": {"text", *_MEDIA},
+    "assistant": {"text", "reasoning", "tool_call", *_MEDIA},
+    "tool": {"tool_result"},
+}
+
+
+def closing_results(history: History) -> list[Message]:
+    """A result for each call that has none."""
+    return _closings(history.open_calls, history)
+
+
+def _closings(calls: Mapping[str, ToolCallPart], history: History) -> list[Message]:
+    paused = not calls.keys().isdisjoint(history.awaiting_approval)
+    return [
+        Message.tool(call, UNAPPROVED if paused else INTERRUPTED, is_error=True)
+        for call in calls.values()
+    ]
+
+
+def with_closings(history: History, messages: Sequence[Message]) -> list[Message]:
+    """The messages, with a result put in for each call that they would leave unanswered."""
+    waiting, valid = dict(history.open_calls), list[Message]()
+    for message in messages:
+        if message.role != "tool":
+            valid += _closings(waiting, history) if waiting else ()
+            waiting = {call.id: call for call in message.tool_calls}
+        for result in message.tool_results:
+            if waiting.pop(result.call_id, None) is None:
+                raise HistoryError(
+                    f"No call {result.call_id!r} is waiting for a result. Append each result once, "
+                    "straight after the message with its call."
+                )
+        valid.append(message)
+    return valid
+
+
+async def check_message(message: Message, assets: AssetRegistry) -> None:
+    if not isinstance(message, Message):
+        raise TypeError(f"Append a Message or a GenerateResponse, not {type(message).__name__}.")
+    if stray := {part.type for part in message.parts} - _ALLOWED[message.role]:
+        raise HistoryError(
+            f"A {message.role} message cannot hold {', '.join(sorted(stray))}. "
+            "Media belongs in a user message; to keep it in view, use session.pin(key)."
+        )
+    media = message.media
+    if message.role in ("user", "system") and not media and not message.text.strip():
+        raise HistoryError(f"The {message.role} message is empty. Give it text or media.")
+    if len({call.id for call in message.tool_calls}) < len(message.tool_calls):
+        raise HistoryError("Two tool calls of one message share an id. Give each its own.")
+    found = await assets.find(part.key for part in media) if media else {}
+    for part in media:
+        if part.key not in found or found[part.key].kind != part.type:
+            raise AssetNotFoundError(await assets.explain_missing(part.key, part.type))
+
+
+async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -> Message:
+    """The response's message, with the model's own media stored under real keys."""
+    if not response.media:
+        return response.message
+    parts: list[ContentPart] = []
+    for part in response.message.parts:
+        if isinstance(part, MediaPart) and (made := response.media.get(part.key)):
+            asset = await assets.add(Media(made.data, mime_type=made.mime_type), tool="model")
+            part = asset.part.model_copy(update={"echo": part.echo})
+        parts.append(part)
+    return response.message.model_copy(update={"parts": tuple(parts)})

@@ -1,4 +1,7 @@
-"""The upkeep of a store. All of it is safe while other workers run."""
+"""The upkeep of a store: listing, exporting, checking, sweeping and copying.
+
+All of it is safe while other workers run. An export is a ZIP archive that needs no library to read.
+"""
 
 import asyncio
 import os
@@ -8,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterato
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, BinaryIO, Unpack
+from typing import IO, Any, BinaryIO, Unpack
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from pydantic_core import from_json, to_json
@@ -18,7 +21,7 @@ from multimodal_kit._value import new_id
 from multimodal_kit.assets import Asset, AssetRegistry, StorageBackend
 from multimodal_kit.assets.asset import file_name
 from multimodal_kit.assets.registry import registry_in
-from multimodal_kit.context.history import load_entry
+from multimodal_kit.context.entries import load_entry
 from multimodal_kit.errors import (
     AssetNotFoundError,
     ConfigurationError,
@@ -28,13 +31,15 @@ from multimodal_kit.errors import (
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import AssetInfo
 from multimodal_kit.protocols import FileHost, ProviderFile
+from multimodal_kit.sessions._expiry import Swept, sweep
+from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
+from multimodal_kit.sessions.session import Session
 from multimodal_kit.storage import (
     Database,
     Namespace,
     asset_sql,
     copying,
-    erasure,
     session_sql,
     trace_sql,
 )
@@ -44,11 +49,6 @@ from multimodal_kit.storage.database import Connection
 from multimodal_kit.storage.filesystems import create_private, failing_as
 from multimodal_kit.storage.namespaces import checked_name, owner_id
 from multimodal_kit.storage.trace_sql import Filters
-
-if TYPE_CHECKING:
-    from multimodal_kit.sessions.session import Session
-    from multimodal_kit.sessions.store import Store
-
 
 _REMEMBERED = 100_000  # files, so that one with several keys is read once
 _UNREADABLE = "Its {} has been changed, and cannot be read. Restore it from a backup."
@@ -125,7 +125,7 @@ _ALL = 2**62
 
 
 async def _export(
-    path: Path, user: str, sessions: Iterable["Session"], library: AssetRegistry | None
+    path: Path, user: str, sessions: Iterable[Session], library: AssetRegistry | None
 ) -> None:
     """Folders are numbered, because a session's id need not be a safe path."""
     unfinished = path.with_name(f".{new_id()}.part")
@@ -146,12 +146,12 @@ async def _export(
             unfinished.unlink(missing_ok=True)
 
 
-async def _record(session: "Session") -> dict[str, Any]:
+async def _record(session: Session) -> dict[str, Any]:
     messages = await session.messages()
     traces = await session.store.backend.db.read(
         trace_sql.whole_traces, session.namespace.id, {}, _ALL
     )
-    summary = session.log.history.summary
+    summary = (await session.history()).summary
     return {
         "id": session.id,
         "messages": messages,
@@ -219,57 +219,6 @@ def _json(value: object, line: bytes) -> bytes:
     return to_json(value, indent=2, exclude_none=True).replace(b"\n", line)
 
 
-_BATCH = 500
-
-
-@dataclass
-class Swept:
-    """How many of each a sweep removed."""
-
-    assets: int = 0
-    sessions: int = 0
-    traces: int = 0
-    """Apart from those that went with their sessions."""
-    orphans: int = 0
-    """Blobs that no row named."""
-
-
-async def _sweep(backend: StorageBackend, grace: float) -> Swept:
-    swept = Swept()
-    while await expire(backend, swept, _BATCH):
-        pass
-    swept.orphans = await backend.remove_erased(None) + await backend.remove_orphans(None, grace)
-    await backend.provider_files.remove_pending()
-    return swept
-
-
-async def expire(backend: StorageBackend, swept: Swept, most: int) -> bool:
-    """Erase up to about `most` lapsed assets, sessions and traces. True if there may be more."""
-    db, limits = backend.db, backend.limits
-    lapsed, idle, traces = await db.read(erasure.namespaces_with_expired_keys, most), list[str](), 0
-    done = [
-        await backend.erase_rows(erasure.erase_lapsed_keys, namespace) for namespace in set(lapsed)
-    ]
-    if limits.session_retention is not None:
-        idle, since = await db.read(erasure.idle_sessions, limits.session_retention, most)
-        done += [
-            await backend.erase_rows(erasure.erase_namespace, namespace, since)
-            for namespace in idle
-        ]
-    if limits.trace_retention is not None:
-        traces = await db.write(erasure.delete_old_traces, limits.trace_retention, most)
-    for owner in {erased.owner_id for erased in done}:
-        await backend.remove_erased(owner)
-    if done or traces:
-        await db.scrub(thorough=False)
-    if done:
-        await backend.provider_files.remove_pending()
-    swept.assets += sum(erased.keys for erased in done)
-    swept.sessions += sum(len(erased.namespaces) for erased in done)
-    swept.traces += traces
-    return max(len(lapsed), len(idle), traces) >= most
-
-
 @dataclass(frozen=True)
 class Holdings:
     """The originals that are kept for one user, as quotas count them."""
@@ -286,7 +235,7 @@ class Copied:
 
 
 class Maintenance:
-    def __init__(self, store: "Store") -> None:
+    def __init__(self, store: SharedStore) -> None:
         self._store, self._backend = store, store.backend
 
     async def sessions(
@@ -311,7 +260,11 @@ class Maintenance:
         if not names or (session is not None and session not in filter(None, names)):
             wanted = "nothing" if session is None else f"no session {session!r}"
             raise ConfigurationError(f"The store holds {wanted} of the user {user!r}.")
-        sessions = (store.session(id, user=user) for id in names if id and session in (None, id))
+        sessions = (
+            Session(store, Namespace(user, id), None)
+            for id in names
+            if id and session in (None, id)
+        )
         library = store.library(user) if session is None else None
         await _export(Path(path), user, sessions, library)
 
@@ -325,9 +278,9 @@ class Maintenance:
         Blobs younger than `grace` seconds are spared. A writer slower than that gets an error, and
         never a key without its bytes.
         """
-        return await _sweep(self._backend, grace)
+        return await sweep(self._backend, grace)
 
-    async def copy_to(self, target: "Store") -> Copied:
+    async def copy_to(self, target: SharedStore) -> Copied:
         """Copy this store, as it is now, into an empty one of any kind, with or without a key."""
         ours, theirs = self._backend, target.backend
         job = asyncio.to_thread(

@@ -1,153 +1,73 @@
-"""A turn: the hold on a session, its trace, and what it has used."""
+"""A turn: one user's message and all that follows from it, while the session is held.
 
-import asyncio
+`Turn` ties together parts that each do one job. `SessionLease` keeps other turns out, `UsageMeter`
+counts what is spent, `ModelCalls` pairs responses with their requests for the trace, and
+`SessionLog` stores. However the block ends, history is left valid and the session is freed.
+"""
+
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
 from contextvars import ContextVar
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, Self, TypedDict
 
 from multimodal_kit._tasks import shielded
 from multimodal_kit._value import new_id
 from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.assets.redactions import UrlRedactions, current_redactions
-from multimodal_kit.context import Prepared
-from multimodal_kit.context.history import UsageEntry
+from multimodal_kit.context import History, HistoryView, Prepared
+from multimodal_kit.context.entries import (
+    Entry,
+    MessageEntry,
+    Outcome,
+    ReceiptEntry,
+    RefusalEntry,
+    UsageEntry,
+)
 from multimodal_kit.errors import (
     ConfigurationError,
+    ContentFilterError,
+    HistoryError,
+    MediaRejectedError,
     MultimodalKitError,
     ProviderError,
+    ProviderOverflowError,
     SessionBusyError,
     StorageError,
 )
-from multimodal_kit.messages import GenerateRequest, GenerateResponse
-from multimodal_kit.storage import Database, erasure, session_sql
-from multimodal_kit.storage.session_sql import LeaseRequest, Position, Waiting
+from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message
+from multimodal_kit.sessions._lease import SessionLease
+from multimodal_kit.sessions._shared import SharedStore
+from multimodal_kit.sessions.log import (
+    SessionLog,
+    check_message,
+    closing_results,
+    with_closings,
+    with_stored_media,
+)
+from multimodal_kit.storage import erasure
+from multimodal_kit.storage.session_sql import LeaseRequest
 from multimodal_kit.storage.trace_sql import Ending
 from multimodal_kit.tracing import Span, Trace, current_span
-from multimodal_kit.usage import Usage
-
-if TYPE_CHECKING:
-    from multimodal_kit.sessions.session import Session
-
-
-_FIRST_POLL, _LAST_POLL = 0.005, 0.1  # seconds; only another process's release needs polling
-
-
-class LeaseQueues:
-    """What one process knows of its own turns, by session."""
-
-    def __init__(self) -> None:
-        self.waiting: dict[str, dict[str, Callable[[], object]]] = {}
-        """How to wake each waiting turn, in order of arrival."""
-        self.unreleased: dict[str, LeaseRequest] = {}
-        """Turns that ended during an outage. The next need not wait for their leases to lapse."""
-        self.arrival_locks: WeakValueDictionary[object, asyncio.Lock] | None = None
-
-    def arrival_lock(self, namespace_id: str) -> asyncio.Lock:
-        if self.arrival_locks is None:  # most stores never need any
-            self.arrival_locks = WeakValueDictionary()
-        return self.arrival_locks.setdefault(
-            (asyncio.get_running_loop(), namespace_id), asyncio.Lock()
-        )
-
-
-class SessionLease:
-    """A session, or a place in its queue. It lapses unless it is renewed, so a dead worker's does."""
-
-    def __init__(self, db: Database, turn: LeaseRequest, queues: LeaseQueues) -> None:
-        self._db, self._turn, self._queues = db, turn, queues
-        self.holder = turn.holder
-        self.has_own_media = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._renewal: asyncio.Task[None] | None = None
-
-    async def acquire(self, timeout: float) -> Position:
-        """Returns the end of the log. After any error, `release` must still be called."""
-        if self._db.threads == 1:
-            place = await self._arrive()
-        else:  # a pool's connections would overtake each other
-            async with self._queues.arrival_lock(self._turn.namespace.id):
-                place = await self._arrive()
-        if isinstance(place, Waiting):
-            place = await self._wait(place, timeout)
-        self._schedule_renewal()
-        return place
-
-    async def release(self, ending: Ending | None, error: BaseException | None) -> None:
-        """Free the session, and keep `ending` unless it was lost. `error` is what ended the turn."""
-        namespace_id = self._turn.namespace.id
-        if self._timer:
-            self._timer.cancel()
-        try:
-            await self._db.write(session_sql.release, self._turn, ending)
-        except StorageError as second:
-            self._queues.unreleased.setdefault(namespace_id, self._turn)
-            if error is None:
-                raise
-            error.add_note(f"The session could not be freed either: {second}")
-        finally:
-            if waiting := self._queues.waiting.get(namespace_id):
-                for wake in list(waiting.values())[:1]:
-                    with suppress(RuntimeError):  # its loop has closed
-                        wake()
-
-    async def _arrive(self) -> Position | Waiting:
-        namespace_id = self._turn.namespace.id
-        if earlier := self._queues.unreleased.get(namespace_id):
-            await self._db.write(session_sql.release, earlier, None)
-            self._queues.unreleased.pop(namespace_id, None)
-        return await self._db.write(session_sql.acquire, self._turn)
-
-    async def _wait(self, since: Waiting, timeout: float) -> Position:
-        turn, woken, pause = self._turn, asyncio.Event(), _FIRST_POLL
-        deadline, renewal = time.monotonic() + timeout, time.monotonic() + turn.lease / 3
-        queue = self._queues.waiting.setdefault(turn.namespace.id, {})
-        queue[self.holder] = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
-        try:
-            while True:
-                woken.clear()
-                if time.monotonic() >= renewal or not await self._db.read(
-                    session_sql.must_wait, turn
-                ):
-                    renewal = time.monotonic() + turn.lease / 3
-                    place = await self._db.write(session_sql.poll_queue, turn, since)
-                    if isinstance(place, Position):
-                        return place
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise SessionBusyError(
-                        f"The session {turn.namespace.name!r} was still in another turn after "
-                        f"{timeout:g} seconds. Try again, or raise Limits.turn_wait."
-                    )
-                is_next = list(queue)[0] == self.holder  # noqa: RUF015 (other threads change it)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(pause if is_next else 1, left, turn.lease / 3)):
-                        await woken.wait()
-                pause = _FIRST_POLL if woken.is_set() else min(pause * 1.3, _LAST_POLL)
-        finally:
-            del queue[self.holder]
-            if not queue:
-                self._queues.waiting.pop(turn.namespace.id, None)
-
-    def _schedule_renewal(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(self._turn.lease / 3, self._start_renewal)
-
-    def _start_renewal(self) -> None:
-        if self._renewal is None or self._renewal.done():
-            self._renewal = asyncio.create_task(self._renew())
-        self._schedule_renewal()
-
-    async def _renew(self) -> None:
-        with suppress(StorageError):  # the next renewal may work; if none does, the hold lapses
-            await self._db.write(session_sql.renew, self._turn)
-
+from multimodal_kit.usage import Usage, UsageLimits, UsageMeter
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
+_NO_LIMITS = UsageLimits()
+_SHRINK = 0.7
 _turns: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
+
+
+class TurnOptions(TypedDict, total=False):
+    request_id: str | None
+    """Passed to providers and kept in the trace."""
+    timeout: float | None
+    """Seconds to wait for the session, in place of `Limits.turn_wait`."""
+    idempotency_key: str | None
+    """Stored with the user's message. See `Turn.earlier_outcome`."""
+    usage_limits: UsageLimits
+    """Past them, no summary, OCR or transcription starts."""
+    max_conversions: int
+    """How many engines may read media at once; 1 by default."""
 
 
 class PreparedCall(NamedTuple):
@@ -158,94 +78,21 @@ class PreparedCall(NamedTuple):
     at: float
 
 
-def current_turn(session: "Session") -> "Turn | None":
-    """The turn of this session that the calling code runs inside."""
-    return _turn_over(session.assets)
+class ModelCalls:
+    """A turn's requests, kept so that each response or failure is traced with its request."""
 
+    def __init__(self) -> None:
+        self.latest: dict[str, PreparedCall] = {}
+        """By model id."""
+        self.untraced: PreparedCall | None = None
+        """Prepared, with no span yet: the application may be sending it on its own transport."""
 
-def current_lease(assets: AssetRegistry) -> SessionLease | None:
-    """The hold under which the calling code adds to a session's assets."""
-    turn = _turn_over(assets)
-    return turn._lease if turn else None
+    def add(self, model: str, prepared: Prepared) -> None:
+        self.latest[model] = self.untraced = PreparedCall(model, prepared, time.time())
 
-
-def _turn_over(assets: AssetRegistry) -> "Turn | None":
-    for turn in _turns.get():
-        if turn.active and turn.session.assets.is_same(assets):
-            return turn
-    return None
-
-
-class Turn:
-    """Use it as `async with session.turn() as turn:`."""
-
-    span: Span
-
-    def __init__(
-        self, session: "Session", request_id: str | None, timeout: float | None, traced: bool = True
-    ) -> None:
-        if request_id is not None and not _REQUEST_ID.fullmatch(request_id):
-            raise ConfigurationError(
-                "A request id goes in a header, so it needs 1 to 200 ASCII characters and no spaces."
-            )
-        store, turn_id = session.store, new_id()
-        self.session = session
-        self._redactions = UrlRedactions()
-        self.trace = Trace(
-            id=turn_id,
-            request_id=request_id or turn_id,
-            session_id=session.id,
-            user=session.user,
-            sinks=store.sinks if traced else (),
-            logged=traced,
-            withheld=self._redactions,
-        )
-        self.traced = traced
-        self.active = False
-        self.opened = False
-        """Whether the user's message is in history yet."""
-        self.key: str | None = None
-        """An idempotency key, stored with the user's message."""
-        self.reading = asyncio.Semaphore(1)
-        """Bounds how many engines read media at once."""
-        self.ceiling: Callable[[Usage], None] | None = None
-        """Raises if the turn has used too much to go on."""
-        self.calls: dict[str, PreparedCall] = {}
-        """The latest request for each model."""
-        self._untraced: PreparedCall | None = None
-        self._used: list[Usage] = []
-        self._unlogged: list[Usage] = []
-        self._timeout = store.limits.turn_wait if timeout is None else timeout
-        self._first_row = 0
-        library = session.assets.library
-        claimant = LeaseRequest(
-            session.namespace,
-            turn_id,
-            store.limits.turn_lease,
-            library.namespace.id if library else None,
-        )
-        self._lease = SessionLease(store.backend.db, claimant, store._queues)
-
-    @property
-    def usage(self) -> Usage:
-        """All that the turn has used so far."""
-        if len(self._used) != 1:
-            self._used = [Usage.sum(self._used)] if self._used else []
-        return self._used[0] if self._used else Usage.zero()
-
-    def charge(self, usage: Usage) -> None:
-        """Count what a tool, a conversion or a failed call used. Responses are counted for you."""
-        self._used.append(usage)
-        self._unlogged.append(usage)
-
-    def check_ceiling(self) -> None:
-        if self.ceiling:
-            self.ceiling(self.usage)
-
-    def model_span(self, model: str, request: GenerateRequest) -> Span:
-        """Start the span of a model call. Without this, appending the response records one."""
-        self._untraced = None
-        span = self.span.child(
+    def start_span(self, parent: Span, model: str, request: GenerateRequest) -> Span:
+        self.untraced = None
+        span = parent.child(
             model,
             "model",
             messages=len(request.messages),
@@ -255,45 +102,174 @@ class Turn:
             degradations=request.degradations,
         )
         span.request = request
-        if call := self.calls.get(model):
+        if call := self.latest.get(model):
             span.assets = call.prepared.assets.values()
             if request.media != call.prepared.request.media:
                 span.attributes["media_altered"] = True
         return span
 
-    def prepared(self, model: str, prepared: Prepared) -> None:
-        self.calls[model] = self._untraced = PreparedCall(model, prepared, time.time())
+    def backdated_span(self, parent: Span) -> Span | None:
+        """The span of the untraced call, if there is one, starting when it was prepared."""
+        if (call := self.untraced) is None:
+            return None
+        span = self.start_span(parent, call.model, call.prepared.request)
+        span.started_at = call.at
+        return span
 
-    def answered(self, response: GenerateResponse) -> PreparedCall | None:
-        """Count a response, and return the request that it answers."""
-        self._used.append(response.usage)
-        call = self.calls.get(response.model) or self._untraced
-        if span := self._late_span():
-            end_model_span(span, response)
-        return call
+
+class Turn:
+    """Use it as `async with session.turn() as turn:`."""
+
+    span: Span
+
+    def __init__(
+        self,
+        store: SharedStore,
+        log: SessionLog,
+        assets: AssetRegistry,
+        options: TurnOptions,
+        traced: bool = True,
+    ) -> None:
+        request_id, timeout = options.get("request_id"), options.get("timeout")
+        if request_id is not None and not _REQUEST_ID.fullmatch(request_id):
+            raise ConfigurationError(
+                "A request id goes in a header, so it needs 1 to 200 ASCII characters and no spaces."
+            )
+        turn_id, namespace = new_id(), assets.namespace
+        self._store, self._log, self._assets, self._traced = store, log, assets, traced
+        self._redactions = UrlRedactions()
+        self.trace = Trace(
+            id=turn_id,
+            request_id=request_id or turn_id,
+            session_id=namespace.name,
+            user=namespace.owner,
+            sinks=store.sinks if traced else (),
+            logged=traced,
+            withheld=self._redactions,
+        )
+        self.idempotency_key = options.get("idempotency_key")
+        self._meter = UsageMeter(
+            options.get("usage_limits", _NO_LIMITS), options.get("max_conversions", 1)
+        )
+        self._calls = ModelCalls()
+        self._active = self._has_input = False
+        self._timeout = store.limits.turn_wait if timeout is None else timeout
+        self._first_row = 0
+        library = assets.library.namespace.id if assets.library else None
+        wanted = LeaseRequest(namespace, turn_id, store.limits.turn_lease, library)
+        self._lease = SessionLease(store.backend.db, wanted, store.lease_queues)
+
+    @property
+    def history(self) -> HistoryView:
+        """The conversation, which no other turn can change meanwhile.
+
+        In a long session the oldest rows may be blank here; `Session.history` gives them all.
+        """
+        return self._log.history
+
+    @property
+    def has_input(self) -> bool:
+        """Whether the user's message is in history yet."""
+        return self._has_input
+
+    @property
+    def usage(self) -> Usage:
+        """All that the turn has used so far."""
+        return self._meter.total
+
+    @property
+    def usage_limits(self) -> UsageLimits:
+        return self._meter.limits
+
+    def charge(self, usage: Usage) -> None:
+        """Count what a tool, a conversion or a failed call used. Responses are counted for you."""
+        self._meter.charge(usage)
+
+    def check_limits(self) -> None:
+        """Raise `LimitError` if the turn has used too much to start another paid step."""
+        self._meter.check_limits()
+
+    def model_span(self, model: str, request: GenerateRequest) -> Span:
+        """Start the span of a model call. Without this, appending the response records one."""
+        return self._calls.start_span(self.span, model, request)
+
+    async def report_failure(self, model: str, error: ProviderError) -> bool:
+        """Tell the session that the request last prepared for this model failed.
+
+        Returns whether the next one will differ, being shorter or without media that was refused.
+        """
+        if error.usage:
+            self.charge(error.usage)
+        entry = _adjustment_for(error, self._log.history, self._calls.latest[model])
+        await self._record(*filter(None, [entry]))
+        return entry is not None
+
+    async def earlier_outcome(self) -> Outcome | None:
+        """How the turn with this idempotency key ended, if there was one and it did."""
+        if not (key := self.idempotency_key):
+            return None
+        history = self._log.history
+        if history.receipts.get(key, 0) is None:
+            history = await self._log.whole()
+        outcome = history.receipts.get(key)
+        if not isinstance(outcome, Outcome):
+            return None
+        self.span.attributes["repeat_of"] = outcome.trace_id
+        return outcome
+
+    @property
+    def repeats_pause(self) -> bool:
+        """Whether the calls that wait for approval are those of the turn with this key."""
+        return self._log.history.paused_by == self.idempotency_key
+
+    async def resume_unfinished(self) -> bool:
+        """Take up a turn with this idempotency key that failed or was killed, if there is one.
+
+        After `True`, do not append the user's message again: go on from where history stands.
+        """
+        history = self._log.history
+        start = history.receipts.get(self.idempotency_key or "")
+        if not isinstance(start, int):
+            return False
+        if start != history.turn_start:
+            raise HistoryError(
+                "The turn with this idempotency key did not finish, and the session has moved on "
+                "since. To run it anew, give it another key."
+            )
+        keys = {ref.key for row in history.rows[start:] for ref in row.refs if not ref.looked_at}
+        if history.last_answer_index < start and keys - (await self._assets.find(keys)).keys():
+            return False  # nothing was done, and media for this turn only must be stored again
+        self._has_input = True
+        await self._close_open_calls()
+        return True
+
+    async def record_outcome(self, outcome: Outcome) -> None:
+        """Store how this turn ended, for a repeat with the same idempotency key."""
+        if self.idempotency_key:
+            await self._record(ReceiptEntry(key=self.idempotency_key, outcome=outcome))
 
     def bind(self) -> None:
         """Make the calling task part of this turn. Tasks that are started inside it already are."""
-        if self.active and self not in (turns := _turns.get()):
-            _turns.set((*(turn for turn in turns if turn.active), self))
+        if self._active and self not in (turns := _turns.get()):
+            _turns.set((*(turn for turn in turns if turn._active), self))
             current_redactions.set(self._redactions)
-            if self.traced:
+            if self._traced:
                 current_span.set(self.span)
 
     async def __aenter__(self) -> Self:
-        if current_turn(self.session):
+        if current_turn(self._assets):
             raise SessionBusyError(
-                f"This code already runs inside a turn of the session {self.session.id!r}, and would "
-                "wait for itself. Use another session, or start the turn after this one ends."
+                f"This code already runs inside a turn of the session {self.trace.session_id!r}, and "
+                "would wait for itself. Use another session, or start the turn after this one ends."
             )
         self.span = self.trace.start("turn", "turn")
         try:
-            history = await self.session.log.refresh(await self._lease.acquire(self._timeout))
+            history = await self._log.refresh(await self._lease.acquire(self._timeout))
         except BaseException as error:
             self.span.end(error)
             await self._lease.release(None, error)
             raise
-        self.active, self._first_row = True, len(history.rows)
+        self._active, self._first_row = True, len(history.rows)
         self._outer_span, self._outer_redactions = current_span.get(), current_redactions.get()
         self.bind()
         return self
@@ -306,14 +282,71 @@ class Turn:
                 with shielded():
                     await self._finish_failed(error)
         finally:
-            self.active = False
+            self._active = False
             self.trace.unlink()
             # Set, not reset: a framework may leave the block in another task than entered it.
-            _turns.set(tuple(turn for turn in _turns.get() if turn.active))
+            _turns.set(tuple(turn for turn in _turns.get() if turn._active))
             if current_span.get() is self.span:
                 current_span.set(self._outer_span)
             if current_redactions.get() is self._redactions:
                 current_redactions.set(self._outer_redactions)
+
+    # `Session` writes through these two, so that each write is made under the lease.
+
+    async def _record(self, *entries: Entry) -> None:
+        if entries:
+            await self._log.append(entries, self.trace.id, self._assets)
+
+    async def _append(self, items: Sequence[Message | GenerateResponse]) -> list[Message]:
+        messages: list[Message] = []
+        origins: dict[int, dict[str, Any]] = {}
+        for item in items:
+            message, origin = item, {}
+            if isinstance(message, GenerateResponse):
+                origin = self._count_response(message)
+                message = await with_stored_media(message, self._assets)
+            await check_message(message, self._assets)
+            messages.append(self._redactions.withheld(message) if self._redactions else message)
+            origins[id(messages[-1])] = origin
+        history, entries = self._log.history, []
+        role = history.rows[-1].message.role if history.rows else None
+        trace_id = self.trace.id if self._traced else None
+        for message in with_closings(history, messages):
+            # Outside `turn()`, a turn starts wherever the user speaks after someone else.
+            is_first = not self._has_input if self._traced else role != "user"
+            starts, role = message.role == "user" and is_first, message.role
+            self._has_input |= starts
+            extra = (
+                {"idempotency_key": self.idempotency_key} if starts else origins.get(id(message))
+            )
+            entries.append(
+                MessageEntry(message=message, starts_turn=starts, trace_id=trace_id, **extra or {})
+            )
+        await self._record(*entries)
+        return messages
+
+    def _count_response(self, response: GenerateResponse) -> dict[str, Any]:
+        """Returns what the message's entry keeps of the call that gave it."""
+        self._meter.count_response(response.usage)
+        call = self._calls.latest.get(response.model) or self._calls.untraced
+        if span := self._calls.backdated_span(self.span):
+            end_model_span(span, response)
+        if call is None:
+            return {"model": response.model, "usage": response.usage}
+        estimate = call.prepared.uncorrected_tokens if response.measures_request else None
+        return {
+            "model": call.model,
+            "usage": response.usage,
+            "estimated_tokens": estimate,
+            "shown_sizes": call.prepared.request.shown_sizes or None,
+        }
+
+    async def _close_open_calls(self) -> None:
+        """Give a result to each call that has none and does not wait for approval."""
+        if self._log.history.open_calls:
+            history = await self._log.refresh()
+            if not history.awaiting_approval:
+                await self._append(closing_results(history))
 
     async def _finish_failed(self, error: BaseException) -> None:
         try:
@@ -327,48 +360,54 @@ class Turn:
 
     async def _finish(self, error: BaseException | None) -> None:
         try:
-            if isinstance(error, ProviderError) and (call := self._untraced):
-                if span := self._late_span():
+            if isinstance(error, ProviderError) and (call := self._calls.untraced):
+                if span := self._calls.backdated_span(self.span):
                     span.end(error)
-                await self.session.refused(self, call.model, error)
-            if self.traced:
-                await self.session.close_open_calls(self)
-            if self._unlogged:
-                await self.session.record(UsageEntry(usage=Usage.sum(self._unlogged)), turn=self)
+                await self.report_failure(call.model, error)
+            if self._traced:
+                await self._close_open_calls()
+            if self._meter.charges:
+                await self._record(UsageEntry(usage=Usage.sum(self._meter.charges)))
         finally:
             self.span.attributes["usage"] = self.usage
             for span in reversed(self.trace.spans):
                 span.end(error)
             await self._leave(error)
         if error is None:
-            await self.session.store._expire_if_due()
+            await self._store.expiry.run_if_due()
 
     async def _leave(self, error: BaseException | None) -> None:
-        session, ending = self.session, None
+        ending = None
         try:
             if self._lease.has_own_media:
-                await session.store.backend.erase(
-                    erasure.erase_turn_media, session.namespace.id, self.trace.id
+                await self._store.backend.erase(
+                    erasure.erase_turn_media, self._assets.namespace.id, self.trace.id
                 )
-            ending = self._ending() if self.traced else None
+            ending = self._ending() if self._traced else None
         finally:
             await self._lease.release(ending, error)
 
     def _ending(self) -> Ending:
-        history, kinds = self.session.log.history, set[str]()
+        history, kinds = self._log.history, set[str]()
         if history.kinds:
-            kinds.update(s.part.type for row in history.rows[self._first_row :] for s in row.refs)
-            for call in self.calls.values():
+            kinds.update(r.part.type for row in history.rows[self._first_row :] for r in row.refs)
+            for call in self._calls.latest.values():
                 kinds.update(s.kind for s in call.prepared.request.sightings if s.form != "label")
-        return self.session.store.traces._ending(self.trace, self.usage, kinds, self._redactions)
+        return self._store.traces.ending(self.trace, self.usage, kinds, self._redactions)
 
-    def _late_span(self) -> Span | None:
-        """The span of a call that the application made on its own transport."""
-        if (call := self._untraced) is None:
-            return None
-        span = self.model_span(call.model, call.prepared.request)
-        span.started_at = call.at
-        return span
+
+def current_turn(assets: AssetRegistry) -> Turn | None:
+    """The turn that the calling code runs inside, of the session that has these assets."""
+    for turn in _turns.get():
+        if turn._active and turn._assets.is_same(assets):
+            return turn
+    return None
+
+
+def current_lease(assets: AssetRegistry) -> SessionLease | None:
+    """The lease under which the calling code adds to a session's assets."""
+    turn = current_turn(assets)
+    return turn._lease if turn else None
 
 
 def end_model_span(span: Span, response: GenerateResponse) -> None:
@@ -383,3 +422,24 @@ def end_model_span(span: Span, response: GenerateResponse) -> None:
         span.attributes["degradations"] = [*span.attributes["degradations"], *response.degradations]
     span.response = response
     span.end()
+
+
+def _adjustment_for(
+    error: ProviderError, history: History, call: PreparedCall
+) -> RefusalEntry | None:
+    """What a refusal teaches, so that later requests do not fail in the same way."""
+    request = call.prepared.request
+    if isinstance(error, ProviderOverflowError):
+        tokens = max(int(request.estimated_tokens * _SHRINK), 1)
+        return RefusalEntry(model=call.model, max_input_tokens=tokens)
+    attached = {s.key for s in request.sightings if s.form in ("original", "rendition")}
+    unanswered = [ref for row in history.rows[history.last_answer_index + 1 :] for ref in row.refs]
+    if isinstance(error, MediaRejectedError):
+        suspects = attached & {ref.key for ref in unanswered} or attached
+    elif isinstance(error, ContentFilterError) or error.status in (400, 415, 422):
+        # The cause may lie elsewhere, so blame only media that has already failed in a past turn.
+        suspects = attached & {ref.key for ref in unanswered if ref.row < history.turn_start}
+    else:
+        return None
+    suspects -= history.refused.get(call.model, set())
+    return RefusalEntry(model=call.model, keys=tuple(sorted(suspects))) if suspects else None

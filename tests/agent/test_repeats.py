@@ -56,5 +56,5 @@ async def test_a_reply_is_repeated_long_after_it_has_left_memory(session):
     agent = Agent(model, context_policy=ContextPolicy(max_input_tokens=500))
     for number in range(700):
         await agent.run("Next", session=session, idempotency_key=str(number))
-    assert session.log.history.receipts["3"] is None
+    assert session._log.history.receipts["3"] is None
     assert (await agent.run("Next", session=session, idempotency_key="3")).text == "Answer 3"

@@ -25,9 +25,8 @@ from multimodal_kit import (
     Usage,
 )
 from multimodal_kit.assets import Derived
-from multimodal_kit.context.history import SummaryEntry
+from multimodal_kit.context.entries import SummaryEntry
 from multimodal_kit.protocols import ProviderFile
-from multimodal_kit.sessions import store as store_module
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.tracing import Trace, dump_trace
 from tests.pictures import last_result, numbered, picture
@@ -118,8 +117,8 @@ async def test_a_summary_of_an_asset_that_was_deleted_meanwhile_is_not_kept(sess
     asset = await session.assets.add(picture())
     await session.append(Message.user("Look", asset))
     await session.assets.delete(asset.key)
-    await session.record(SummaryEntry(text="It showed a secret.", end=1, keys=(asset.key,)))
-    assert (await session.log.refresh()).summary is None
+    await session._record(SummaryEntry(text="It showed a secret.", end=1, keys=(asset.key,)))
+    assert (await session.history()).summary is None
     assert len(await session.messages()) == 1
 
 
@@ -130,12 +129,12 @@ async def test_a_turn_goes_on_when_its_tool_deletes_an_asset_that_was_summarised
 
     asset = await session.assets.add(picture())
     await session.append(Message.user("Look", asset))
-    await session.record(SummaryEntry(text="It showed a secret.", end=1, keys=(asset.key,)))
+    await session._record(SummaryEntry(text="It showed a secret.", end=1, keys=(asset.key,)))
     model = ScriptedModel(call("forget", file=asset.key), "Forgotten.")
     assert (
         await Agent(model, tools=[forget]).run("Forget it", session=session)
     ).text == "Forgotten."
-    assert (await session.log.refresh()).summary is None
+    assert (await session.history()).summary is None
 
 
 async def test_a_quota_counts_each_users_distinct_files(backend):
@@ -172,7 +171,7 @@ async def test_a_sweep_erases_what_has_expired_and_spares_what_is_in_use(backend
 
 
 async def test_retention_needs_no_scheduler(backend, monkeypatch):
-    monkeypatch.setattr(store_module, "_EXPIRY_INTERVAL", -1)
+    monkeypatch.setattr("multimodal_kit.sessions._expiry._INTERVAL", -1)
     store = backend.open(limits=Limits(trace_retention=0))
     reply = await Agent(ScriptedModel("Hello."), store=store).run("Hi")
     assert (await store.traces.list(), len(await reply.session.messages())) == ([], 2)

@@ -91,10 +91,12 @@ class ConversionRequest:
 
     def native_cost(self, mime_type: str, tokens: int, size: int) -> Cost | None:
         """The cost of sending a file as it is, or `None` if the model cannot take it so."""
-        able = self.target.capabilities
-        if mime_type not in able.input_types or self.view.as_text or tokens > self.tokens:
+        capabilities = self.target.capabilities
+        if mime_type not in capabilities.input_types or self.view.as_text or tokens > self.tokens:
             return None
-        if not mime_type.startswith("audio/") and size <= min(able.max_upload_bytes, _MAX_UPLOAD):
+        if not mime_type.startswith("audio/") and size <= min(
+            capabilities.max_upload_bytes, _MAX_UPLOAD
+        ):
             return Cost(tokens)  # if it is too big to go inline, the adapter uploads it
         return Cost(tokens, 0, base64_size(size)) if base64_size(size) <= self.inline_room else None
 
@@ -109,11 +111,16 @@ class ConversionRequest:
 
     def cost_of(self, items: Sequence[str | Attachment]) -> Cost:
         """For text, images and sound."""
-        able, files = self.target.capabilities, [x for x in items if isinstance(x, Attachment)]
+        capabilities, files = (
+            self.target.capabilities,
+            [x for x in items if isinstance(x, Attachment)],
+        )
         images = [(file.width, file.height) for file in files if file.width and file.height]
         tokens = sum(text_tokens(item) for item in items if isinstance(item, str))
-        tokens += sum(map(able.image_tokens.count, images))
-        tokens += ceil(sum(file.duration or 0 for file in files) * able.audio_tokens_per_second)
+        tokens += sum(map(capabilities.image_tokens.count, images))
+        tokens += ceil(
+            sum(file.duration or 0 for file in files) * capabilities.audio_tokens_per_second
+        )
         return Cost(tokens, len(images), sum(base64_size(len(file.data)) for file in files))
 
 
@@ -140,8 +147,10 @@ class ConversionBuilder:
         return self.request.tokens - self.cost.tokens
 
     def fits(self, cost: Cost) -> bool:
-        able = self.request.target.capabilities
-        images = self.cost.images + cost.images <= max(able.max_images * self.request.scale, 1)
+        capabilities = self.request.target.capabilities
+        images = self.cost.images + cost.images <= max(
+            capabilities.max_images * self.request.scale, 1
+        )
         inline = self.cost.inline_bytes + cost.inline_bytes <= self.request.inline_room
         return cost.tokens <= self.tokens_left and (images or not cost.images) and inline
 
@@ -185,10 +194,21 @@ class Manifest(Value):
     degradations: tuple[Degradation, ...]
 
 
+def sent_items(name: str, kept: Derived) -> list[str | None]:
+    """A rendition's text and files in the order sent. Each `None` stands for its next piece."""
+    if name.startswith("showing/"):
+        return list(Manifest.model_validate_json(kept.text).items)
+    return [*[None] * len(kept.pieces), kept.text]
+
+
 async def cached(
     request: ConversionRequest, build: Callable[[ConversionBuilder], Awaitable[None]]
 ) -> ConvertedMedia:
-    target, able, policy = request.target, request.target.capabilities, request.target.policy
+    target, capabilities, policy = (
+        request.target,
+        request.target.capabilities,
+        request.target.policy,
+    )
     recipe = (
         (
             request.asset.key,
@@ -201,7 +221,11 @@ async def cached(
         ),
         (
             target.model,
-            {**vars(able), "input_types": sorted(able.input_types), "output_modalities": None},
+            {
+                **vars(capabilities),
+                "input_types": sorted(capabilities.input_types),
+                "output_modalities": None,
+            },
         ),
         (
             policy.max_frames,

@@ -142,13 +142,17 @@ def _numbers(request: ConversionRequest) -> list[int]:
 
 
 def _native_cost(request: ConversionRequest, pages: int, size: int) -> Cost | None:
-    able = request.target.capabilities
-    if request.asset.mime_type != media.PDF or pages > able.max_pages:
+    capabilities = request.target.capabilities
+    if request.asset.mime_type != media.PDF or pages > capabilities.max_pages:
         return None
-    cost = request.native_cost(media.PDF, pages * able.page_tokens, size)
+    cost = request.native_cost(media.PDF, pages * capabilities.page_tokens, size)
     # Providers count pages and images against one limit.
     return (
-        cost._replace(images=pages * able.max_images // max(able.max_pages, able.max_images))
+        cost._replace(
+            images=pages
+            * capabilities.max_images
+            // max(capabilities.max_pages, capabilities.max_images)
+        )
         if cost
         else None
     )

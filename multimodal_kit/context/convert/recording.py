@@ -67,12 +67,16 @@ async def _build(builder: ConversionBuilder) -> None:
 
 
 async def _add_as_it_is(builder: ConversionBuilder) -> bool:
-    request, info, able = (
+    request, info, capabilities = (
         builder.request,
         builder.request.asset.info,
         builder.request.target.capabilities,
     )
-    rate = able.video_tokens_per_second if info.kind == "video" else able.audio_tokens_per_second
+    rate = (
+        capabilities.video_tokens_per_second
+        if info.kind == "video"
+        else capabilities.audio_tokens_per_second
+    )
     cost = request.native_cost(info.mime_type, ceil((info.duration or 0) * rate), info.size)
     if cost:
         data = await request.asset.process(partial(media.strip_location, mime_type=info.mime_type))
@@ -86,14 +90,19 @@ async def _add_as_it_is(builder: ConversionBuilder) -> bool:
 async def _add_sound(builder: ConversionBuilder, tokens: int) -> bool:
     """All of the sound if the model can hear it, else a transcript, else as much sound as fits."""
     request, (start, end) = builder.request, _span(builder.request)
-    able, transcriber = request.target.capabilities, request.target.transcriber
+    capabilities, transcriber = request.target.capabilities, request.target.transcriber
     mime_type = next(
-        (t for t in _BYTES_PER_SECOND if t in able.input_types and not request.view.as_text), None
+        (
+            t
+            for t in _BYTES_PER_SECOND
+            if t in capabilities.input_types and not request.view.as_text
+        ),
+        None,
     )
     room = 0.0
     if mime_type:
         room = min(
-            tokens / able.audio_tokens_per_second,
+            tokens / capabilities.audio_tokens_per_second,
             request.inline_room * 0.74 / _BYTES_PER_SECOND[mime_type],
         )
     if transcriber and room < end - start:
@@ -152,19 +161,22 @@ async def _add_frames(builder: ConversionBuilder) -> None:
         builder.request.asset.info,
         builder.request.target.policy,
     )
-    able, ocr = request.target.capabilities, request.target.ocr if request.wants_ocr else None
-    frame = ImageFrame(
-        able.image_tokens, min(request.frame.max_side, request.view.max_side or _FRAME_SIDE)
+    capabilities, ocr = (
+        request.target.capabilities,
+        request.target.ocr if request.wants_ocr else None,
     )
-    count: float = min(policy.max_frames, able.max_frames)
+    frame = ImageFrame(
+        capabilities.image_tokens, min(request.frame.max_side, request.view.max_side or _FRAME_SIDE)
+    )
+    count: float = min(policy.max_frames, capabilities.max_frames)
     if request.sees:
         each = (
-            able.image_tokens.count(frame.fit((info.width or 1, info.height or 1)))
+            capabilities.image_tokens.count(frame.fit((info.width or 1, info.height or 1)))
             + _CAPTION_TOKENS
         )
         count = min(
             count,
-            able.max_images * request.scale / 2,
+            capabilities.max_images * request.scale / 2,
             builder.tokens_left / (each * (1.5 if ocr else 1)),
         )
     sample = partial(
@@ -176,7 +188,10 @@ async def _add_frames(builder: ConversionBuilder) -> None:
     if request.sees:
         found = await request.asset.process(
             partial(
-                sample, size=frame.fit, types=request.image_types, max_bytes=able.max_image_bytes
+                sample,
+                size=frame.fit,
+                types=request.image_types,
+                max_bytes=capabilities.max_image_bytes,
             )
         )
         builder.step_down("converted", f"The model got {len(found.frames)} of its frames.")

@@ -6,12 +6,11 @@ from functools import partial
 from multimodal_kit import media, tracing
 from multimodal_kit.assets import Asset, Derived
 from multimodal_kit.context.convert.drawing import MAX_TILES, ImageFrame, Pdf, Region, render, whole
-from multimodal_kit.context.policy import Meter
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading
 from multimodal_kit.protocols import Engine, OcrEngine, Transcriber
-from multimodal_kit.usage import Usage
+from multimodal_kit.usage import Usage, UsageMeter
 
 ADD_OCR = "To send the text in it, add ocr=adapters.LocalOcr() to Agent(...) or prepare(...)."
 ADD_TRANSCRIBER = (
@@ -30,13 +29,13 @@ def reading_name(engine: Engine, piece: object) -> str:
 async def read_with(
     engine: Engine,
     asset: Asset,
-    meter: Meter,
+    meter: UsageMeter,
     piece: object,
     read: Callable[[], Awaitable[Reading]],
 ) -> Reading:
     async def make() -> Derived:
-        async with meter.reading:
-            meter.check_ceiling()
+        async with meter.conversions:
+            meter.check_limits()
             with tracing.span(engine.id, "convert", key=asset.key) as span:
                 try:
                     reading = await read()
@@ -54,7 +53,7 @@ async def read_with(
 async def ocr_of(
     asset: Asset,
     ocr: OcrEngine,
-    meter: Meter,
+    meter: UsageMeter,
     page: int = 1,
     region: Region | None = None,
     pdf: Pdf | None = None,
@@ -76,7 +75,10 @@ async def ocr_of(
 
 
 async def transcript_of(
-    asset: Asset, transcriber: Transcriber, meter: Meter, seconds: tuple[float, float] | None = None
+    asset: Asset,
+    transcriber: Transcriber,
+    meter: UsageMeter,
+    seconds: tuple[float, float] | None = None,
 ) -> Reading:
     """What is said in a recording or a video, or in a stretch of it. It has at least one segment."""
     duration = asset.info.duration or 0

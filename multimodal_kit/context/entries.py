@@ -1,0 +1,153 @@
+"""The entries of a session's append-only log.
+
+This is a stored format: a name or a field that has been released stays as it is. `history.py`
+folds the entries into the state of the conversation.
+"""
+
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from multimodal_kit._value import Value
+from multimodal_kit.messages import Degradation, FinishReason, Kind, Message, Size
+from multimodal_kit.usage import Usage
+
+MediaRefId = tuple[int, int]
+"""A message's index in the history, and a media part's among that message's media."""
+
+
+class MessageEntry(Value):
+    type: Literal["message"] = "message"
+    message: Message
+    starts_turn: bool = False
+    idempotency_key: str | None = None
+    trace_id: str | None = None
+    model: str | None = None
+    usage: Usage | None = None
+    estimated_tokens: int | None = None
+    """What the request for this response was thought to hold, to compare with its bill."""
+    shown_sizes: dict[str, Size] | None = None
+    """The sizes that the coordinates in this response refer to."""
+
+
+class WindowEntry(Value):
+    """Where one model's window stands after a step. Under other budgets it starts afresh."""
+
+    type: Literal["window"] = "window"
+    model: str
+    budgets: tuple[int, int]
+    start: int = 0
+    """The first message that is sent."""
+    carried: tuple[MediaRefId, ...] = ()
+    """Media of earlier messages that the model is still told of."""
+    dropped: frozenset[MediaRefId] = frozenset()
+    """Media that is only a label from now on."""
+
+
+class SummaryEntry(Value):
+    type: Literal["summary"] = "summary"
+    text: str
+    end: int
+    """It covers the messages before this one."""
+    keys: tuple[str, ...] = ()
+    """The assets among the messages that it added to the last summary."""
+
+
+class PinEntry(Value):
+    type: Literal["pin"] = "pin"
+    key: str
+    kind: Kind
+
+
+class UnpinEntry(Value):
+    type: Literal["unpin"] = "unpin"
+    key: str
+
+
+class RefusalEntry(Value):
+    """What a provider would not take, so that it is not sent again."""
+
+    type: Literal["refusal"] = "refusal"
+    model: str
+    keys: tuple[str, ...] = ()
+    max_input_tokens: int | None = None
+
+
+class ApprovalEntry(Value):
+    """The calls that wait for approval; none once they are decided."""
+
+    type: Literal["approval"] = "approval"
+    call_ids: tuple[str, ...] = ()
+    idempotency_key: str | None = None
+    """Of the run that decided them."""
+
+
+class HeardEntry(Value):
+    """The user heard only so many characters of a turn's spoken text."""
+
+    type: Literal["heard"] = "heard"
+    trace_id: str
+    characters: int
+
+
+class UsageEntry(Value):
+    """What was used outside responses: tools, conversions, summaries and failed calls."""
+
+    type: Literal["usage"] = "usage"
+    usage: Usage
+
+
+class StateEntry(Value):
+    """A small value that a tool keeps with the session. `None` removes it."""
+
+    type: Literal["state"] = "state"
+    name: str
+    value: str | None = None
+
+
+class Outcome(Value):
+    """How a turn ended."""
+
+    finish_reason: FinishReason
+    text: str
+    shown_sizes: dict[str, Size]
+    current_keys: tuple[str, ...]
+    """With `shown_sizes`, what it takes to read a typed output from the text again."""
+    keys: tuple[str, ...] = ()
+    model: str
+    usage: Usage
+    degradations: tuple[Degradation, ...] = ()
+    trace_id: str
+
+
+class ReceiptEntry(Value):
+    """A turn with an idempotency key has ended."""
+
+    type: Literal["receipt"] = "receipt"
+    key: str
+    outcome: Outcome
+
+
+Entry = (
+    MessageEntry
+    | WindowEntry
+    | SummaryEntry
+    | PinEntry
+    | UnpinEntry
+    | RefusalEntry
+    | ApprovalEntry
+    | HeardEntry
+    | UsageEntry
+    | StateEntry
+    | ReceiptEntry
+)
+
+
+@cache
+def _codec() -> TypeAdapter[Entry]:
+    return TypeAdapter(Annotated[Entry, Field(discriminator="type")])
+
+
+def load_entry(data: bytes) -> Entry:
+    return _codec().validate_json(data)

@@ -1,0 +1,117 @@
+"""What all the sessions of one store share: its storage, its traces and its caches.
+
+`Store` adds the public methods that hand out sessions. They are apart so that a session and its
+turns can use the store without importing the module that makes them.
+"""
+
+import builtins
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Protocol, Unpack
+
+from multimodal_kit.assets import AssetRegistry, StorageBackend
+from multimodal_kit.assets.redactions import UrlRedactions
+from multimodal_kit.assets.registry import registry_in
+from multimodal_kit.sessions._expiry import GradualExpiry
+from multimodal_kit.sessions._lease import LeaseQueues
+from multimodal_kit.sessions.log import LogCache
+from multimodal_kit.storage import Namespace, session_sql, trace_sql
+from multimodal_kit.storage.namespaces import checked_name, owner_id
+from multimodal_kit.storage.trace_sql import KIND_BITS, Ending, Figures, Filters
+from multimodal_kit.tracing import SpanSink, Trace, dump_trace, load_trace
+from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.sessions.listing import Page, TraceSummary
+
+
+class SessionLike(Protocol):
+    """A `Session`, as far as traces care."""
+
+    namespace: Namespace
+    assets: AssetRegistry
+
+
+class SharedStore:
+    """The type of `session.store`, which is always a `Store`."""
+
+    def __init__(self, backend: StorageBackend, traces: bool, sinks: Sequence[SpanSink]) -> None:
+        self.backend, self.limits = backend, backend.limits
+        self.traces, self.sinks = Traces(backend, traces), sinks
+        self.lease_queues = LeaseQueues()
+        self.logs = LogCache(backend)
+        self.expiry = GradualExpiry(backend)
+
+    def library(self, owner: str) -> AssetRegistry:
+        """A user's or a team's assets, which outlive sessions. Their keys start with `asset_`."""
+        return registry_in(self.backend, Namespace(checked_name(owner, "library owner"), ""))
+
+
+class Traces:
+    """A store's traces. Get it as `store.traces`."""
+
+    def __init__(self, backend: StorageBackend, enabled: bool) -> None:
+        self._backend, self._enabled = backend, enabled
+
+    async def get(self, trace_id: str, *, user: str | None = None) -> Trace | None:
+        """With `user`, another user's trace is not found."""
+        if not (trace_id.isascii() and trace_id.isalnum()):
+            return None
+        owner = None if user is None else owner_id(user)
+        data = await self._backend.db.read(trace_sql.find, trace_id, owner)
+        return load_trace(data) if data else None
+
+    async def list(
+        self, *, session: SessionLike | None = None, limit: int = 50, **filters: Unpack[Filters]
+    ) -> builtins.list[Trace]:
+        """Whole traces, the last to end first."""
+        from multimodal_kit.sessions.listing import checked_limit
+
+        namespace = session.namespace.id if session else None
+        rows = await self._backend.db.read(
+            trace_sql.whole_traces, namespace, filters, checked_limit(limit)
+        )
+        return [load_trace(row[-1]) for row in rows]
+
+    async def summaries(
+        self, *, session: SessionLike | None = None, limit: int = 50, **filters: Unpack[Filters]
+    ) -> "Page[TraceSummary]":
+        """A page of traces' figures, the last to end first. No trace is read for it."""
+        from multimodal_kit.sessions.listing import trace_page
+
+        return await trace_page(
+            self._backend.db, session.namespace.id if session else None, filters, limit
+        )
+
+    async def save(self, session: SessionLike, trace: Trace) -> None:
+        """Keep a finished trace that is not a turn's, unless its session does not exist."""
+        usage, library = trace.spans[0].attributes.get("usage"), session.assets.library
+        ending = self.ending(trace, usage if isinstance(usage, Usage) else Usage.zero(), (), None)
+        await self._backend.db.write(
+            session_sql.record_aside,
+            session.namespace,
+            library.namespace.id if library else None,
+            ending,
+        )
+
+    def ending(
+        self, trace: Trace, usage: Usage, kinds: Collection[str], redactions: UrlRedactions | None
+    ) -> Ending:
+        """A finished trace as it is stored, with the figures that listings show."""
+        root, model, backend = trace.spans[0], None, self._backend
+        for span in trace.spans:
+            if span.kind == "model":
+                model = span.name
+        figures = Figures(
+            root.status,
+            model,
+            sum([KIND_BITS[kind] for kind in kinds]),
+            root.seconds,
+            usage.input_tokens,
+            usage.output_tokens,
+            None if usage.cost is None else round(usage.cost * 10**9),
+        )
+        data = dump_trace(trace) if self._enabled else None
+        if data and redactions:
+            data = redactions.replaced(data)
+        most = backend.limits.memory_traces if backend.in_memory else None
+        return Ending(figures, trace.id, trace.request_id, data, most)
