@@ -1,7 +1,7 @@
 """A design agent whose Pillow tools pass one upload through crop, recolour and caption, by key.
 
 uv run python examples/design_agent.py                  # a scripted model, with no key
-uv run python examples/design_agent.py openai:gpt-5     # any real one
+uv run python examples/design_agent.py openai:gpt-6-sol     # any real one
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """A support bot that takes screenshots, voice notes and PDFs, and asks before it refunds.
 
     uv run --extra local python examples/support_bot.py "What is the new rent?" examples/media/scan.pdf
-    uv run --extra local python examples/support_bot.py --model openai:gpt-5 --model local "Refund A-17"
+    uv run --extra local python examples/support_bot.py --model openai:gpt-6-sol --model local "Refund A-17"
 
 Each run carries on the same ticket, which is kept in ./support.
 """

@@ -102,10 +102,10 @@ def _note(text: str) -> None:
 
 async def _read_line(prompt: str) -> str | None:
     """`None` at the end of input. The thread is a daemon, so that Ctrl-C does not wait for it."""
-    from multimodal_kit.agent.tools import in_spare_thread
+    from multimodal_kit._tasks import in_daemon_thread
 
     try:
-        line: str = await in_spare_thread(lambda: input(prompt))
+        line: str = await in_daemon_thread(lambda: input(prompt))
     except EOFError:
         return None
     except Exception as error:

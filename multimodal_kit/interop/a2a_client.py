@@ -12,8 +12,7 @@ from uuid import UUID, uuid4
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.agent import RunContext, Tool
-from multimodal_kit.agent.tools import ToolOptions
+from multimodal_kit.agent import RunContext, Tool, ToolOptions
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError, ProviderError, ToolError
 from multimodal_kit.interop import exchange

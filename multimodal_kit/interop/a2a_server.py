@@ -149,7 +149,7 @@ class _Executor(AgentExecutor):
         )
 
     def _words(self, reply: Reply[Any]) -> list[types.Part]:
-        if self._agent.output and reply.output is not None:
+        if self._agent.output_schema and reply.output is not None:
             return [ParseDict({"data": plain(reply.output)}, types.Part())]
         return [types.Part(text=reply.text)] if reply.text else []
 

@@ -14,9 +14,7 @@ from pydantic_core import to_json
 from multimodal_kit import net
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, gather_or_cancel, uninterrupted
-from multimodal_kit.agent import RunContext, Tool
-from multimodal_kit.agent._schemas import ValidationContext
-from multimodal_kit.agent.tools import ToolOptions
+from multimodal_kit.agent import RunContext, Tool, ToolOptions, ValidationContext
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.assets.source import is_url
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, ToolError

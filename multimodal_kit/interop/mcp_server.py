@@ -11,8 +11,6 @@ from multimodal_kit import limits, media, tracing
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._value import new_id
 from multimodal_kit.agent import RunContext, Tool
-from multimodal_kit.agent._parts import result_parts
-from multimodal_kit.agent._schemas import ValidationContext
 from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset
 from multimodal_kit.assets.asset import file_name
 from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, MediaError, ToolError
@@ -21,6 +19,7 @@ from multimodal_kit.interop import exchange
 from multimodal_kit.interop.fields import replace_fields, string_fields
 from multimodal_kit.interop.mcp_client import PREVIEW
 from multimodal_kit.messages.capabilities import scaled
+from multimodal_kit.net import base64_length
 from multimodal_kit.sessions import Session, Store
 
 with needs_extra("mcp", "MCP"):
@@ -171,17 +170,8 @@ class _Served:
             return (await run.assets.add(await exchange.offered(value, run.assets))).key
 
         keyed = await replace_fields(arguments, self._files, stored)
-        parsed, inputs = await self.tool.parse(keyed, ValidationContext(run.assets, {}))
-        parts, _ = await result_parts(
-            await self.tool.invoke(parsed, run),
-            run.assets,
-            tool=self.tool.name,
-            parents=inputs,
-            replaces=None,
-            max_characters=limits.MAX_TOOL_OUTPUT,
-        )
         content: list[types.ContentBlock] = []
-        for part in parts:
+        for part in await self.tool.call(keyed, run):
             if part.type == "text":
                 content.append(types.TextContent(text=part.text))
             else:
@@ -281,7 +271,7 @@ async def blocks(asset: Asset, protocol_version: str) -> list[types.ContentBlock
         )
         data = b64encode(image.data).decode()
         shown.append(types.ImageContent(data=data, mime_type=image.mime_type, _meta=mark))
-    elif asset.kind == "audio" and asset.size * 4 / 3 <= _PREVIEW_BYTES:
+    elif asset.kind == "audio" and base64_length(asset.size) <= _PREVIEW_BYTES:
         data = await exchange.inline(asset)
         shown.append(types.AudioContent(data=data, mime_type=asset.mime_type, _meta=mark))
     if protocol_version >= _FIRST_WITH_LINKS:

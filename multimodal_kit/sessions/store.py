@@ -8,7 +8,7 @@ from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.limits import Limits
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.session import Session
-from multimodal_kit.storage import EncryptionKey, Location, Namespace
+from multimodal_kit.storage import EncryptionKey, Location, Namespace, trace_sql
 from multimodal_kit.storage.namespaces import checked_name, owner_id
 from multimodal_kit.tracing import SpanSink
 
@@ -58,6 +58,18 @@ class Store(SharedStore):
                 "library= takes an owner's name, or this store's library(owner)."
             )
         return Session(self, namespace, library)
+
+    async def session_of(self, trace_id: str) -> Session | None:
+        """The session of a saved trace, opened with the library that its turn saw.
+
+        It may be any user's, so check its `user` before you show it to someone.
+        """
+        if not (trace_id.isascii() and trace_id.isalnum()):
+            return None
+        if not (found := await self.backend.db.read(trace_sql.session_of, trace_id)):
+            return None
+        user, id, library = found
+        return self.session(id, user=user, library=library)
 
     async def delete_user(self, user: str) -> Erasure:
         """Erase a user's sessions, library and traces. An SQLite file is then rewritten, which

@@ -78,19 +78,6 @@ def find(db: Connection, trace_id: str, owner_id: str | None) -> bytes | None:
     return row[0] if row and owner_id in (None, row[1]) else None
 
 
-def library_seen(db: Connection, trace_id: str) -> tuple[str | None] | None:
-    """The owner of the library that a turn saw, or `None` if there is no such trace.
-
-    A library that was erased and begun again has given its keys to other files, and does not count.
-    """
-    sql = (
-        "SELECT s.owner_name FROM traces t LEFT JOIN spaces s"
-        " ON s.id = t.library AND s.created_at <= t.ended_at WHERE t.id = ?"
-    )
-    row = one(db, sql, trace_id)
-    return (row[0],) if row else None
-
-
 def session_of(db: Connection, trace_id: str) -> tuple[str, str, str | None] | None:
     """The user and the session of a trace, and the owner of the library that its turn saw.
 

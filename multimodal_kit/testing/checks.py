@@ -10,6 +10,7 @@ from io import BytesIO
 
 from multimodal_kit.errors import MediaRejectedError, ProviderError, ProviderOverflowError
 from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest, Message
+from multimodal_kit.net import base64_length
 
 _MEDIA = {"image", "audio", "video", "document", "file"}
 _ALLOWED_PARTS = {
@@ -113,7 +114,7 @@ def _check_media(request: GenerateRequest, limits: Capabilities) -> None:
         max_side = min(max_side, limits.many_images[1])
     inline = 0
     for key, media in sent:
-        encoded = (len(media.data) + 2) // 3 * 4
+        encoded = base64_length(len(media.data))
         if media.mime_type not in limits.input_types:
             raise _rejection(f"the model cannot read {key}, {media.mime_type}", MediaRejectedError)
         if media.mime_type.startswith("image/"):

@@ -3,7 +3,6 @@
 from typing import Any
 
 from multimodal_kit._value import new_id
-from multimodal_kit.context.history import UsageEntry
 from multimodal_kit.sessions import Session
 from multimodal_kit.tracing import Span, Trace
 from multimodal_kit.usage import Usage
@@ -38,7 +37,7 @@ class ExchangeTrace:
 
     async def erased(self) -> bool:
         """Whether the session was deleted meanwhile. Writing to it would bring it back."""
-        return self.in_history and not (await self._session.log.refresh()).rows
+        return self.in_history and await self._session.is_empty()
 
     async def save(self) -> None:
         session = self._session
@@ -47,5 +46,5 @@ class ExchangeTrace:
             span.end()
         if not await self.erased():
             # Even with nothing used: a new session must exist to have a trace.
-            await session.record(UsageEntry(usage=usage))
+            await session.charge(usage)
         await session.store.traces.save(session, self._trace)

@@ -15,7 +15,7 @@ from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.events import AssetAdded
 from multimodal_kit.limits import MAX_UTTERANCE
 from multimodal_kit.messages import Reading
-from multimodal_kit.net.service import Retries
+from multimodal_kit.net import retrying
 from multimodal_kit.protocols.voice import FRAME_BYTES, SAMPLE_RATE, Recognizer
 from multimodal_kit.tracing import Span
 from multimodal_kit.voice._tasks import Outbox, Signal
@@ -70,13 +70,14 @@ class Utterance:
         self, recognizer: Recognizer, language: str | None, outbox: Outbox
     ) -> AsyncGenerator[str | Reading, None]:
         """Yield and announce partial text, and last yield the reading."""
-        retries, said = Retries(_RECONNECTS), ""
-        while True:
-            try:
-                async with aclosing(
-                    recognizer.recognize(self._replay(), language=language)
-                ) as heard:
-                    async for result in heard:
+        said = ""
+        async for attempt in retrying(_RECONNECTS):
+            if attempt.error:
+                outbox.fell_back(f"{str(attempt.error).rstrip('.')}. Reconnecting.", recognizer.id)
+            with attempt:
+                results = recognizer.recognize(self._replay(), language=language)
+                async with aclosing(results):
+                    async for result in results:
                         if isinstance(result, Reading):
                             yield result
                             return
@@ -85,9 +86,6 @@ class Utterance:
                             outbox.put(Transcript(utterance=self.number, text=result))
                             yield result
                 raise ProviderError(f"{recognizer.id} ended without a final transcript.")
-            except ProviderError as error:
-                await retries.wait_or_raise(error)
-                outbox.fell_back(f"{str(error).rstrip('.')}. Reconnecting.", recognizer.id)
 
     async def _replay(self) -> AsyncIterator[bytes]:
         sent = 0

@@ -9,12 +9,9 @@ from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit._value import check_options
 from multimodal_kit.adapters.speech.local import SileroDetector, as_recognizer
-from multimodal_kit.agent import Agent
-from multimodal_kit.agent._parts import Prompt, gather_inputs
-from multimodal_kit.agent._run import RunOptions
-from multimodal_kit.agent._tool_calls import Decisions
+from multimodal_kit.agent import Agent, Decisions, Prompt, RunOptions, gather_inputs
 from multimodal_kit.assets import MediaInput
-from multimodal_kit.errors import ConfigurationError, HistoryError
+from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.protocols import Speaker, Transcriber
 from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer, VoiceDetector
 from multimodal_kit.sessions import Session
@@ -29,7 +26,7 @@ _MICROPHONE_GONE = 3.0  # seconds without audio that end an utterance
 _RATES = range(8_000, 192_001)
 
 
-class TurnOptions(TypedDict, total=False):
+class VoiceOptions(TypedDict, total=False):
     deps: Any
     max_tokens: int | None
     max_cost: Decimal | float | None
@@ -59,11 +56,11 @@ class VoiceSession:
         language: str | None = None,
         voice: str | None = None,
         keep_audio: bool = False,
-        **options: Unpack[TurnOptions],
+        **options: Unpack[VoiceOptions],
     ) -> None:
         if sample_rate not in _RATES or (output_rate or SAMPLE_RATE) not in _RATES:
             raise ConfigurationError("sample_rate and output_rate are in hertz, 8000 to 192000.")
-        check_options("VoiceSession", options, TurnOptions)
+        check_options("VoiceSession", options, VoiceOptions)
         self.session = session or agent.new_session()
         if speaker is None:
             voice = voice or (agent.settings.voice if agent.settings else None)
@@ -130,12 +127,7 @@ class VoiceSession:
     async def resume(self, decisions: Decisions) -> None:
         """Decide the calls in `TurnEnd.pending`. The turn goes on once its speech so far has played."""
         self._check_open()
-        waiting = [call.id for call in await self.session.pending()]
-        if not waiting or decisions.keys() != set(waiting):
-            raise HistoryError(
-                f"Decide each waiting call by its id, and no others: {', '.join(waiting) or 'none waits'}. "
-                "A new turn denies those that were waiting."
-            )
+        await self.session.check_decisions(decisions)
         self._floor.decide(decisions)
 
     def interrupt(self) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from multimodal_kit.agent import Agent
-from multimodal_kit.agent._run import RunOptions
+from multimodal_kit.agent import Agent, RunOptions
 from multimodal_kit.protocols import Speaker
 from multimodal_kit.protocols.voice import Recognizer
 from multimodal_kit.sessions import Session

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from multimodal_kit import media
 from multimodal_kit.adapters.speech.base import UNSPACED, Speech, Tally, decoded, seconds_of
-from multimodal_kit.agent._speech import speakable
+from multimodal_kit.agent import speakable
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.limits import MAX_AUDIO_AHEAD
 from multimodal_kit.protocols import Priced, Speaker, with_price

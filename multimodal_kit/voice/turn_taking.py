@@ -3,16 +3,12 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from multimodal_kit.adapters.speech.base import joined
-from multimodal_kit.agent._parts import store_inputs
-from multimodal_kit.agent._run import RunOptions
-from multimodal_kit.agent._tool_calls import Decisions
-from multimodal_kit.agent.agent import TurnStream
+from multimodal_kit.agent import Decisions, RunOptions, TurnStream
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.events import AudioDelta, Event, TextDelta, ToolStarted, TurnStart
-from multimodal_kit.messages import Message
 from multimodal_kit.sessions import Session
 from multimodal_kit.voice._tasks import Background, Outbox, Signal
 from multimodal_kit.voice.events import ReplyAudio, StateChanged
@@ -27,16 +23,7 @@ _LAST_REPORT = 0.5  # seconds that a stopped player has to say where it was
 
 async def keep_unanswered(session: Session, inputs: Sequence[str | Media]) -> None:
     if inputs:
-        parts, _ = await store_inputs(inputs, session.assets)
-        await session.append(Message.user(*parts))
-
-
-def share_budget(stream: TurnStream, journal: ExchangeTrace) -> Callable[[], None]:
-    """Count the exchange's speech towards the turn's `max_cost`. Gives the check for more speech."""
-    run = stream.run
-    run.ceilings.outside = journal.used
-    cost_alone = replace(run.ceilings, max_tokens=None)
-    return lambda: cost_alone.check(run.turn.usage)
+        await session.append(await session.user_message(*inputs))
 
 
 class SpokenReply:
@@ -95,7 +82,7 @@ class SpokenReply:
             self._outbox.failed(error)
         finally:
             self.narration.end()
-            self._journal.in_history = self._stream.run.turn.opened
+            self._journal.in_history = self._stream.turn.has_input
 
     def _pass_on(self, event: Event) -> None:
         if isinstance(event, TextDelta):
@@ -120,7 +107,7 @@ class SpokenReply:
         heard = self.narration.heard()
         self._journal.root.attributes |= {"played": self.playback.position, "heard": heard}
         if heard < self.narration.characters and not await self._journal.erased():
-            await self._session.mark_heard(self._stream.run.turn.trace.id, heard)
+            await self._session.mark_heard(self._stream.turn.trace.id, heard)
 
 
 @dataclass(eq=False)
@@ -294,7 +281,11 @@ class TurnController:
         setup, draft, before = self.setup, self.draft, self._answer
         self._move("request")
         journal, number = self.exchange(), before.number + 1 if before else 1
-        options: RunOptions = {**setup.options, "request_id": journal.id}
+        options: RunOptions = {
+            **setup.options,
+            "request_id": journal.id,
+            "also_spent": journal.used,
+        }
         if draft.has_request:
             inputs = draft.take()
             stream = setup.agent.stream(inputs, session=setup.session, **options)
@@ -302,7 +293,7 @@ class TurnController:
             inputs, decisions, draft.decisions = [], draft.decisions or {}, None
             stream = setup.agent.resume_stream(setup.session, decisions, **options)
         playback = Playback(self._player_reports)
-        synthesis = Synthesis(setup, journal, self.outbox, share_budget(stream, journal))
+        synthesis = Synthesis(setup, journal, self.outbox, stream.check_cost)
         narration = Narration(number, setup, synthesis, playback, self._play, self._fall_silent)
         if before:
             before.hurry.set()

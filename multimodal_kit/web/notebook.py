@@ -64,9 +64,7 @@ async def _body(value: Shown, variables: Mapping[str, object]) -> Child:
     if isinstance(value, Trace):
         return await _trace(value, variables)
     # A message holds only keys. They are looked up in the session that holds this very object.
-    holders = (
-        s for s in _sessions(variables) if any(r.message is value for r in s.log.history.rows)
-    )
+    holders = (s for s in _sessions(variables) if s.holds(value))
     return await _Previews(next(holders, None)).transcript.message(value)
 
 
@@ -110,8 +108,8 @@ async def _trace(trace: Trace, variables: Mapping[str, object]) -> Child:
 
 async def _session_of(trace: Trace, variables: Mapping[str, object]) -> Session | None:
     """Opened with no library, since a trace does not say which its keys belong to."""
-    stores = {value for value in variables.values() if isinstance(value, Store)}
-    for store in stores | {session.store for session in _sessions(variables)}:
+    candidates = [*variables.values(), *(session.store for session in _sessions(variables))]
+    for store in {value for value in candidates if isinstance(value, Store)}:
         with suppress(MultimodalKitError):  # one that is closed
             if await store.traces.get(trace.id):
                 return store.session(trace.session_id, user=trace.user)

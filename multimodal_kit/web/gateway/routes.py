@@ -14,8 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from multimodal_kit import media
 from multimodal_kit._spool import spool
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
-from multimodal_kit.agent import TurnStream
-from multimodal_kit.agent._run import RunOptions
+from multimodal_kit.agent import RunOptions, TurnStream
 from multimodal_kit.assets import Asset, Erasure, Media
 from multimodal_kit.errors import ConfigurationError, MissingExtraError
 from multimodal_kit.events import AssetAdded, AudioDelta, Degraded, Event, TurnEnd, TurnStart

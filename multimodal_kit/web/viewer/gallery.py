@@ -13,7 +13,6 @@ from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.assets._ingest import LIBRARY_PREFIX
 from multimodal_kit.messages import Attachment, ContentPart, Kind, Measures, Message
 from multimodal_kit.sessions import Session
-from multimodal_kit.storage import trace_sql
 from multimodal_kit.web.viewer import html
 from multimodal_kit.web.viewer.context import ViewerRequest, link
 from multimodal_kit.web.viewer.html import Child, Html, absent, badge, tag
@@ -85,11 +84,10 @@ class Gallery:
 
     @classmethod
     async def of(cls, visit: ViewerRequest, session: Session, trace_id: str | None) -> Self:
-        store = visit.store
-        row = await store.backend.db.read(trace_sql.library_seen, trace_id) if trace_id else None
-        if row is None:
+        traced = await visit.store.session_of(trace_id) if trace_id else None
+        if traced is None or (traced.user, traced.id) != (session.user, session.id):
             return cls(visit, session, None)
-        return cls(visit, store.session(session.id, user=session.user, library=row[0]), trace_id)
+        return cls(visit, traced, trace_id)
 
     @property
     def transcript(self) -> Transcript:

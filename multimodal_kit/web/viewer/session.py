@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from multimodal_kit import media
 from multimodal_kit.assets import Asset
-from multimodal_kit.context.history import HistoryMessage
-from multimodal_kit.sessions import Session
+from multimodal_kit.sessions import HistoryMessage, Session
 from multimodal_kit.tracing import Trace
 from multimodal_kit.web.viewer.context import Page, ViewerRequest, link
 from multimodal_kit.web.viewer.gallery import Gallery
@@ -21,7 +20,7 @@ _TABS = {"session": "Replay", "lineage": "Lineage", "traces": "Traces"}
 
 async def session_page(visit: ViewerRequest) -> Page:
     session = visit.session()
-    rows = (await session.log.whole()).rows
+    rows = (await session.history()).rows
     turns = [list(turn) for _, turn in groupby(rows, lambda row: row.trace_id or row.turn)]
     wanted = visit.asked("turn")
     at = next((n for n, turn in enumerate(turns) if wanted and turn[0].trace_id == wanted), 0)
@@ -110,7 +109,7 @@ async def lineage_page(visit: ViewerRequest) -> Page:
 
 async def _nodes(visit: ViewerRequest, session: Session) -> dict[str, _Node]:
     """Parents come before their children. Those that are gone, or the library's, are among them."""
-    rows = (await session.log.whole()).rows
+    rows = (await session.history()).rows
     born = {ref.key: row.trace_id for row in reversed(rows) for ref in row.refs}
     own, nodes = Gallery(visit, session, None), dict[str, _Node]()
 

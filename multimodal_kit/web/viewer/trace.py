@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.context.convert.base import Manifest
+from multimodal_kit.context.convert.base import sent_items
 from multimodal_kit.messages import ContentPart, Message, SentMedia
 from multimodal_kit.tracing import Span, Trace
 from multimodal_kit.tracing.spans import plain_attributes
@@ -94,11 +94,8 @@ async def _sent(gallery: Gallery, asset: Asset, seen: SentMedia) -> Child:
 
 async def _rendition(gallery: Gallery, asset: Asset, name: str, kept: Derived) -> Child:
     files = [await gallery.piece(asset, name, *numbered) for numbered in enumerate(kept.pieces)]
-    items = [*[None] * len(files), kept.text]
-    if name.startswith("showing/"):
-        items = list(Manifest.model_validate_json(kept.text).items)
     remaining, shown, caption = iter(files), list[Child](), None
-    for item, following in pairwise([*items, ""]):
+    for item, following in pairwise([*sent_items(name, kept), ""]):
         if item is None:
             shown.append(tag("div.piece", caption, next(remaining)))
             caption = None
@@ -177,7 +174,7 @@ async def trace_page(visit: ViewerRequest) -> Page:
         raise Refusal(404, "No such trace", causes)
     session = visit.store.session(trace.session_id, user=trace.user)
     gallery = await Gallery.of(visit, session, trace.id)
-    rows = [row for row in (await session.log.whole()).rows if row.trace_id == trace.id]
+    rows = [row for row in (await session.history()).rows if row.trace_id == trace.id]
     messages, root = [row.message for row in rows], trace.spans[0]
     asked = next((span for span in trace.spans if span.id == visit.asked("span")), None)
     chosen = asked or _most_telling(trace)

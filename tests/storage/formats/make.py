@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from multimodal_kit import Agent, ImageAsset, Media, Message, ReasoningPart, Store, tool
-from multimodal_kit.context import history
+from multimodal_kit.context import entries
 from multimodal_kit.messages import Echo
 from multimodal_kit.storage.schema import MIGRATIONS
 from multimodal_kit.testing import ScriptedModel, call
@@ -49,14 +49,15 @@ async def fill(store):
     )
     await session.assets.delete((await session.assets.add(picture("black"))).key)
     await session.pin("asset_logo")
-    await session.record(
-        history.UnpinEntry(key="user_upload_001"),
-        history.SummaryEntry(text="A red square.", end=1, keys=("user_upload_001",)),
-        history.WindowEntry(model="other", budgets=(1000, 500), dropped=frozenset({(0, 0)})),
-        history.RefusalEntry(model="other", keys=("user_upload_001",)),
-        history.ApprovalEntry(),
-        history.HeardEntry(trace_id=reply.trace_id, characters=100),
-        history.UsageEntry(usage=reply.usage),
+    await session.set_state("remote", "42")
+    await session._record(
+        entries.UnpinEntry(key="user_upload_001"),
+        entries.SummaryEntry(text="A red square.", end=1, keys=("user_upload_001",)),
+        entries.WindowEntry(model="other", budgets=(1000, 500), dropped=frozenset({(0, 0)})),
+        entries.RefusalEntry(model="other", keys=("user_upload_001",)),
+        entries.ApprovalEntry(),
+        entries.HeardEntry(trace_id=reply.trace_id, characters=100),
+        entries.UsageEntry(usage=reply.usage),
     )
     thought = ReasoningPart(text="Due.", echo=Echo(provider="scripted", data={"signature": "x"}))
     model = ScriptedModel(Message.assistant(thought, call("pay", amount=7)))
