@@ -3,8 +3,7 @@
 from multimodal_kit.assets import Asset
 from multimodal_kit.assets.pages import pages_of
 from multimodal_kit.context.convert.drawing import Pdf
-from multimodal_kit.context.convert.recording import timed_lines
-from multimodal_kit.context.convert.text import ocr_of, reading_name, transcript_of
+from multimodal_kit.context.convert.text import ocr_of, reading_name, timed_lines, transcript_of
 from multimodal_kit.context.labels import clock
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.protocols import Engine, OcrEngine, Transcriber

@@ -98,6 +98,17 @@ class UsageEntry(Value):
     usage: Usage
 
 
+class Excerpt(Value):
+    """The parts of a long document or recording that recall chose for one message."""
+
+    pages: tuple[int, ...] = ()
+    drawn: tuple[int, ...] = ()
+    """Those of the pages whose pictures go too. A picture costs as much as two pages of text."""
+    seconds: tuple[tuple[float, float], ...] = ()
+    spread: bool = False
+    """They are spread evenly over the whole, and were not chosen by their words."""
+
+
 class StateEntry(Value):
     """A small value that a tool keeps with the session. `None` removes it."""
 

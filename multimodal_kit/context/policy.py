@@ -21,6 +21,8 @@ class ContextPolicy:
     """For media of earlier turns. By default about six images."""
     media: Literal["window", "current_turn"] = "window"
     """`"current_turn"` attaches nothing older, except what is pinned."""
+    recall: bool = True
+    """Bring back what a message names or matches, if it is out of view."""
     summarizer: ModelAdapter | None = None
     """Summarises what trimming leaves out."""
     max_image_side: int = 1568
@@ -76,12 +78,16 @@ class Target:
         return 1 / 4 if self.keeps_all else 1 / 2
 
     @property
+    def image_tokens(self) -> int:
+        """What an ordinary photo costs."""
+        side = self.policy.max_image_side
+        return self.capabilities.image_tokens.count((side, side * 3 // 4))
+
+    @property
     def media_budget(self) -> int:
         if self.policy.max_media_tokens is not None:
             return self.policy.max_media_tokens
         if self.keeps_all:
             return self.budget * 3 // 4
-        side = self.policy.max_image_side
-        image = self.capabilities.image_tokens.count((side, side * 3 // 4))
         # Documents and transcripts share the window, however cheap the model's images are.
-        return min(_WINDOW_IMAGES * max(image, 700), self.budget // 2)
+        return min(_WINDOW_IMAGES * max(self.image_tokens, 700), self.budget // 2)

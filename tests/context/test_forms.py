@@ -186,7 +186,8 @@ async def test_the_model_can_look_at_a_stretch_of_a_video(video):
     script = call("view_asset", key="user_upload_001", seconds=[4.2, 99]), "ok"
     request, _, _ = await ask(video, script=script, transcriber=(ears := Ears()))
     assert last_result(request).text.count("[frame at") == 1
-    assert ears.heard[-1].duration == pytest.approx(1.8, abs=0.2)
+    assert "spoken words" in last_result(request).text
+    assert len(ears.heard) == 1  # the stretch is cut from the transcript of the whole
 
 
 async def test_a_long_recording_is_transcribed_in_pieces_once_with_times():

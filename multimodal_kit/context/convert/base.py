@@ -1,4 +1,8 @@
-"""One asset in the form in which one model is shown it."""
+"""What all conversions share: what is asked for, how a result is built, and how it is cached.
+
+A conversion takes one asset and one model, and gives the best form of the asset that the model can
+take in the room that there is. Whatever it leaves out, it tells to both the model and the caller.
+"""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,6 +13,7 @@ from typing import Literal, NamedTuple
 from multimodal_kit._value import Value
 from multimodal_kit.assets import Asset, Derived
 from multimodal_kit.context.convert.drawing import MAX_TILES, ImageFrame, Layout, Region
+from multimodal_kit.context.entries import Excerpt
 from multimodal_kit.context.labels import defused, fenced
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.tokens import clip, text_tokens
@@ -37,6 +42,8 @@ class ConvertedMedia:
     renditions: tuple[str, ...] = ()
     shown_size: Size | None = None
     degradations: Sequence[Degradation] = ()
+    shown_until: float | None = None
+    """If only its start is shown: the last whole page, or second. Recall supplies the rest."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,11 @@ class ConversionRequest:
     max_side: int | None = None
     """A provider's limit for this request."""
     spoken: bool = False
+    """The recording is the user speaking, so its transcript is their own words."""
+    recalls: bool = False
+    """Recall will add what matches, so one that is too long needs only its opening here."""
+    excerpt: Excerpt | None = None
+    """Show only these parts, which recall has chosen."""
 
     @property
     def frame(self) -> ImageFrame:
@@ -82,6 +94,11 @@ class ConversionRequest:
         return int(self.target.capabilities.max_request_bytes * 0.8 * self.scale**2)
 
     @property
+    def upload_room(self) -> int:
+        """The bytes that it may have if it goes through the provider's Files API."""
+        return min(self.target.capabilities.max_upload_bytes, _MAX_UPLOAD)
+
+    @property
     def how_to_see_more(self) -> str:
         return ", use view_asset for more" if self.target.can_view else ""
 
@@ -94,9 +111,7 @@ class ConversionRequest:
         capabilities = self.target.capabilities
         if mime_type not in capabilities.input_types or self.view.as_text or tokens > self.tokens:
             return None
-        if not mime_type.startswith("audio/") and size <= min(
-            capabilities.max_upload_bytes, _MAX_UPLOAD
-        ):
+        if size <= self.upload_room:
             return Cost(tokens)  # if it is too big to go inline, the adapter uploads it
         return Cost(tokens, 0, base64_size(size)) if base64_size(size) <= self.inline_room else None
 
@@ -128,19 +143,21 @@ def base64_size(size: int) -> int:
     return (size + 2) // 3 * 4
 
 
+OPENING_TOKENS = 1000  # of a text that is too long, the most that stands in its place
 _FENCE_TOKENS = 40
 StepDown = Literal["converted", "text", "shrunk", "omitted"]
 
 
 @dataclass
 class ConversionBuilder:
-    """A showing that is being put together."""
+    """A conversion's result while it is being put together."""
 
     request: ConversionRequest
     items: list[str | Attachment] = field(default_factory=list)
     cost: Cost = field(default_factory=Cost)
     notes: list[str] = field(default_factory=list)
     degradations: list[Degradation] = field(default_factory=list)
+    shown_until: float | None = None
 
     @property
     def tokens_left(self) -> int:
@@ -186,12 +203,13 @@ class ConversionBuilder:
 
 
 class Manifest(Value):
-    """The text of a kept showing. Each `None` among the items stands for its next piece."""
+    """The text of a cached conversion. Each `None` among the items stands for its next piece."""
 
     items: tuple[str | None, ...]
     cost: Cost
     note: str
     degradations: tuple[Degradation, ...]
+    shown_until: float | None = None
 
 
 def sent_items(name: str, kept: Derived) -> list[str | None]:
@@ -204,34 +222,19 @@ def sent_items(name: str, kept: Derived) -> list[str | None]:
 async def cached(
     request: ConversionRequest, build: Callable[[ConversionBuilder], Awaitable[None]]
 ) -> ConvertedMedia:
-    target, capabilities, policy = (
-        request.target,
-        request.target.capabilities,
-        request.target.policy,
-    )
+    """Build a conversion once and keep it whole, so that a trace can name just what was sent."""
+    target, policy = request.target, request.target.policy
+    capabilities = {
+        **vars(target.capabilities),
+        "input_types": sorted(target.capabilities.input_types),
+        "output_modalities": None,
+    }
     recipe = (
-        (
-            request.asset.key,
-            request.view,
-            request.tokens,
-            request.scale,
-            request.frame,
-            request.spoken,
-            target.can_view,
-        ),
-        (
-            target.model,
-            {
-                **vars(capabilities),
-                "input_types": sorted(capabilities.input_types),
-                "output_modalities": None,
-            },
-        ),
-        (
-            policy.max_frames,
-            policy.frame_interval,
-            [e and e.id for e in (target.ocr, target.transcriber)],
-        ),
+        (request.asset.key, request.view, request.excerpt, request.recalls, request.spoken),
+        (request.tokens, request.scale, request.frame),
+        (target.model, capabilities, target.can_view),
+        (policy.max_frames, policy.frame_interval),
+        [engine and engine.id for engine in (target.ocr, target.transcriber)],
     )
     name = f"showing/{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:16]}"
 
@@ -242,6 +245,7 @@ async def cached(
             cost=builder.cost,
             note=", ".join(builder.notes),
             degradations=tuple(dict.fromkeys(builder.degradations)),
+            shown_until=builder.shown_until,
         )
         return Derived(
             [x for x in builder.items if isinstance(x, Attachment)], manifest.model_dump_json()
@@ -259,4 +263,5 @@ async def cached(
         manifest.note,
         (name,),
         degradations=manifest.degradations,
+        shown_until=manifest.shown_until,
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from multimodal_kit import media
 from multimodal_kit.assets.pages import pages_of
 from multimodal_kit.context.convert.base import (
+    OPENING_TOKENS,
     ConversionBuilder,
     ConversionRequest,
     ConvertedMedia,
@@ -14,13 +15,16 @@ from multimodal_kit.context.convert.base import (
 from multimodal_kit.context.convert.drawing import Pdf
 from multimodal_kit.context.convert.text import ADD_OCR, ocr_of
 from multimodal_kit.context.labels import fenced
+from multimodal_kit.context.tokens import clip, text_tokens
 from multimodal_kit.messages import Attachment
+
+_SCAN_TOKENS = 500  # a guess at the text on a scanned page
 
 
 async def show_document(request: ConversionRequest) -> ConvertedMedia:
     cost = (
         None
-        if request.view.pages
+        if request.view.pages or request.excerpt
         else _native_cost(request, len(_numbers(request)), request.asset.size)
     )
     if cost is None:
@@ -39,6 +43,9 @@ async def _build(builder: ConversionBuilder) -> None:
             return
     pages, shown, unseen = await pages_of(request.asset), list[int](), list[int]()
     pdf = Pdf(request.asset)
+    if request.recalls and not request.view.pages and _is_too_long(request, pages):
+        await _add_opening(builder, pdf, pages)
+        return
     for number in numbers:
         page = pages[number - 1]
         pictures, words = (
@@ -61,6 +68,34 @@ async def _build(builder: ConversionBuilder) -> None:
     _report(builder, pages, shown, unseen)
 
 
+def _is_too_long(request: ConversionRequest, pages: Sequence["media.Page"]) -> bool:
+    """By estimate, so that no page is drawn or read only to be left out."""
+    image_tokens = request.target.image_tokens if request.sees else 0
+    pictures = sum(page.pictured for page in pages) if request.sees else 0
+    scans = sum(page.scanned for page in pages) if request.target.ocr and request.wants_ocr else 0
+    tokens = sum(text_tokens(page.text) for page in pages) + scans * _SCAN_TOKENS
+    too_many = pictures > request.target.capabilities.max_images
+    return len(pages) > 1 and (too_many or tokens + pictures * image_tokens > request.tokens)
+
+
+async def _add_opening(builder: ConversionBuilder, pdf: Pdf, pages: Sequence["media.Page"]) -> None:
+    """The first page, to say what the document is. It stays the same whatever is asked."""
+    request, first = builder.request, pages[0]
+    if not (request.sees or request.target.ocr or any(p.text and not p.scanned for p in pages)):
+        raise request.unsupported(f"Its pages are scans. {ADD_OCR}")
+    pictures = await _pictures(request, pdf, 1, first) if first.scanned else []
+    words = await _words(builder, pdf, 1, first)
+    opening = clip(words, min(OPENING_TOKENS, request.tokens // 4))
+    builder.add(*_page_items(request, 1, first, pictures, opening))
+    builder.shown_until = int(opening == words and (bool(pictures) or not first.pictured))
+    builder.step_down(
+        "omitted",
+        f"Its {len(pages)} pages do not fit, so the model gets the first, and for each message "
+        "those that match.",
+        note=f"too long to show whole, page 1 here{request.how_to_see_more}",
+    )
+
+
 def _report(
     builder: ConversionBuilder,
     pages: Sequence["media.Page"],
@@ -71,9 +106,13 @@ def _report(
     unread = (
         [] if request.target.ocr else [number for number in unseen if pages[number - 1].scanned]
     )
-    if unread and not any(pages[n - 1].text and n not in unread for n in shown):
+    if (
+        unread
+        and not request.excerpt
+        and not any(pages[n - 1].text and n not in unread for n in shown)
+    ):
         raise request.unsupported(f"Its pages are scans. {ADD_OCR}")
-    if request.asset.mime_type == media.PDF and not request.view.as_text:
+    if request.asset.mime_type == media.PDF and not (request.view.as_text or request.excerpt):
         has_images = any(isinstance(item, Attachment) for item in builder.items)
         reason = f"The model cannot take this PDF as it is, so it got text{' and page images' * has_images}."
         builder.step_down("converted" if has_images else "text", reason)
@@ -92,19 +131,31 @@ def _report(
             f"The pictures on pages {_ranges(lost)} were not shown.",
             note="without its pictures",
         )
-    if left_out := _numbers(request)[len(shown) :]:
+    if request.excerpt:
+        if len(shown) < len(pages):
+            which = "an even spread" if request.excerpt.spread else "those that match"
+            builder.step_down(
+                "omitted",
+                f"Of its {len(pages)} pages the model got {which}: {_ranges(shown)}.",
+                note=f"pages {_ranges(shown)} only, {which}{request.how_to_see_more}",
+            )
+    elif left_out := _numbers(request)[len(shown) :]:
+        builder.shown_until = None if request.view.pages else len(shown)
         note = f"pages {_ranges(shown)} only{request.how_to_see_more}"
         builder.step_down("omitted", f"Pages {_ranges(left_out)} did not fit.", note=note)
+
+
+def _is_drawn(request: ConversionRequest, number: int, page: "media.Page") -> bool:
+    """Whether the model is to see the page's pictures."""
+    if request.excerpt:
+        return request.sees and number in request.excerpt.drawn
+    return request.sees and bool(page.pictured or request.view.pages)
 
 
 async def _pictures(
     request: ConversionRequest, pdf: Pdf, number: int, page: "media.Page"
 ) -> list[str | Attachment]:
-    if not (
-        request.asset.mime_type == media.PDF
-        and request.sees
-        and (page.pictured or request.view.pages)
-    ):
+    if not (request.asset.mime_type == media.PDF and _is_drawn(request, number, page)):
         return []
     max_bytes = request.target.capabilities.max_image_bytes
     return [
@@ -130,7 +181,8 @@ def _page_items(
 
 async def _words(builder: ConversionBuilder, pdf: Pdf, number: int, page: "media.Page") -> str:
     request = builder.request
-    if not (page.scanned and request.target.ocr and request.wants_ocr):
+    needs_text = request.wants_ocr or not _is_drawn(request, number, page)
+    if not (page.scanned and request.target.ocr and needs_text):
         return page.text
     reading = await ocr_of(request.asset, request.target.ocr, request.target.meter, number, pdf=pdf)
     builder.doubt(reading.doubts)
@@ -138,7 +190,8 @@ async def _words(builder: ConversionBuilder, pdf: Pdf, number: int, page: "media
 
 
 def _numbers(request: ConversionRequest) -> list[int]:
-    return list(request.view.pages or range(1, (request.asset.info.pages or 1) + 1))
+    chosen = request.excerpt.pages if request.excerpt else request.view.pages
+    return list(chosen or range(1, (request.asset.info.pages or 1) + 1))
 
 
 def _native_cost(request: ConversionRequest, pages: int, size: int) -> Cost | None:

@@ -99,9 +99,10 @@ async def _add_pixels(
     shown = scaled(full, scale) if len(layout.tiles) > 1 else shown
     if request.view.pages:
         builder.notes.append(f"page {pages[0]}")
+    in_pixels = request.target.capabilities.coordinates == "pixels"
     if request.view.region:
         builder.notes.append("zoomed in, but give coordinates in the whole image")
-    elif shown != full:
+    elif shown != full and in_pixels:
         builder.notes.append(f"shown at {shown[0]}x{shown[1]}")
     return name, None if request.view.region else shown
 
@@ -115,11 +116,12 @@ def _captioned(
 ) -> list[str | Attachment]:
     unit, items = "frame" if request.asset.info.frames else "page", list[str | Attachment]()
     places = ((page, region) for page in pages for region, _ in layout.tiles)
+    across, down, is_tiled = scale, scale, len(layout.tiles) > 1
+    if request.target.capabilities.coordinates == "thousandths":
+        across, down = (1000 / side for side in whole(request.asset)[2:])
     for tile, (page, (left, top, _, _)) in zip(tiles, places, strict=True):
         facts = [f"{unit} {page}"] * (len(pages) > 1)
-        facts += [f"tile at x={round(left * scale)} y={round(top * scale)}"] * (
-            len(layout.tiles) > 1
-        )
+        facts += [f"tile at x={round(left * across)} y={round(top * down)}"] * is_tiled
         items += [f"[{', '.join(facts)}]", tile]
     return items
 

@@ -1,10 +1,14 @@
 """Audio and video: as they are, as other sound and frames, or as a transcript."""
 
+from bisect import bisect
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from math import ceil
 
 from multimodal_kit import media
 from multimodal_kit.context.convert.base import (
+    OPENING_TOKENS,
     ConversionBuilder,
     ConversionRequest,
     ConvertedMedia,
@@ -15,15 +19,18 @@ from multimodal_kit.context.convert.text import (
     ADD_OCR,
     ADD_TRANSCRIBER,
     FOR_OCR,
+    LINE_SECONDS,
     read_with,
+    timed_lines,
     transcript_of,
 )
+from multimodal_kit.context.entries import Excerpt
 from multimodal_kit.context.labels import clock
+from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.messages import Attachment, Reading
 
 _FRAME_SIDE = 768  # many frames say more than large ones; `max_side` asks for more
 _CAPTION_TOKENS = 8
-_LINE_SECONDS = 15  # between the times in a transcript
 _BYTES_PER_SECOND = {
     "audio/mpeg": 6_200,
     "audio/ogg": 4_500,
@@ -38,6 +45,9 @@ async def show_recording(request: ConversionRequest) -> ConvertedMedia:
 
 async def _build(builder: ConversionBuilder) -> None:
     request, info = builder.request, builder.request.asset.info
+    if request.excerpt:
+        await _add_excerpt(builder, request.excerpt)
+        return
     if request.view.seconds:
         builder.notes.append(
             f"{clock(request.view.seconds[0])} to {clock(request.view.seconds[1])}"
@@ -103,7 +113,7 @@ async def _add_sound(builder: ConversionBuilder, tokens: int) -> bool:
     if mime_type:
         room = min(
             tokens / capabilities.audio_tokens_per_second,
-            request.inline_room * 0.74 / _BYTES_PER_SECOND[mime_type],
+            max(request.inline_room * 0.74, request.upload_room) / _BYTES_PER_SECOND[mime_type],
         )
     if transcriber and room < end - start:
         _add_transcript(
@@ -120,7 +130,9 @@ async def _add_sound(builder: ConversionBuilder, tokens: int) -> bool:
     sound = await request.asset.process(
         lambda file: media.encode_audio(file, mime_type, seconds=(start, stop))
     )
-    builder.add(sound)
+    cost = request.cost_of([sound])
+    is_uploaded = len(sound.data) <= request.upload_room
+    builder.add(sound, cost=cost._replace(inline_bytes=0) if is_uploaded else cost)
     if request.asset.kind == "audio" and not request.view.seconds:
         builder.step_down("converted", f"It was sent as {mime_type}.")
     if stop < end:
@@ -133,26 +145,48 @@ def _add_transcript(builder: ConversionBuilder, reading: Reading, tokens: int) -
     request, (start, end) = builder.request, _span(builder.request)
     if not request.view.as_text:
         builder.step_down("text", "The model got the transcript.")
-    if request.spoken and not request.view.seconds:
+    if request.spoken and not request.view.seconds and text_tokens(reading.text) < tokens:
         builder.add_text(reading.text.strip() or "(silence)", None, reading.doubts, tokens)
         return
-    text = (
-        reading.text
-        if end - start <= 2 * _LINE_SECONDS
-        else "\n".join(f"[{clock(at)}] {said}" for at, said in timed_lines(reading))
-    )
+    lines = timed_lines(reading)
+    is_brief = end - start <= 2 * LINE_SECONDS and not any(s.speaker for s in reading.segments)
+    text = reading.text if is_brief else _with_times(lines)
+    if request.recalls and not request.view.seconds and text_tokens(text) > tokens:
+        sizes = accumulate(text_tokens(said) + _CAPTION_TOKENS for _, said in lines)
+        count = bisect(list(sizes), min(OPENING_TOKENS, tokens // 4))
+        if count < len(lines):
+            text, builder.shown_until = _with_times(lines[:count]) or "…", lines[count][0]
+            builder.step_down(
+                "omitted",
+                "Its transcript does not fit, so the model gets the start, and for each message "
+                "the stretches that match.",
+                note=f"too long to show whole, its start here{request.how_to_see_more}",
+            )
     builder.add_text(text.strip() or "(no speech)", "transcript", reading.doubts, tokens)
 
 
-def timed_lines(reading: Reading) -> list[tuple[float, str]]:
-    """A transcript in lines of some seconds each, with the second at which each starts."""
-    lines: list[tuple[float, list[str]]] = []
-    for segment in reading.segments:
-        start = segment.seconds[0] if segment.seconds else 0
-        if not lines or start - lines[-1][0] >= _LINE_SECONDS:
-            lines.append((start, []))
-        lines[-1][1].append(segment.text)
-    return [(int(start), text) for start, said in lines if (text := " ".join(said).strip())]
+async def _add_excerpt(builder: ConversionBuilder, excerpt: Excerpt) -> None:
+    """The stretches of the transcript that recall chose."""
+    request = builder.request
+    if (transcriber := request.target.transcriber) is None:
+        raise request.unsupported(ADD_TRANSCRIBER)
+    lines = timed_lines(await transcript_of(request.asset, transcriber, request.target.meter))
+    stretches = (
+        _with_times([line for line in lines if start <= line[0] < end])
+        for start, end in excerpt.seconds
+    )
+    builder.add_text("\n…\n".join(stretches), "transcript")
+    which = "an even spread" if excerpt.spread else "the stretches that match"
+    times = ", ".join(f"{clock(start)} to {clock(end)}" for start, end in excerpt.seconds)
+    builder.step_down(
+        "omitted",
+        f"Of its transcript the model got {which}: {times}.",
+        note=f"part of its transcript only, {which}{request.how_to_see_more}",
+    )
+
+
+def _with_times(lines: Sequence[tuple[float, str]]) -> str:
+    return "\n".join(f"[{clock(at)}] {said}" for at, said in lines)
 
 
 async def _add_frames(builder: ConversionBuilder) -> None:

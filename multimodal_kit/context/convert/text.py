@@ -1,4 +1,8 @@
-"""The text in media. What an engine reads is paid for once and kept."""
+"""The text in media, from OCR and transcription.
+
+Engines are slow or paid for, so each reading is made once and kept with its asset. The window,
+recall and `search_history` all use the same readings.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -19,6 +23,7 @@ ADD_TRANSCRIBER = (
 )
 FOR_OCR = ImageFrame(AreaTokens(max_pixels=4_000_000, max_side=2400), 2400)
 _PIECE_SECONDS = 600  # bounds memory, and is within every provider's limit as FLAC
+LINE_SECONDS = 15  # between the times in a transcript
 _SMALL_RECORDING = 10 * MB
 
 
@@ -107,7 +112,8 @@ async def transcript_of(
             text=_joined(pieces, " ".join(p.text.strip() for p in pieces)).model_dump_json()
         )
 
-    if seconds and seconds[1] - seconds[0] <= _PIECE_SECONDS:
+    is_short = seconds and seconds[1] - seconds[0] <= _PIECE_SECONDS
+    if seconds and is_short and not await asset.derived(reading_name(transcriber, 1)):
         return await read_with(transcriber, asset, meter, seconds, partial(piece, seconds))
     reading = Reading.model_validate_json(
         (await asset.derive(reading_name(transcriber, 1), make)).text
@@ -122,6 +128,22 @@ async def transcript_of(
     return reading.model_copy(update={"segments": inside, "text": " ".join(s.text for s in inside)})
 
 
+def timed_lines(reading: Reading) -> list[tuple[float, str]]:
+    """A transcript in lines of some seconds each, with the second at which each starts.
+
+    Where the engine tells speakers apart, a line also starts, with a name, at each change.
+    """
+    lines: list[tuple[float, list[str]]] = []
+    speaker = None
+    for segment in reading.segments:
+        start = segment.seconds[0] if segment.seconds else 0
+        if not lines or start - lines[-1][0] >= LINE_SECONDS or segment.speaker != speaker:
+            speaker = segment.speaker
+            lines.append((start, [f"Speaker {speaker}:"] if speaker else []))
+        lines[-1][1].append(segment.text)
+    return [(int(start), text) for start, said in lines if (text := " ".join(said).strip())]
+
+
 def _timed(reading: Reading, span: tuple[float, float]) -> Reading:
     """A piece's reading, in the time of the whole recording."""
     start = span[0]
@@ -129,6 +151,7 @@ def _timed(reading: Reading, span: tuple[float, float]) -> Reading:
         Finding(
             text=s.text.strip(),
             confidence=s.confidence,
+            speaker=s.speaker,
             seconds=(start + s.seconds[0], start + s.seconds[1]),
         )
         for s in reading.segments
