@@ -51,7 +51,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     generators = {
         "openai": OpenAIImages("gpt-image-2.6-flare"),
-        "gemini": GeminiImages("gemini-2.5-flash-image"),
+        "gemini": GeminiImages("gemini-3.1-flash-image"),
         "seedream": Seedream("doubao-seedream-4-5-251128"),
     }
     upload = Path(sys.argv[2]) if len(sys.argv) > 2 else Path(__file__).parent / "media/logo.png"

@@ -9,8 +9,8 @@ from .images.volcengine import Seedream as Seedream
 from .local.embedder import LocalEmbedder as LocalEmbedder
 from .local.model import LocalModel as LocalModel
 from .local.ocr import LocalOcr as LocalOcr
-from .local.speaker import LocalSpeaker as LocalSpeaker
-from .local.transcriber import LocalTranscriber as LocalTranscriber
+from .local.speech import LocalSpeaker as LocalSpeaker
+from .local.speech import LocalTranscriber as LocalTranscriber
 from .ocr.azure import AzureRead as AzureRead
 from .ocr.google import CloudVision as CloudVision
 from .ocr.google import DocumentAI as DocumentAI

@@ -69,7 +69,7 @@ class Response:
 def shape_error(
     service: str, error: Exception, status: int | None = None, request_id: str | None = None
 ) -> ProviderError:
-    """The error for one of `SHAPE_ERRORS`."""
+    """The `ProviderError` to raise in place of one of `SHAPE_ERRORS`."""
     words = f"{service} sent JSON of an unexpected shape ({type(error).__name__})."
     return ProviderError(words, status=status, request_id=request_id)
 

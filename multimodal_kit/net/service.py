@@ -100,9 +100,15 @@ class Service:
                         retry.commit()
                         yield chunk
 
-    def open(self, call: Call, *, streamed: bool = True) -> "HttpAttempt":
-        """One attempt, for a caller that has a `retrying` loop of its own."""
-        return HttpAttempt(self, call, streamed=streamed)
+    def open(
+        self, call: Call, *, streamed: bool = True, stall_timeout: float | None = None
+    ) -> "HttpAttempt":
+        """One attempt, for a caller that has a `retrying` loop of its own.
+
+        `stall_timeout` replaces the service's. It is for a call that streams only to keep its
+        connection alive, and so may be silent for as long as a whole response may take.
+        """
+        return HttpAttempt(self, call, streamed=streamed, stall_timeout=stall_timeout)
 
     async def poll(
         self, call: Call, done: Callable[[Response], bool], *, interval: float = 1
@@ -185,8 +191,12 @@ class HttpAttempt:
     headers: Mapping[str, str]
     """The response's, with names in lower case."""
 
-    def __init__(self, service: Service, call: Call, *, streamed: bool) -> None:
+    def __init__(
+        self, service: Service, call: Call, *, streamed: bool, stall_timeout: float | None
+    ) -> None:
         self._service, self._call, self._streamed = service, call, streamed
+        self._stall_timeout = stall_timeout or service.stall_timeout
+        self._bounded_by_stall_timeout = streamed and stall_timeout is None
         self._response: httpx.Response | None = None
         self._reader: asyncio.Task[object] | None = None  # the task that waits in `read`
         self._waiting_since = 0.0
@@ -196,7 +206,7 @@ class HttpAttempt:
     async def __aenter__(self) -> Self:
         service = self._service
         request, size = service.build_request(self._call)
-        patience = service.stall_timeout + size / _SLOW_UPLINK
+        patience = self._stall_timeout + size / _SLOW_UPLINK
         self._deadline = asyncio.timeout(patience if self._streamed else service.timeout)
         try:
             await self._deadline.__aenter__()
@@ -286,7 +296,7 @@ class HttpAttempt:
         One timer looks in now and then, since setting one for each read would double its cost.
         """
         waited = monotonic() - self._waiting_since if self._reader else 0
-        remaining = self._service.stall_timeout - waited
+        remaining = self._stall_timeout - waited
         if self._reader and remaining <= 0:
             self._stalled = True
             self._reader.cancel()
@@ -301,7 +311,7 @@ class HttpAttempt:
         late = isinstance(error, TimeoutError | httpx.TimeoutException)
         if unsent:
             words = f"could not be reached ({cause}). Check the base_url and the network."
-        elif late and self._streamed:
+        elif late and self._bounded_by_stall_timeout:
             words = f"stalled. The adapter's stall_timeout is {service.stall_timeout:g} s."
         elif late:
             words = f"did not answer in time. The adapter's timeout is {service.timeout:g} s."

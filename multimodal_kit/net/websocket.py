@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 _log.setLevel(logging.INFO)  # at DEBUG, websockets logs the credential and the audio
 
 
-class _Connect(connect):
+class _ConnectWithoutRedirects(connect):
     def process_redirect(self, exc: Exception) -> Exception:
         return exc  # the credential would go along to the new address
 
@@ -53,7 +53,7 @@ async def converse(
     try:
         yield partial(_receive, service, socket, sending)
     except ConnectionClosed as closed:
-        raise _dropped(service, closed) from None
+        raise _closing_error(service, closed) from None
     except TimeoutError:
         raise ProviderTimeoutError(
             f"{service.name} stalled. The adapter's stall_timeout is {service.stall_timeout:g} s.",
@@ -72,7 +72,7 @@ async def _open(service: Service, path: str) -> ClientConnection:
     url = service.url(path).copy_with(userinfo=b"")
     context, proxy = await asyncio.to_thread(route, url)
     try:
-        return await _Connect(
+        return await _ConnectWithoutRedirects(
             str(url).replace("http", "ws", 1),
             additional_headers=service.headers,
             user_agent_header=USER_AGENT,
@@ -106,20 +106,21 @@ async def _send_all(socket: ClientConnection, outgoing: Outgoing) -> None:
 
 
 async def _receive(service: Service, socket: ClientConnection, sending: asyncio.Task[None]) -> Any:
+    """The next message. Silence is no stall until all has been sent, and a failed send is raised."""
     receiving = asyncio.ensure_future(socket.recv())
     try:
         await asyncio.wait([receiving, sending], return_when=asyncio.FIRST_COMPLETED)
         if sending.done():
             sending.result()
         async with asyncio.timeout(service.stall_timeout):
-            return _parsed(service, await receiving)
+            return _parse_json(service, await receiving)
     finally:
         if receiving.done() and not receiving.cancelled():
             receiving.exception()  # seen, so that asyncio does not log it
         await cancel_and_wait([receiving])
 
 
-def _parsed(service: Service, message: str | bytes) -> Any:
+def _parse_json(service: Service, message: str | bytes) -> Any:
     try:
         return from_json(message)
     except ValueError:
@@ -128,7 +129,7 @@ def _parsed(service: Service, message: str | bytes) -> Any:
         ) from None
 
 
-def _dropped(service: Service, closed: ConnectionClosed) -> ProviderError:
+def _closing_error(service: Service, closed: ConnectionClosed) -> ProviderError:
     said = closed.rcvd
     if said and (said.code in _REFUSALS or said.code >= 3000):
         return service.failure(said.reason, 400)

@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from multimodal_kit import media
-from multimodal_kit.adapters.speech.base import UNSPACED, Speech, Tally, decoded, seconds_of
+from multimodal_kit.adapters.speech.base import UNSPACED, MeteredSpeech, Speech, decoded, seconds_of
 from multimodal_kit.agent import speakable
 from multimodal_kit.events import AudioDelta
 from multimodal_kit.limits import MAX_AUDIO_AHEAD
@@ -241,7 +241,7 @@ class Synthesis:
 
     async def _attempt(self, speaker: Speaker, text: str) -> AsyncGenerator[AudioDelta, None]:
         with self._journal.span("synthesis", engine=speaker.id, characters=len(text)) as span:
-            audio = Tally(_speech(speaker, text, self._voice))
+            audio = MeteredSpeech(_speech(speaker, text, self._voice))
             try:
                 async with aclosing(audio):
                     async for delta in audio:

@@ -17,7 +17,7 @@ from multimodal_kit import (
     ProviderTimeoutError,
 )
 from multimodal_kit.adapters import Jimeng, Price, Seedream
-from multimodal_kit.adapters.images.volcengine import Signer
+from multimodal_kit.adapters.images.volcengine import VolcengineSigner
 from tests.images.services import SERVICES, Ark, Gemini, OpenAI, Visual, phone_photo, saved
 from tests.net.server import serving, status
 from tests.pictures import picture
@@ -217,7 +217,9 @@ async def test_a_result_at_a_private_address_is_refused_but_still_billed():
 )
 def test_signatures_equal_the_reference_signers(host, action, body, signature):
     url, now = f"https://{host}/?Action={action}&Version=2022-08-31", datetime(2027, 1, 2, 3, 4, 5)
-    assert Signer("AKTEST", "c2VjcmV0").headers(url, body.encode(), now)["authorization"] == (
+    assert VolcengineSigner("AKTEST", "c2VjcmV0").headers(url, body.encode(), now)[
+        "authorization"
+    ] == (
         "HMAC-SHA256 Credential=AKTEST/20270102/cn-north-1/cv/request, "
         f"SignedHeaders=content-type;host;x-content-sha256;x-date, Signature={signature}"
     )
@@ -229,7 +231,9 @@ async def test_jimeng_signs_each_request_as_it_is_sent():
     assert len(service.requests) == 4
     for request in service.requests:
         now = datetime.strptime(request.headers["x-date"], "%Y%m%dT%H%M%SZ").replace(tzinfo=UTC)
-        expected = Signer("AKTEST", "c2VjcmV0").headers(str(request.url), request.content, now)
+        expected = VolcengineSigner("AKTEST", "c2VjcmV0").headers(
+            str(request.url), request.content, now
+        )
         assert expected.items() <= dict(request.headers).items()
 
 
@@ -238,6 +242,24 @@ async def test_a_jimeng_task_is_not_started_again_when_asking_after_it_fails():
     with pytest.raises(ProviderTimeoutError) as caught:
         await service.generator.generate_image("x")
     assert (caught.value.retryable, caught.value.usage.cost) == (False, 2)
+
+
+@pytest.mark.parametrize("pixels", [1024**2, 1500**2, 4096**2])
+async def test_jimeng_is_asked_only_for_sizes_that_it_makes(pixels):
+    service = Visual(options={"size": pixels})
+    for across, down in [(1, 1), (16, 9), (3, 4), (21, 9), (3, 1), (1, 3)]:
+        await service.generator.generate_image("x", aspect_ratio=f"{across}:{down}")
+        width, height = service.body["width"], service.body["height"]
+        assert 1024**2 <= width * height <= 4096**2
+        assert max(width, height) <= 3 * min(width, height)
+        assert width / height == pytest.approx(across / down, rel=0.02)
+
+
+async def test_a_refusal_by_volcengines_gateway_gives_its_reason_and_costs_nothing():
+    body = {"ResponseMetadata": {"Error": {"Code": "InvalidTimestamp", "Message": "Expired."}}}
+    with pytest.raises(ProviderError, match=r"InvalidTimestamp.*Expired") as caught:
+        await Visual(httpx.Response(200, json=body)).generator.generate_image("x")
+    assert caught.value.usage is None
 
 
 def test_jimeng_reads_its_keys_only_for_its_own_address(monkeypatch):

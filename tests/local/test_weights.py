@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -9,7 +11,8 @@ import huggingface_hub
 import pytest
 
 from multimodal_kit.adapters import LocalModel
-from multimodal_kit.adapters.local.weights import built_once, find_weights
+from multimodal_kit.adapters.local.server import find_weights
+from multimodal_kit.adapters.local.weights import built_once
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, StorageError
 from tests.local.models import SMALL_VISION
 
@@ -133,3 +136,14 @@ def test_rivals_build_a_cache_entry_once_and_a_failure_leaves_none(cache):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(rival, range(4))) == [["whole"]] * 4
     assert len(builds) == 1
+
+
+def test_engines_that_download_nothing_need_no_package_for_downloading():
+    script = """
+import sys
+sys.modules.update(huggingface_hub=None, filelock=None, platformdirs=None)
+from multimodal_kit.adapters import LocalModel, LocalOcr, SileroDetector
+print(LocalOcr().id, "PIL" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.stderr, done.stdout.split()) == ("", ["local:rapidocr", "False"])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from multimodal_kit import errors
 from multimodal_kit.messages import Attachment
 from multimodal_kit.net import Call, Service, SseParser, failure, retrying
-from tests.net.server import WORD, status, then_hang_up
+from tests.net.server import WORD, status, then_hang_up, then_silence
 
 
 @pytest.fixture
@@ -141,6 +141,15 @@ async def test_polling_goes_on_until_done_and_keeps_the_key_at_home(waits):
     await service.send(Call("https://b.test/jobs/1", "GET"))
     assert str(seen[0].url) == "https://a.test/v1/jobs/1?v=2&x=1"
     assert [request.headers.get("api-key") for request in seen] == ["k", "k", "k", None]
+
+
+@pytest.mark.parametrize("chunks", [(), (WORD,)])
+async def test_one_attempt_can_be_given_the_timeout_of_a_whole_response(server, chunks):
+    server.steps += [then_silence(*chunks)]
+    service = Service("test", server.url, timeout=0.1, stall_timeout=3600)
+    with pytest.raises(errors.ProviderTimeoutError, match=r"adapter's timeout is 0\.1 s"):
+        async with service.open(Call("x"), stall_timeout=service.timeout) as attempt:
+            await attempt.whole()
 
 
 async def test_polling_has_a_deadline():

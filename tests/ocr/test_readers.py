@@ -305,3 +305,27 @@ async def test_a_video_that_is_too_large_or_fails_is_an_error():
     with pytest.raises(MediaLimitError, match="max_file_bytes"):
         await engine.analyze(VIDEO)
     assert len(seen) == 2
+
+
+async def test_what_was_read_beside_an_error_or_a_warning_is_kept_with_a_doubt():
+    error = {"code": 13, "message": "No labels."}
+    image, video, page = vision_answer(), video_done(), azure_done()
+    image["responses"][0]["error"] = error
+    video["response"]["annotationResults"][1] = {"error": error}
+    warning = azure.DocumentIntelligenceWarning(code="Partial", message="No labels.")
+    page["analyzeResult"]["warnings"] = [warning.as_dict()]
+    _, settings = playing(image, {"name": JOB}, video, azure_started(), page, httpx.Response(204))
+    readings = [
+        await CloudVision(api_key="k", **settings).read(IMAGE),
+        await VideoIntelligence(api_key="k", **settings).analyze(VIDEO),
+        await azure_read(settings).read(IMAGE),
+    ]
+    assert [reading.text[:5] for reading in readings] == ["Total", "START", "Total"]
+    assert [[doubt[-10:] for doubt in each.doubts] for each in readings] == [["No labels."]] * 3
+
+
+async def test_a_video_whose_every_feature_failed_is_an_error():
+    results = [{"error": {"code": 3, "message": "Unsupported codec."}}]
+    _, settings = playing({"name": JOB}, {"done": True, "response": {"annotationResults": results}})
+    with pytest.raises(ProviderError, match="Unsupported codec"):
+        await VideoIntelligence(api_key="k", **settings).analyze(VIDEO)

@@ -15,7 +15,12 @@ from google.genai import types as gemini
 from hypothesis import given
 from hypothesis import strategies as st
 from openai import AsyncOpenAI
-from openai.types.audio import SpeechCreateParams, Transcription, TranscriptionVerbose
+from openai.types.audio import (
+    SpeechCreateParams,
+    Transcription,
+    TranscriptionDiarized,
+    TranscriptionVerbose,
+)
 from pydantic import TypeAdapter
 
 from multimodal_kit import Agent
@@ -130,6 +135,21 @@ async def test_a_long_recording_is_cut_at_silences_and_its_timestamps_are_offset
     assert reading.text == " ".join(["Word."] * len(pieces))
     assert reading.confidence == pytest.approx(0.905, abs=0.001)
     assert reading.usage.input_audio_seconds == pytest.approx(34.4)
+
+
+async def test_speakers_are_kept_and_those_of_two_pieces_are_not_taken_for_the_same():
+    segments = [
+        {"id": who, "start": 0, "end": 1, "speaker": who, "text": "Hi."}
+        | {"type": "transcript.text.segment"}
+        for who in "AB"
+    ]
+    fields = {"text": "Hi. Hi.", "duration": 2, "task": "transcribe", "segments": segments}
+    options, requests = serving(answering(TranscriptionDiarized, **fields))
+    transcriber = OpenAITranscriber("my-diarize", base_url=COMPATIBLE, max_seconds=4, **options)
+    reading = await transcriber.transcribe(recording(silence(5), 16_000))
+    assert [each.speaker for each in reading.segments] == ["A", "B", "A (part 2)", "B (part 2)"]
+    form = form_of(requests[0])
+    assert (form["response_format"][1], form["chunking_strategy"][1]) == (b"diarized_json", b"auto")
 
 
 async def test_another_container_is_converted_and_a_damaged_one_is_refused():

@@ -105,13 +105,13 @@ class DeepgramEars:
         texts = dict.fromkeys(["transaction_key", "request_id", "sha256", "created"], "x")
         await socket.send(deepgram.ListenV1Metadata(duration=1, channels=1, **texts).json())
 
-    async def result(self, socket, text, start, final):
+    async def result(self, socket, text, start, final, **more):
         about = {
             "request_id": "r",
             "model_uuid": "m",
             "model_info": {"name": "n", "version": "v", "arch": "a"},
         }
-        channel = {"alternatives": [{"transcript": text, "confidence": 0.9, "words": []}]}
+        channel = {"alternatives": [{"transcript": text, "confidence": 0.9, "words": [], **more}]}
         results = deepgram.ListenV1Results(
             channel_index=[0],
             start=start,
@@ -154,6 +154,35 @@ async def test_deepgram_gives_partial_and_final_text():
         ["true"],
         ["16000"],
     )
+
+
+async def test_deepgram_tells_speakers_apart_and_names_the_language_that_it_heard():
+    def words(start, *said):
+        return [
+            {"word": text.lower().strip("?."), "punctuated_word": text, "speaker": speaker}
+            | {"start": start + at / 4, "end": start + (at + 1) / 4, "confidence": 1}
+            for at, (speaker, text) in enumerate(said)
+        ]
+
+    class TwoPeople(DeepgramEars):
+        async def result(self, socket, text, start, final):
+            if text == "Good":
+                said = words(0, (0, "Qué"), (0, "tal?"), (1, "Bien."))
+                await super().result(
+                    socket, "Qué tal? Bien.", 0, True, words=said, languages=["es"]
+                )
+            if text == "day.":
+                await super().result(socket, "Vale.", 2, True, words=words(2, (0, "Vale.")))
+
+    async with serving(TwoPeople()) as options:
+        recognizer = DeepgramRecognizer(query={"diarize_model": "latest"}, **options)
+        *_, reading = await hear(recognizer, sound(1), language="multi")
+    assert [(each.speaker, each.text, each.seconds) for each in reading.segments] == [
+        ("0", "Qué tal?", (0, 0.5)),
+        ("1", "Bien.", (0.5, 0.75)),
+        ("0", "Vale.", (2, 3)),
+    ]
+    assert (reading.text, reading.language) == ("Qué tal? Bien. Vale.", "es")
 
 
 async def cut_off(socket):

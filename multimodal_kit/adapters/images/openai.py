@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from multimodal_kit.adapters.images.base import Answer, HostedImageGenerator, InputLimits, Job
+from multimodal_kit.adapters.images.base import (
+    HostedImageGenerator,
+    ImageRequest,
+    ImageResponse,
+    InputLimits,
+)
 from multimodal_kit.messages import Attachment
 from multimodal_kit.net import Call
 from multimodal_kit.usage import Usage
@@ -20,30 +25,30 @@ class OpenAIImages(HostedImageGenerator):
     takes_mask = True
     max_ratio = 3
 
-    async def run(self, job: Job) -> Answer:
-        fields = {"model": self.model, "prompt": job.prompt, **self.options}
-        if job.ratio:
-            pixels = round(_SHORT_SIDE**2 * max(job.ratio, 1 / job.ratio))
-            fields["size"] = "{}x{}".format(*job.size(pixels))
-        with (await self.service.send(self._call(job, fields))).reading() as data:
+    async def run(self, request: ImageRequest) -> ImageResponse:
+        fields = {"model": self.model, "prompt": request.prompt, **self.options}
+        if request.ratio:
+            pixels = round(_SHORT_SIDE**2 * max(request.ratio, 1 / request.ratio))
+            fields["size"] = "{}x{}".format(*request.size(pixels))
+        with (await self.service.send(self._call(request, fields))).reading() as data:
             if data.get("error"):
                 raise self.service.failure(data, 400)
             results = [item.get("b64_json") or item["url"] for item in data["data"]]
-            return Answer(results, _usage(data.get("usage") or {}))
+            return ImageResponse(results, _usage(data.get("usage") or {}))
 
-    def _call(self, job: Job, fields: dict[str, Any]) -> Call:
-        if not job.images:
+    def _call(self, request: ImageRequest, fields: dict[str, Any]) -> Call:
+        if not request.images:
             return Call("images/generations", json=fields, paid=True)
         if self.preset.name == "openai":
             fields.setdefault("store", False)  # some edits are otherwise kept for 30 days
-        field = "image[]" if len(job.images) > 1 else "image"
-        files = [(field, _named(image)) for image in job.images]
-        if job.mask:
-            files.append(("mask", _named(job.mask)))
+        field = "image[]" if len(request.images) > 1 else "image"
+        files = [(field, _with_filename(image)) for image in request.images]
+        if request.mask:
+            files.append(("mask", _with_filename(request.mask)))
         return Call("images/edits", form=fields, files=files, paid=True)
 
 
-def _named(image: Attachment) -> Attachment:
+def _with_filename(image: Attachment) -> Attachment:
     return replace(image, filename=image.mime_type.replace("/", "."))
 
 

@@ -1,4 +1,8 @@
-"""Jimeng 4 on Volcengine: a signed request starts a task, and others ask after it."""
+"""ByteDance's two image services on Volcengine: Seedream and Jimeng.
+
+Seedream is on Ark, takes an API key and answers in one call. Jimeng is on the older visual API:
+each request is signed with a key pair, one starts a task, and others ask after it.
+"""
 
 import asyncio
 import hmac
@@ -6,53 +10,64 @@ import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from hashlib import sha256
+from math import prod
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from multimodal_kit.adapters.images.base import (
-    Answer,
     GeneratorOptions,
     HostedImageGenerator,
+    ImageRequest,
+    ImageResponse,
     InputLimits,
-    Job,
 )
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import ConfigurationError, ContentFilterError, ProviderError
+from multimodal_kit.messages import Size
 from multimodal_kit.net import Base64, Call, Response
 from multimodal_kit.net._base64 import json_body
 from multimodal_kit.usage import Usage
 
-
-@dataclass(frozen=True, repr=False)
-class Signer:
-    access_key: str
-    secret_key: str
-
-    def headers(self, url: str, body: bytes, now: datetime) -> dict[str, str]:
-        """For a POST of JSON. The query must be sorted and escaped already; `now` is in UTC."""
-        address, moment = urlsplit(url), now.strftime("%Y%m%dT%H%M%SZ")
-        digest = sha256(body).hexdigest()
-        signed = {
-            "content-type": "application/json",
-            "host": address.netloc.removesuffix(":443").removesuffix(":80"),
-            "x-content-sha256": digest,
-            "x-date": moment,
-        }
-        names, lines = ";".join(signed), "".join(f"{n}:{value}\n" for n, value in signed.items())
-        request = "\n".join(("POST", address.path or "/", address.query, lines, names, digest))
-        scope = f"{moment[:8]}/cn-north-1/cv/request"
-        claim = "\n".join(("HMAC-SHA256", moment, scope, sha256(request.encode()).hexdigest()))
-        key = self.secret_key.encode()
-        for link in (*scope.split("/"), claim):
-            key = hmac.digest(key, link.encode(), "sha256")
-        proof = (
-            f"Credential={self.access_key}/{scope}, SignedHeaders={names}, Signature={key.hex()}"
-        )
-        return {**signed, "authorization": f"HMAC-SHA256 {proof}"}
-
-
 _SUCCESS = 10000
+_HTTP_STATUS = {50429: 429, 50430: 429, 50500: 500, 50501: 500}  # of Jimeng's codes; the rest, 400
 _MODERATED = "Risk Not Pass"  # the words of the codes 50411 to 50413, 50511 and 50512
+_LEAST_PIXELS, _MOST_PIXELS = 1024**2, 4096**2  # of Jimeng's results
+
+
+class Seedream(HostedImageGenerator):
+    """A model such as doubao-seedream-4-5-251128. It bills by the image."""
+
+    default_provider = "ark"
+    input_limits = InputLimits(
+        max_images=14, max_side=4096, min_side=15, max_ratio=16, max_bytes=10_000_000
+    )
+    bills_tokens = False
+
+    async def run(self, request: ImageRequest) -> ImageResponse:
+        call = Call("images/generations", json=self._body(request), paid=True)
+        with (await self.service.send(call)).reading() as data:
+            items = data.get("data") or ()
+            results = [
+                found for item in items if (found := item.get("b64_json") or item.get("url"))
+            ]
+            # Of several images, one can fail alone.
+            failures = [self.service.failure(x, 400) for x in (data, *items) if x.get("error")]
+        if failures and not results:
+            raise failures[0]
+        return ImageResponse(
+            results, Usage(input_tokens=0, output_tokens=0), " ".join(map(str, failures))
+        )
+
+    def _body(self, request: ImageRequest) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self.model, "prompt": request.prompt}
+        body |= {"size": "2K", "response_format": "b64_json", "watermark": False, **self.options}
+        if request.ratio:
+            body["size"] = "{}x{}".format(
+                *request.size(4000**2 if body["size"] == "4K" else 2048**2)
+            )
+        if images := [Base64(image.data, image.mime_type) for image in request.images]:
+            body["image"] = images if len(images) > 1 else images[0]
+        return body
 
 
 class Jimeng(HostedImageGenerator):
@@ -81,12 +96,12 @@ class Jimeng(HostedImageGenerator):
                 "Jimeng needs a key pair. Pass access_key and secret_key, or set VOLC_ACCESSKEY "
                 "and VOLC_SECRETKEY."
             )
-        self._signer, self._poll_interval = Signer(access_key, secret_key), poll_interval
+        self._signer, self._poll_interval = VolcengineSigner(access_key, secret_key), poll_interval
 
-    async def run(self, job: Job) -> Answer:
+    async def run(self, request: ImageRequest) -> ImageResponse:
         task = None
         try:
-            started = await self.service.send(await asyncio.to_thread(self._submission, job))
+            started = await self.service.send(await asyncio.to_thread(self._submission, request))
             with started.reading() as data:
                 task = self._checked(data)["task_id"]
             return await self._result(task)
@@ -97,15 +112,15 @@ class Jimeng(HostedImageGenerator):
                 error.retryable, error.usage = False, self.unfinished_usage()
             raise
 
-    def _submission(self, job: Job) -> Call:
-        body: dict[str, Any] = {"prompt": job.prompt, "force_single": True, **self.options}
-        if job.ratio:
-            body["width"], body["height"] = job.size(body.pop("size", 2048**2))
-        if job.images:
-            body["binary_data_base64"] = [Base64(image.data) for image in job.images]
+    def _submission(self, request: ImageRequest) -> Call:
+        body: dict[str, Any] = {"prompt": request.prompt, "force_single": True, **self.options}
+        if request.ratio:
+            body["width"], body["height"] = _jimeng_size(request, body.pop("size", 2048**2))
+        if request.images:
+            body["binary_data_base64"] = [Base64(image.data) for image in request.images]
         return self._call("CVSync2AsyncSubmitTask", body, paid=True)
 
-    async def _result(self, task: str) -> Answer:
+    async def _result(self, task: str) -> ImageResponse:
         call = self._call("CVSync2AsyncGetResult", {"task_id": task}, paid=False)
         found: dict[str, Any] = {}
 
@@ -119,7 +134,7 @@ class Jimeng(HostedImageGenerator):
         if found["status"] != "done":
             raise ProviderError(f"{self.id} lost the task {task} ({found['status']}).")
         results = found.get("binary_data_base64") or found.get("image_urls") or ()
-        return Answer(results, Usage(input_tokens=0, output_tokens=0))
+        return ImageResponse(results, Usage(input_tokens=0, output_tokens=0))
 
     def _call(self, action: str, body: dict[str, Any], *, paid: bool) -> Call:
         url = f"{self.endpoint.base_url.rstrip('/')}/?Action={action}&Version=2022-08-31"
@@ -131,38 +146,49 @@ class Jimeng(HostedImageGenerator):
         return call
 
     def _checked(self, data: Any) -> Any:
+        """The reply's `data`. The service, and the gateway before it, can fail under a 200."""
+        if refusal := data.get("ResponseMetadata", {}).get("Error"):
+            raise self.service.failure({key.lower(): value for key, value in refusal.items()}, 400)
         if data["code"] != _SUCCESS:
-            raise self.service.failure(data, 429 if data["code"] in (50429, 50430) else 400)
+            raise self.service.failure(data, _HTTP_STATUS.get(data["code"], 400))
         return data["data"]
 
 
-class Seedream(HostedImageGenerator):
-    """A model such as doubao-seedream-4-5-251128. It bills by the image."""
+def _jimeng_size(request: ImageRequest, pixels: int) -> Size:
+    """Rounding the sides must not take their product outside the range that Jimeng accepts."""
+    pixels = min(max(pixels, _LEAST_PIXELS), _MOST_PIXELS)
+    while prod(request.size(pixels)) < _LEAST_PIXELS:
+        pixels += pixels // 100
+    while prod(request.size(pixels)) > _MOST_PIXELS:
+        pixels -= pixels // 100
+    return request.size(pixels)
 
-    default_provider = "ark"
-    input_limits = InputLimits(
-        max_images=14, max_side=4096, min_side=15, max_ratio=16, max_bytes=10_000_000
-    )
-    bills_tokens = False
 
-    async def run(self, job: Job) -> Answer:
-        call = Call("images/generations", json=self._body(job), paid=True)
-        with (await self.service.send(call)).reading() as data:
-            items = data.get("data") or ()
-            results = [
-                found for item in items if (found := item.get("b64_json") or item.get("url"))
-            ]
-            # Of several images, one can fail alone.
-            failures = [self.service.failure(x, 400) for x in (data, *items) if x.get("error")]
-        if failures and not results:
-            raise failures[0]
-        return Answer(results, Usage(input_tokens=0, output_tokens=0), " ".join(map(str, failures)))
+@dataclass(frozen=True, repr=False)
+class VolcengineSigner:
+    """Signs requests to the visual API, in Volcengine's variant of AWS Signature Version 4."""
 
-    def _body(self, job: Job) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": self.model, "prompt": job.prompt}
-        body |= {"size": "2K", "response_format": "b64_json", "watermark": False, **self.options}
-        if job.ratio:
-            body["size"] = "{}x{}".format(*job.size(4000**2 if body["size"] == "4K" else 2048**2))
-        if images := [Base64(image.data, image.mime_type) for image in job.images]:
-            body["image"] = images if len(images) > 1 else images[0]
-        return body
+    access_key: str
+    secret_key: str
+
+    def headers(self, url: str, body: bytes, now: datetime) -> dict[str, str]:
+        """For a POST of JSON. The query must be sorted and escaped already; `now` is in UTC."""
+        address, moment = urlsplit(url), now.strftime("%Y%m%dT%H%M%SZ")
+        digest = sha256(body).hexdigest()
+        signed = {
+            "content-type": "application/json",
+            "host": address.netloc.removesuffix(":443").removesuffix(":80"),
+            "x-content-sha256": digest,
+            "x-date": moment,
+        }
+        names, lines = ";".join(signed), "".join(f"{n}:{value}\n" for n, value in signed.items())
+        canonical = "\n".join(("POST", address.path or "/", address.query, lines, names, digest))
+        scope = f"{moment[:8]}/cn-north-1/cv/request"
+        claim = "\n".join(("HMAC-SHA256", moment, scope, sha256(canonical.encode()).hexdigest()))
+        key = self.secret_key.encode()
+        for link in (*scope.split("/"), claim):
+            key = hmac.digest(key, link.encode(), "sha256")
+        proof = (
+            f"Credential={self.access_key}/{scope}, SignedHeaders={names}, Signature={key.hex()}"
+        )
+        return {**signed, "authorization": f"HMAC-SHA256 {proof}"}

@@ -1,4 +1,8 @@
-"""Converts the SmolVLM and SmolLM2 families from their publisher's weights to 8-bit GGUF."""
+"""Converts the SmolVLM and SmolLM2 families from their publisher's weights to 8-bit GGUF.
+
+llama.cpp's own converter needs PyTorch. These families need only a renaming of their tensors and
+one permutation, which NumPy can do.
+"""
 
 import json
 from collections.abc import Callable, Iterator

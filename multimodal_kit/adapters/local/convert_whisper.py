@@ -1,4 +1,7 @@
-"""Converts Whisper from its publisher's weights to an 8-bit CTranslate2 model."""
+"""Converts Whisper from its publisher's weights to an 8-bit CTranslate2 model.
+
+CTranslate2's own converter needs PyTorch and Transformers. This one copies the tensors with NumPy.
+"""
 
 import json
 import shutil

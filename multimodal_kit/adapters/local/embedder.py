@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.local.weights import Lazy, cache_folder, download_folder
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError
 from multimodal_kit.messages import Embeddings
 from multimodal_kit.usage import Usage
@@ -44,7 +44,6 @@ class LocalEmbedder:
     def _load(self) -> "TextEmbedding":
         with needs_extra("embeddings", "Local embeddings"):
             from fastembed import TextEmbedding
-        from multimodal_kit.adapters.local.weights import cache_folder, download_folder
 
         if self._name.lower() == _DEFAULT.lower():
             _register_default()

@@ -1,4 +1,10 @@
-"""A chat model that runs on this machine."""
+"""A chat model that runs on this machine.
+
+`LocalModel` starts a llama.cpp server and talks to it through `OpenAIChat`, so it shares the hosted
+adapters' streaming and errors. What it adds is help for small models: `prompt.py` rewrites the
+history into a form that their templates can show, and `tools.py` gets tool calls from a model
+whose template has no tools.
+"""
 
 import asyncio
 import os
@@ -12,7 +18,7 @@ from multimodal_kit.adapters.local.embedder import LocalEmbedder
 from multimodal_kit.adapters.local.ocr import LocalOcr
 from multimodal_kit.adapters.local.prompt import asset_kinds, plain_messages, with_plain_text
 from multimodal_kit.adapters.local.server import LlamaServer
-from multimodal_kit.adapters.local.speaker import LocalSpeaker
+from multimodal_kit.adapters.local.speech import LocalSpeaker, LocalTranscriber
 from multimodal_kit.adapters.local.tools import (
     GuidedCall,
     ToolMatcher,
@@ -20,8 +26,9 @@ from multimodal_kit.adapters.local.tools import (
     forced_tools,
     with_known_keys,
 )
-from multimodal_kit.adapters.local.transcriber import LocalTranscriber
 from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.presets import Preset
+from multimodal_kit.adapters.pricing import Price
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
 from multimodal_kit.events import ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.limits import REQUEST_TIMEOUT
@@ -38,8 +45,8 @@ if TYPE_CHECKING:
     from multimodal_kit.adapters.openai_chat import OpenAIChat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-_TINY = 1_000_000_000  # parameters
-_ABLE = 3_000_000_000
+_TINY = 1_000_000_000  # parameters; a smaller model cannot choose a tool for itself
+_ABLE = 3_000_000_000  # from here on, a model is trusted with small print and built-in tools
 _IMAGE_TYPES = frozenset({"image/jpeg", "image/png"})
 _ONE_TILE = TileTokens(base=140, per_tile=0, max_side=512)
 _ANY_PROJECTOR = TileTokens(base=1200, per_tile=0, max_side=1024)
@@ -162,7 +169,7 @@ class LocalModel:
             threads=self._threads,
             context_tokens=self._context_tokens,
         )
-        from multimodal_kit.adapters import OpenAIChat, Preset, Price
+        from multimodal_kit.adapters.openai_chat import OpenAIChat
 
         self.capabilities = _capabilities(server)
         chat = OpenAIChat(
@@ -208,7 +215,11 @@ def _capabilities(server: LlamaServer) -> Capabilities:
 
 
 def _for_own_template(request: GenerateRequest) -> GenerateRequest:
-    """llama.cpp takes no tool's name as `tool_choice`. A model that repeats itself must answer."""
+    """The request for a model whose chat template takes tools.
+
+    llama.cpp takes no tool's name as `tool_choice`, so a forced tool becomes the only one. A model
+    that has made the same calls three times running is made to answer.
+    """
     request = replace(request, messages=[with_plain_text(m) for m in request.messages])
     if forced := forced_tools(request):
         settings = replace(request.settings, tool_choice="required")
@@ -225,6 +236,7 @@ def _for_own_template(request: GenerateRequest) -> GenerateRequest:
 
 
 def _without_tools(request: GenerateRequest, tiny: bool) -> GenerateRequest:
+    """The request for an answer, from a model whose chat template knows nothing of tools."""
     schema, note = request.output_schema, ""
     if tiny and any(message.role == "tool" and message.media for message in request.messages[-1:]):
         note = 'Answer in a full sentence that starts with "Here is".'  # not a long description
@@ -236,6 +248,7 @@ def _without_tools(request: GenerateRequest, tiny: bool) -> GenerateRequest:
 
 
 def _tidied(response: GenerateResponse, spent: Usage) -> GenerateResponse:
+    """The response without its leading space, and with what choosing a tool `spent` added."""
     parts = list(response.message.parts)
     for index, part in enumerate(parts):
         if isinstance(part, TextPart):

@@ -1,4 +1,8 @@
-"""Text from pictures, with RapidOCR."""
+"""Text from pictures, with RapidOCR.
+
+RapidOCR finds separate runs of text. A model can read a table or a receipt only if each row's cells
+stay together, so the runs are grouped into rows here, allowing for a page that leans.
+"""
 
 import asyncio
 import math
@@ -11,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.weights import Lazy
-from multimodal_kit.adapters.ocr.base import bounds
+from multimodal_kit.adapters.ocr.base import bounding_box
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
 
@@ -180,5 +184,5 @@ def _line(row: Sequence[_Cell], size: tuple[int, int]) -> Finding:
     return Finding(
         text=" ".join(cell.text for cell in row),
         confidence=fmean(cell.confidence for cell in row),
-        box=bounds([corner for cell in row for corner in cell.corners], *size),
+        box=bounding_box([corner for cell in row for corner in cell.corners], *size),
     )

@@ -1,4 +1,8 @@
-"""A history rewritten for models whose templates know only a system, a user and an assistant."""
+"""A history rewritten for models whose templates know only a system, a user and an assistant.
+
+Such a template silently drops tool calls and their results. So the history is regrouped into
+`PlainTurn`s, and each becomes one user message, with the results as words, and one answer.
+"""
 
 import json
 import re
@@ -20,7 +24,7 @@ _CONTROL = re.compile(r"<(?=[|｜]|(?:end|start)_of_\w+>|/?(?:s|bos|eos|image)>|
 
 
 @dataclass
-class Exchange:
+class PlainTurn:
     """What the user sent, what tools gave for it, and the answer."""
 
     context: list[ContentPart] = field(default_factory=list)
@@ -30,11 +34,11 @@ class Exchange:
     answer: str = ""
 
 
-def exchanges(messages: Sequence[Message]) -> list[Exchange]:
-    found = [Exchange()]
+def plain_turns(messages: Sequence[Message]) -> list[PlainTurn]:
+    found = [PlainTurn()]
     for message in messages:
         if message.role == "user" and (found[-1].answer or found[-1].calls):
-            found.append(Exchange())
+            found.append(PlainTurn())
         current = found[-1]
         if message.role == "user":
             _add_input(current, message.parts)
@@ -54,15 +58,15 @@ def plain_messages(messages: Sequence[Message], note: str = "") -> list[Message]
     Small models answer what they read last. Calls are not shown as the assistant's words, or the
     model would imitate them in place of an answer.
     """
-    plain = [Message.system(as_text(m.text)) for m in messages if m.role == "system"]
-    history = exchanges(messages)
-    for exchange in history:
-        last = exchange is history[-1]
-        words = f"{exchange.words}\n{note}".strip() if last else exchange.words
-        if parts := _joined([*exchange.context, TextPart(text=words)]):
+    plain = [Message.system(escape_control_tokens(m.text)) for m in messages if m.role == "system"]
+    history = plain_turns(messages)
+    for turn in history:
+        last = turn is history[-1]
+        words = f"{turn.words}\n{note}".strip() if last else turn.words
+        if parts := _joined([*turn.context, TextPart(text=words)]):
             plain.append(Message.user(*parts))
-        if not last and (exchange.answer or exchange.calls):
-            plain.append(Message.assistant(as_text(exchange.answer) or "(no answer)"))
+        if not last and (turn.answer or turn.calls):
+            plain.append(Message.assistant(escape_control_tokens(turn.answer) or "(no answer)"))
     return plain
 
 
@@ -74,8 +78,8 @@ def asset_kinds(
     It tends to take the first, so those that `words` name lead, and then the newest.
     """
     found: list[tuple[str, str, str]] = []
-    for exchange in exchanges(messages):
-        for part in exchange.context:
+    for turn in plain_turns(messages):
+        for part in turn.context:
             if isinstance(part, TextPart):
                 found += _LABEL.findall(part.text)
             elif isinstance(part, MediaPart):
@@ -92,49 +96,51 @@ def asset_kinds(
     return kinds
 
 
-def as_text(text: str) -> str:
+def escape_control_tokens(text: str) -> str:
     """Stop llama.cpp from reading text as the tokens that end a turn or stand for a picture."""
     return _CONTROL.sub("< ", text)
 
 
 def with_plain_text(message: Message) -> Message:
-    """The message with `as_text` applied to its text and that of its tool results."""
+    """The message with control tokens escaped in its text and that of its tool results."""
 
     def plain(part: ContentPart) -> ContentPart:
         if isinstance(part, ToolResultPart):
             return part.model_copy(update={"content": tuple(map(plain, part.content))})
-        return TextPart(text=as_text(part.text)) if isinstance(part, TextPart) else part
+        return (
+            TextPart(text=escape_control_tokens(part.text)) if isinstance(part, TextPart) else part
+        )
 
     return message.model_copy(update={"parts": tuple(map(plain, message.parts))})
 
 
-def _add_input(exchange: Exchange, parts: Sequence[ContentPart]) -> None:
+def _add_input(turn: PlainTurn, parts: Sequence[ContentPart]) -> None:
     """Words between media stay there, as they may be captions."""
     is_words = [_is_words(part) for part in parts]
     start = is_words.index(False) if False in is_words else len(parts)
     end = max(start, len(parts) - [*reversed(is_words), False].index(False))
     if any(is_words[start:end]):
         start = 0
-    exchange.context += parts[start:end]
+    turn.context += parts[start:end]
     texts = [part.text for part in (*parts[:start], *parts[end:]) if isinstance(part, TextPart)]
-    exchange.words = "\n".join([exchange.words, *texts]).strip()
+    turn.words = "\n".join([turn.words, *texts]).strip()
 
 
 def _is_words(part: ContentPart) -> bool:
     return isinstance(part, TextPart) and not _NOT_WORDS.fullmatch(part.text)
 
 
-def _add_result(exchange: Exchange, result: ToolResultPart) -> None:
-    arguments = next((c.arguments for c in exchange.calls if c.id == result.call_id), {})
+def _add_result(turn: PlainTurn, result: ToolResultPart) -> None:
+    arguments = next((c.arguments for c in turn.calls if c.id == result.call_id), {})
     call = f"{result.name}({json.dumps(arguments, ensure_ascii=False)[1:-1]})"
     outcome = "failed with this error" if result.is_error else "has been run. Its result"
-    exchange.context.append(TextPart(text=f"{call} {outcome}:"))
+    turn.context.append(TextPart(text=f"{call} {outcome}:"))
     shown = {part.key for part in result.content if isinstance(part, MediaPart)}
     for part in result.content:
         label = _LABEL.match(part.text) if isinstance(part, TextPart) else None
         if not (label and label[2] in shown):  # the model would answer with the label
-            exchange.context.append(part)
-    exchange.failed |= result.is_error
+            turn.context.append(part)
+    turn.failed |= result.is_error
 
 
 def _joined(parts: Sequence[ContentPart]) -> list[ContentPart]:
@@ -146,7 +152,7 @@ def _joined(parts: Sequence[ContentPart]) -> list[ContentPart]:
         elif part.text:
             before = joined[-1] if joined else None
             if isinstance(before, TextPart):
-                joined[-1] = TextPart(text=f"{before.text}\n{as_text(part.text)}")
+                joined[-1] = TextPart(text=f"{before.text}\n{escape_control_tokens(part.text)}")
             else:
-                joined.append(TextPart(text=as_text(part.text)))
+                joined.append(TextPart(text=escape_control_tokens(part.text)))
     return joined

@@ -1,4 +1,9 @@
-"""Tool calls from a model whose chat template would drop the tools without a word."""
+"""Tool calls from a model whose chat template would drop the tools without a word.
+
+`GuidedCall` makes a call in two steps that a small model can manage. First a tool is chosen: by the
+model from a list, or for the smallest by `ToolMatcher`, which compares embeddings. Then the model
+writes the arguments under a grammar, in which an asset parameter can only be a key that exists.
+"""
 
 import json
 import os
@@ -8,7 +13,12 @@ from dataclasses import replace
 from operator import mul
 from typing import Any
 
-from multimodal_kit.adapters.local.prompt import as_text, asset_kinds, exchanges, plain_messages
+from multimodal_kit.adapters.local.prompt import (
+    asset_kinds,
+    escape_control_tokens,
+    plain_messages,
+    plain_turns,
+)
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import (
     GenerateRequest,
@@ -22,48 +32,6 @@ from multimodal_kit.protocols import Embedder, ModelAdapter
 from multimodal_kit.usage import Usage
 
 _KEY_FIELD = re.compile(r"\b(image|audio|video|document|asset) key\b")
-
-
-def with_known_keys(schema: Any, kinds: Mapping[str, str]) -> Any:
-    """Limit each field that takes an asset's key to the keys of the right kind."""
-    if isinstance(schema, list):
-        return [with_known_keys(inner, kinds) for inner in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    if keys := _keys_for(schema, kinds):
-        return {**schema, "enum": keys}
-    return {name: with_known_keys(inner, kinds) for name, inner in schema.items()}
-
-
-def lacks_asset(schema: Mapping[str, Any], kinds: Mapping[str, str]) -> bool:
-    """Whether a required field takes a kind of asset that is not there."""
-    fields = schema.get("properties", {})
-    return any(_keys_for(fields.get(name), kinds) == [] for name in schema.get("required", ()))
-
-
-def takes_just_one_of(schema: Mapping[str, Any], kinds: Mapping[str, str]) -> bool:
-    """Whether it has a single place for an asset, which one of `kinds` can fill."""
-    fits = any(_keys_for(field, kinds) for field in schema.get("properties", {}).values())
-    return fits and len(_KEY_FIELD.findall(str(schema))) == 1
-
-
-def describe_fields(schema: Mapping[str, Any]) -> str:
-    """For example `city (its English name), unit (C or F)`."""
-    described = []
-    for name, field in schema.get("properties", {}).items():
-        hints = field if isinstance(field, Mapping) else {}
-        hint = " or ".join(map(str, hints.get("enum", ()))) or hints.get("description")
-        described.append(f"{name} ({hint})" if hint else name)
-    return ", ".join(described)
-
-
-def _keys_for(field: Any, kinds: Mapping[str, str]) -> list[str] | None:
-    if not isinstance(field, Mapping) or field.get("type") != "string" or "enum" in field:
-        return None
-    wanted = _KEY_FIELD.search(field.get("description", ""))
-    return [key for key, kind in kinds.items() if wanted[1] in (kind, "asset")] if wanted else None
-
-
 _LEAST_SIMILARITY = 0.2
 _BENEFIT_OF_DOUBT = 0.1  # short everyday sentences resemble each other more than a description
 _NEEDS_NO_TOOL = (
@@ -75,41 +43,9 @@ _NEEDS_NO_TOOL = (
     "How many things are in the image?",
     "What does the text in the image say?",
 )
-
-
-class ToolMatcher:
-    def __init__(self, embedder: Embedder) -> None:
-        self._embedder = embedder
-        self._known: dict[str, Sequence[float]] = {}
-
-    async def choose(
-        self, words: str, tools: Sequence[ToolSpec], *, required: bool
-    ) -> ToolSpec | None:
-        """The tool nearest in meaning to `words`, unless none is near and none is `required`."""
-        summaries = [_summary(tool) for tool in tools]
-        vectors = await self._vectors([words, *summaries, *_NEEDS_NO_TOOL])
-        nearness = {text: sum(map(mul, vectors[words], vectors[text])) for text in vectors}
-        best = max(summaries, key=nearness.__getitem__)
-        chat = max(nearness[text] for text in _NEEDS_NO_TOOL)
-        if required or nearness[best] >= max(_LEAST_SIMILARITY, chat - _BENEFIT_OF_DOUBT):
-            return tools[summaries.index(best)]
-        return None
-
-    async def _vectors(self, texts: Sequence[str]) -> dict[str, Sequence[float]]:
-        """Only the last call's vectors are kept; the next usually has the same tools."""
-        known = self._known
-        missing = [text for text in texts if text not in known]
-        fresh = dict(zip(missing, (await self._embedder.embed(missing)).vectors, strict=True))
-        self._known = {text: known.get(text) or fresh[text] for text in texts}
-        return self._known
-
-
-def _summary(tool: ToolSpec) -> str:
-    return f"{tool.name.replace('_', ' ')}: {tool.description}"
-
-
 _NEXT_STEP = re.compile(r"(?:[,.;]|\band)\s+then\b,?", re.I)
 _NO_TOOL = "no tool"
+# A tool, its fields, a request and the right arguments, for a tiny model to imitate.
 _EXAMPLES: Sequence[tuple[str, str, str, dict[str, Any]]] = (
     (
         "find_flight: Search for flights.",
@@ -146,6 +82,35 @@ def forced_tools(request: GenerateRequest) -> Sequence[ToolSpec]:
     return tools
 
 
+class ToolMatcher:
+    """Chooses a tool by the meaning of its description, for a model too small to choose."""
+
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+        self._known: dict[str, Sequence[float]] = {}
+
+    async def choose(
+        self, words: str, tools: Sequence[ToolSpec], *, required: bool
+    ) -> ToolSpec | None:
+        """The tool nearest in meaning to `words`, unless none is near and none is `required`."""
+        summaries = [_summary(tool) for tool in tools]
+        vectors = await self._vectors([words, *summaries, *_NEEDS_NO_TOOL])
+        nearness = {text: sum(map(mul, vectors[words], vectors[text])) for text in vectors}
+        best = max(summaries, key=nearness.__getitem__)
+        chat = max(nearness[text] for text in _NEEDS_NO_TOOL)
+        if required or nearness[best] >= max(_LEAST_SIMILARITY, chat - _BENEFIT_OF_DOUBT):
+            return tools[summaries.index(best)]
+        return None
+
+    async def _vectors(self, texts: Sequence[str]) -> dict[str, Sequence[float]]:
+        """Only the last call's vectors are kept; the next usually has the same tools."""
+        known = self._known
+        missing = [text for text in texts if text not in known]
+        fresh = dict(zip(missing, (await self._embedder.embed(missing)).vectors, strict=True))
+        self._known = {text: known.get(text) or fresh[text] for text in texts}
+        return self._known
+
+
 class GuidedCall:
     """One round: choose a tool, then have the model fill in its arguments under a grammar.
 
@@ -157,7 +122,7 @@ class GuidedCall:
         self, chat: ModelAdapter, request: GenerateRequest, matcher: ToolMatcher | None
     ) -> None:
         self._chat, self._request, self._matcher = chat, request, matcher
-        self._exchange = exchanges(request.messages)[-1]
+        self._turn = plain_turns(request.messages)[-1]
         self._kinds = asset_kinds(request.messages, "")
         self.usage = Usage.zero()
 
@@ -167,14 +132,14 @@ class GuidedCall:
         tools = [t for t in forced or self._request.tools if self._is_possible(t)] or forced
         if not tools:
             return None
-        steps = [step.strip() for step in _NEXT_STEP.split(self._exchange.words)]
-        done = len(self._exchange.calls)
+        steps = [step.strip() for step in _NEXT_STEP.split(self._turn.words)]
+        done = len(self._turn.calls)
         if forced:
             step = steps[min(done, len(steps) - 1)]
             return await self._call(
                 step, await self._choose(step, tools, required=True) or tools[0]
             )
-        if self._exchange.failed or done >= len(steps):
+        if self._turn.failed or done >= len(steps):
             return None
         # The plan is made afresh, as a step that needed no tool has left no call to count.
         plan = [(step, await self._choose(step, tools, required=False)) for step in steps if step]
@@ -182,7 +147,7 @@ class GuidedCall:
         return await self._call(*left[0]) if left else None
 
     def _is_possible(self, tool: ToolSpec) -> bool:
-        return not lacks_asset(tool.parameters, self._kinds)
+        return not _lacks_asset(tool.parameters, self._kinds)
 
     async def _choose(
         self, step: str, tools: Sequence[ToolSpec], *, required: bool
@@ -223,7 +188,7 @@ class GuidedCall:
     def _candidates(self, step: str, tool: ToolSpec) -> dict[str, str]:
         """A tiny model often passes over the asset that the user named, so it gets no other."""
         named = asset_kinds(self._request.messages, step, only_named=True)
-        if self._matcher and takes_just_one_of(tool.parameters, named):
+        if self._matcher and _takes_just_one_of(tool.parameters, named):
             return named
         return asset_kinds(self._request.messages, step)
 
@@ -240,8 +205,8 @@ class GuidedCall:
                 Message.user(_task(summary, fields, words)),
                 Message.assistant(json.dumps(arguments)),
             ]
-        read = [part.text for part in self._exchange.context if isinstance(part, TextPart)]
-        return [*messages, Message.user(as_text("\n".join([*read, task])))]
+        read = [part.text for part in self._turn.context if isinstance(part, TextPart)]
+        return [*messages, Message.user(escape_control_tokens("\n".join([*read, task])))]
 
     async def _ask(
         self, messages: Sequence[Message], schema: Mapping[str, Any]
@@ -265,3 +230,47 @@ def _parsed(text: str) -> dict[str, Any] | None:
     except ValueError:
         return None
     return value if isinstance(value, dict) else None
+
+
+def _summary(tool: ToolSpec) -> str:
+    return f"{tool.name.replace('_', ' ')}: {tool.description}"
+
+
+def with_known_keys(schema: Any, kinds: Mapping[str, str]) -> Any:
+    """Limit each field that takes an asset's key to the keys of the right kind."""
+    if isinstance(schema, list):
+        return [with_known_keys(inner, kinds) for inner in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    if keys := _keys_for(schema, kinds):
+        return {**schema, "enum": keys}
+    return {name: with_known_keys(inner, kinds) for name, inner in schema.items()}
+
+
+def _lacks_asset(schema: Mapping[str, Any], kinds: Mapping[str, str]) -> bool:
+    """Whether a required field takes a kind of asset that is not there."""
+    fields = schema.get("properties", {})
+    return any(_keys_for(fields.get(name), kinds) == [] for name in schema.get("required", ()))
+
+
+def _takes_just_one_of(schema: Mapping[str, Any], kinds: Mapping[str, str]) -> bool:
+    """Whether it has a single place for an asset, which one of `kinds` can fill."""
+    fits = any(_keys_for(field, kinds) for field in schema.get("properties", {}).values())
+    return fits and len(_KEY_FIELD.findall(str(schema))) == 1
+
+
+def describe_fields(schema: Mapping[str, Any]) -> str:
+    """For example `city (its English name), unit (C or F)`."""
+    described = []
+    for name, field in schema.get("properties", {}).items():
+        hints = field if isinstance(field, Mapping) else {}
+        hint = " or ".join(map(str, hints.get("enum", ()))) or hints.get("description")
+        described.append(f"{name} ({hint})" if hint else name)
+    return ", ".join(described)
+
+
+def _keys_for(field: Any, kinds: Mapping[str, str]) -> list[str] | None:
+    if not isinstance(field, Mapping) or field.get("type") != "string" or "enum" in field:
+        return None
+    wanted = _KEY_FIELD.search(field.get("description", ""))
+    return [key for key, kind in kinds.items() if wanted[1] in (kind, "asset")] if wanted else None

@@ -1,4 +1,7 @@
-"""The Read model of Azure Document Intelligence."""
+"""The Read model of Azure Document Intelligence.
+
+A reading is a job: one call submits the file, others poll for the result, and a last deletes it.
+"""
 
 import asyncio
 import logging
@@ -14,7 +17,7 @@ from multimodal_kit.adapters.ocr.base import (
     HostedReader,
     Json,
     ReaderOptions,
-    bounds,
+    bounding_box,
     mean,
     reading_of,
 )
@@ -65,13 +68,14 @@ class AzureRead(HostedReader):
     def _reading(self, job: Json) -> Reading:
         if job["status"] != "succeeded":
             error = job.get("error") or {"message": f"The job's status is {job['status']}."}
-            raise self.service.failure(error.get("innererror") or error, 400)
+            raise self.service.failure({**error, **(error.get("innererror") or {})}, 400)
         result = job["analyzeResult"]
         pages = result.get("pages", ())
         return reading_of(
             [line for page in pages for line in _lines(page)],
             text=result.get("content", ""),
-            usage=self.used(len(pages), images=len(pages)),
+            doubts=[f"{self.id} warned: {each['message']}" for each in result.get("warnings", ())],
+            usage=self.usage_for(len(pages), images=len(pages)),
         )
 
     async def _submit(self, file: Attachment) -> str:
@@ -109,6 +113,6 @@ def _lines(page: Json) -> Iterator[Finding]:
         yield Finding(
             text=line["content"],
             confidence=mean(word.get("confidence") for word in inside),
-            box=bounds(corners, page.get("width", 0), page.get("height", 0)),
+            box=bounding_box(corners, page.get("width", 0), page.get("height", 0)),
             page=page["pageNumber"],
         )

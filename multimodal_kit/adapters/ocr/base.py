@@ -1,4 +1,9 @@
-"""What the hosted readers share: credentials, inputs, jobs and prices."""
+"""What the hosted OCR and video engines share: credentials, inputs, jobs and prices.
+
+These services differ from model providers in three ways. They take OAuth tokens that expire, some
+answer through a job that must be polled, and they bill by the page or the minute. `HostedReader`
+handles those, so that each engine only builds its request and turns the reply into a `Reading`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -6,11 +11,10 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from statistics import fmean
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit.adapters.hosted import HostedAdapter, HttpOptions
-from multimodal_kit.adapters.images.base import InputLimits, fit_inputs
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import (
     AuthenticationError,
@@ -21,6 +25,9 @@ from multimodal_kit.errors import (
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Call, Response
 from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.images.base import InputLimits
 
 Json = Mapping[str, Any]
 Token = str | Callable[[], str | Awaitable[str]]
@@ -39,7 +46,9 @@ class ReaderOptions(HttpOptions, total=False):
 
 
 class HostedReader(HostedAdapter):
-    input_limits: InputLimits
+    """A service that reads images, PDFs or video."""
+
+    input_limits: "InputLimits"
     max_file_bytes = 0
     """Of a PDF or a video, which goes as it is."""
 
@@ -61,9 +70,12 @@ class HostedReader(HostedAdapter):
             )
 
     async def send(self, call: Call) -> Response:
+        """`Service.send`, with a fresh token if the engine was given one."""
         return await self._authorized(self.service.send, call)
 
     async def wait_for(self, path: str, done: Callable[[Json], bool]) -> Response:
+        """Poll the job at `path` until `done`."""
+
         def finished(response: Response) -> bool:
             with response.reading() as data:
                 return done(data)
@@ -90,6 +102,8 @@ class HostedReader(HostedAdapter):
         """An image upright, without metadata and within the limits; a PDF as it is."""
         if self.max_file_bytes and file.mime_type == "application/pdf":
             return self.within_limit(file)
+        from multimodal_kit.adapters.images.base import fit_inputs  # it imports Pillow
+
         images, _ = await asyncio.to_thread(fit_inputs, [file], None, self.input_limits)
         return images[0]
 
@@ -101,7 +115,8 @@ class HostedReader(HostedAdapter):
             )
         return file
 
-    def used(self, units: int | None, images: int = 0) -> Usage:
+    def usage_for(self, units: int | None, images: int = 0) -> Usage:
+        """The usage of so many billed pages or minutes, which `None` says are unknown."""
         cost = None
         if self._unit_price is not None and units is not None:
             cost = Decimal(str(self._unit_price)) * units
@@ -130,12 +145,12 @@ class HostedReader(HostedAdapter):
         return token
 
 
-def variant(name: str, *settings: str) -> str:
+def name_with_settings(name: str, *settings: str) -> str:
     """A model's name with the settings that change its readings, which are stored by `id`."""
     return "+".join(filter(None, (name, *settings)))
 
 
-def bounds(
+def bounding_box(
     points: Sequence[tuple[float, float]], width: float = 1, height: float = 1
 ) -> tuple[float, float, float, float] | None:
     """The box around the points, as fractions of the page."""
@@ -152,6 +167,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def reading_of(lines: Sequence[Finding], **fields: Any) -> Reading:
+    """A reading of these lines, with their mean confidence."""
     fields.setdefault("text", "\n".join(line.text for line in lines))
     confidence = mean(line.confidence for line in lines)
     return Reading(segments=tuple(lines), confidence=confidence, **fields)

@@ -1,4 +1,9 @@
-"""The manners of Google Cloud's APIs, whose JSON leaves out every zero."""
+"""Google Cloud's readers: Cloud Vision, Document AI and Video Intelligence.
+
+Their JSON is made from protocol buffers. It leaves out every zero and empty field, so a corner at
+the origin is `{}`, and it writes large integers and durations as strings. A result can hold an
+error of its own under a 200, beside whatever part of the work succeeded.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,42 +16,18 @@ from multimodal_kit.adapters.ocr.base import (
     HostedReader,
     Json,
     ReaderOptions,
-    bounds,
+    bounding_box,
     mean,
+    name_with_settings,
     reading_of,
-    variant,
 )
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Base64, Call, Service
 
+# By gRPC code.
 _HTTP_STATUS = {3: 400, 4: 504, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 14: 503, 16: 401}
-
-
-def preset(host: str, *key_variables: str) -> Preset:
-    return Preset(
-        "google", f"https://{host}.googleapis.com/v1", key_variables, key_header="x-goog-api-key"
-    )
-
-
-def checked(result: Json, service: Service) -> Json:
-    """A result can hold an error of its own under a 200, with a gRPC code."""
-    if error := result.get("error"):
-        raise service.failure(result, _HTTP_STATUS.get(error.get("code"), 500))
-    return result
-
-
-def corners(vertices: Iterable[Json]) -> list[tuple[float, float]]:
-    return [(vertex.get("x", 0), vertex.get("y", 0)) for vertex in vertices]
-
-
-def language(pages: Iterable[Json]) -> str | None:
-    detected = (each for page in pages for each in page.get("detectedLanguages", ()))
-    best = max(detected, key=lambda each: each.get("confidence", 0), default=None)
-    return best.get("languageCode") if best else None
-
-
 _BREAKS = {
     "SPACE": " ",
     "SURE_SPACE": " ",
@@ -54,6 +35,10 @@ _BREAKS = {
     "LINE_BREAK": "\n",
     "HYPHEN": "-\n",
 }
+_PROCESSOR = re.compile(
+    r"projects/[\w.:-]+/locations/([a-z0-9-]+)/processors/([\w-]+(?:/processorVersions/[\w.-]+)?)"
+)
+_DOCUMENT_FIELDS = "text,error,pages.pageNumber,pages.lines,pages.detectedLanguages"
 
 
 class CloudVision(HostedReader):
@@ -69,8 +54,10 @@ class CloudVision(HostedReader):
         languages: Sequence[str] = (),
         **settings: Unpack[ReaderOptions],
     ) -> None:
-        name = variant("cloud-vision", "labels" * labels, "safe-search" * safe_search, *languages)
-        super().__init__(name, preset("vision", "GOOGLE_API_KEY"), **settings)
+        name = name_with_settings(
+            "cloud-vision", "labels" * labels, "safe-search" * safe_search, *languages
+        )
+        super().__init__(name, _preset("vision", "GOOGLE_API_KEY"), **settings)
         wanted = {"DOCUMENT_TEXT": True, "LABEL": labels, "SAFE_SEARCH": safe_search}
         self._request: dict[str, Any] = {
             "features": [{"type": f"{feature}_DETECTION"} for feature, on in wanted.items() if on],
@@ -83,35 +70,38 @@ class CloudVision(HostedReader):
         return await self.interpret(response, self._reading)
 
     def _reading(self, data: Json) -> Reading:
-        result = checked(data["responses"][0], self.service)
+        result = data["responses"][0]
+        if "fullTextAnnotation" not in result:  # with the text, an error is about another feature
+            _check(result, self.service)
         pages = result.get("fullTextAnnotation", {}).get("pages", ())
         return reading_of(
-            [_line(words, page) for page in pages for words in _rows(page)],
-            language=language(page.get("property", {}) for page in pages),
+            [_vision_line(words, page) for page in pages for words in _words_by_line(page)],
+            language=_language(page.get("property", {}) for page in pages),
             labels=[
                 Finding(text=label["description"], confidence=label.get("score"))
                 for label in result.get("labelAnnotations", ())
             ],
             safety=result.get("safeSearchAnnotation", {}),
-            usage=self.used(1, images=1),
+            doubts=_partial_failures([result], self.service),
+            usage=self.usage_for(1, images=1),
         )
 
 
-def _rows(page: Json) -> Iterator[list[Json]]:
+def _words_by_line(page: Json) -> Iterator[list[Json]]:
     """The service has no lines, only words whose last symbol says what follows it."""
     for block in page.get("blocks", ()):
         for paragraph in block.get("paragraphs", ()):
             row = []
             for word in paragraph.get("words", ()):
                 row.append(word)
-                if _spelled(word).endswith("\n"):
+                if _word_text(word).endswith("\n"):
                     yield row
                     row = []
             if row:
                 yield row
 
 
-def _spelled(word: Json) -> str:
+def _word_text(word: Json) -> str:
     pieces = []
     for symbol in word.get("symbols", ()):
         gap = symbol.get("property", {}).get("detectedBreak", {})
@@ -120,19 +110,13 @@ def _spelled(word: Json) -> str:
     return "".join(pieces)
 
 
-def _line(words: Sequence[Json], page: Json) -> Finding:
+def _vision_line(words: Sequence[Json], page: Json) -> Finding:
     vertices = (v for word in words for v in word.get("boundingBox", {}).get("vertices", ()))
     return Finding(
-        text="".join(map(_spelled, words)).strip(),
+        text="".join(map(_word_text, words)).strip(),
         confidence=mean(word.get("confidence") for word in words),
-        box=bounds(corners(vertices), page.get("width", 0), page.get("height", 0)),
+        box=bounding_box(_corners(vertices), page.get("width", 0), page.get("height", 0)),
     )
-
-
-_PROCESSOR = re.compile(
-    r"projects/[\w.:-]+/locations/([a-z0-9-]+)/processors/([\w-]+(?:/processorVersions/[\w.-]+)?)"
-)
-_FIELDS = "text,error,pages.pageNumber,pages.lines,pages.detectedLanguages"
 
 
 class DocumentAI(HostedReader):
@@ -146,7 +130,7 @@ class DocumentAI(HostedReader):
             raise ConfigurationError(
                 "Give the processor's full name: projects/PROJECT/locations/us/processors/ID."
             )
-        super().__init__(f"document-ai/{parts[2]}", preset(f"{parts[1]}-documentai"), **settings)
+        super().__init__(f"document-ai/{parts[2]}", _preset(f"{parts[1]}-documentai"), **settings)
         self._path = f"{processor}:process"
 
     async def read(self, image: Attachment) -> Reading:
@@ -154,20 +138,20 @@ class DocumentAI(HostedReader):
         body = {
             "rawDocument": {"content": Base64(file.data), "mimeType": file.mime_type},
             "imagelessMode": True,
-            "fieldMask": _FIELDS,
+            "fieldMask": _DOCUMENT_FIELDS,
         }
         return await self.interpret(await self.send(Call(self._path, json=body)), self._reading)
 
     def _reading(self, data: Json) -> Reading:
-        document = checked(data["document"], self.service)
+        document = _check(data["document"], self.service)
         text, pages = document.get("text", ""), document.get("pages", ())
         lines = [
             _document_line(line["layout"], text, page.get("pageNumber"))
             for page in pages
             for line in page.get("lines", ())
         ]
-        usage = self.used(len(pages), images=len(pages))
-        return reading_of(lines, text=text.strip(), language=language(pages), usage=usage)
+        usage = self.usage_for(len(pages), images=len(pages))
+        return reading_of(lines, text=text.strip(), language=_language(pages), usage=usage)
 
 
 def _document_line(layout: Json, text: str, page: int | None) -> Finding:
@@ -176,13 +160,16 @@ def _document_line(layout: Json, text: str, page: int | None) -> Finding:
     return Finding(
         text="".join(pieces).strip(),
         confidence=layout.get("confidence"),
-        box=bounds(corners(layout.get("boundingPoly", {}).get("normalizedVertices", ()))),
+        box=bounding_box(_corners(layout.get("boundingPoly", {}).get("normalizedVertices", ()))),
         page=page,
     )
 
 
 class VideoIntelligence(HostedReader):
-    """Finds a video's text, labels and object tracks. Each of the three is billed apart."""
+    """Finds a video's text, labels and object tracks. Each of the three is billed apart.
+
+    Google shuts this service down on 2027-09-14.
+    """
 
     max_file_bytes = 375_000_000
 
@@ -197,10 +184,10 @@ class VideoIntelligence(HostedReader):
     ) -> None:
         if not (text or labels or objects):
             raise ConfigurationError("Ask for at least one of text, labels and objects.")
-        name = variant(
+        name = name_with_settings(
             "video-intelligence", "text" * text, "labels" * labels, "objects" * objects, *languages
         )
-        super().__init__(name, preset("videointelligence", "GOOGLE_API_KEY"), **settings)
+        super().__init__(name, _preset("videointelligence", "GOOGLE_API_KEY"), **settings)
         wanted = {"TEXT_DETECTION": text, "LABEL_DETECTION": labels, "OBJECT_TRACKING": objects}
         self._request: dict[str, Any] = {
             "features": [feature for feature, on in wanted.items() if on],
@@ -214,18 +201,19 @@ class VideoIntelligence(HostedReader):
         try:
             response = await self.wait_for(path, lambda job: bool(job.get("done")))
         except ProviderError as error:  # the job goes on, and is billed
-            error.retryable, error.usage = False, self.used(_minutes(video.duration))
+            error.retryable, error.usage = False, self.usage_for(_minutes(video.duration))
             raise
         return await self.interpret(response, lambda job: self._reading(job, video))
 
     def _reading(self, job: Json, video: Attachment) -> Reading:
-        results = checked(job, self.service)["response"]["annotationResults"]
-        results = [checked(result, self.service) for result in results]
+        results = _check(job, self.service)["response"]["annotationResults"]
+        if results and all(result.get("error") for result in results):
+            _check(results[0], self.service)
 
         def every(field: str) -> list[Json]:
             return [item for result in results for item in result.get(field, ())]
 
-        texts = [found for text in every("textAnnotations") for found in _sightings(text)]
+        texts = [found for text in every("textAnnotations") for found in _text_appearances(text)]
         labels = [
             Finding(text=_name(label), confidence=each.get("confidence"), seconds=_span(each))
             for label in every("segmentLabelAnnotations") + every("shotLabelAnnotations")
@@ -236,17 +224,18 @@ class VideoIntelligence(HostedReader):
             sorted(texts, key=lambda text: (text.seconds or (0,), text.box[1] if text.box else 0)),
             labels=list(dict.fromkeys(labels)),
             tracks=[tuple(_track(thing)) for thing in every("objectAnnotations")],
-            usage=self.used(_minutes(duration)),
+            doubts=_partial_failures(results, self.service),
+            usage=self.usage_for(_minutes(duration)),
         )
 
 
-def _sightings(text: Json) -> Iterator[Finding]:
+def _text_appearances(text: Json) -> Iterator[Finding]:
     for each in text.get("segments", ()):
         first = (each.get("frames") or [{}])[0]
         yield Finding(
             text=text["text"],
             confidence=each.get("confidence"),
-            box=bounds(corners(first.get("rotatedBoundingBox", {}).get("vertices", ()))),
+            box=bounding_box(_corners(first.get("rotatedBoundingBox", {}).get("vertices", ()))),
             seconds=_span(each),
         )
 
@@ -254,13 +243,13 @@ def _sightings(text: Json) -> Iterator[Finding]:
 def _track(thing: Json) -> Iterator[Finding]:
     for frame in thing.get("frames", ()):
         box, at = frame.get("normalizedBoundingBox", {}), _seconds(frame, "timeOffset")
-        corners = [
+        diagonal = [
             (box.get(x, 0), box.get(y, 0)) for x, y in (("left", "top"), ("right", "bottom"))
         ]
         yield Finding(
             text=_name(thing),
             confidence=thing.get("confidence"),
-            box=bounds(corners),
+            box=bounding_box(diagonal),
             seconds=(at, at),
         )
 
@@ -280,3 +269,36 @@ def _seconds(holder: Json, field: str) -> float:
 
 def _minutes(seconds: float | None) -> int | None:
     return ceil(seconds / 60) if seconds else None
+
+
+def _preset(host: str, *key_variables: str) -> Preset:
+    return Preset(
+        "google", f"https://{host}.googleapis.com/v1", key_variables, key_header="x-goog-api-key"
+    )
+
+
+def _check(result: Json, service: Service) -> Json:
+    """The result, unless it holds an error."""
+    if error := result.get("error"):
+        raise _failure(error, service)
+    return result
+
+
+def _partial_failures(results: Sequence[Json], service: Service) -> list[str]:
+    """The errors that came beside a usable result, as a reading's doubts."""
+    errors = [result["error"] for result in results if result.get("error")]
+    return [f"Part of the reading is missing: {_failure(error, service)}" for error in errors]
+
+
+def _failure(error: Json, service: Service) -> ProviderError:
+    return service.failure(error, _HTTP_STATUS.get(error.get("code", 0), 500))
+
+
+def _corners(vertices: Iterable[Json]) -> list[tuple[float, float]]:
+    return [(vertex.get("x", 0), vertex.get("y", 0)) for vertex in vertices]
+
+
+def _language(pages: Iterable[Json]) -> str | None:
+    detected = (each for page in pages for each in page.get("detectedLanguages", ()))
+    best = max(detected, key=lambda each: each.get("confidence", 0), default=None)
+    return best.get("languageCode") if best else None

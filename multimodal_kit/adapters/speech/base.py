@@ -1,4 +1,10 @@
-"""What hosted speakers share: splitting long text, joining its audio, and its cost."""
+"""What the speech adapters share: the base of hosted speakers, PCM, and transcripts.
+
+Audio between the library's parts is always mono 16-bit PCM, in deltas that state their rate and
+hold whole samples. Services send WAV, bare samples or compressed files, cut anywhere, and the
+functions here turn each of those into such deltas. `HostedSpeaker` splits long text and adds up
+its cost, so that a subclass makes just one request.
+"""
 
 import asyncio
 import io
@@ -19,15 +25,20 @@ from multimodal_kit.messages import Attachment, Finding, Generated, Reading
 from multimodal_kit.net import Call
 from multimodal_kit.usage import Usage
 
+STALL_TIMEOUT = 30.0  # someone is listening, so a silent service is given up on early
+_NOT_AUDIO = (b'{"', b"{\n ", b'["', b"<!DOCTYPE", b"<html")  # an error under a 200
+_TEXT_BREAKS = (r"[.!?]\s|[。！？\n]", r"[,;:]\s|[，；：、]", r"\s")  # the best first
+UNSPACED = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
+"""The characters of Chinese and Japanese, which put no space between words."""
 _DECODED_RATE = 24_000
-_LONGEST_HEADER = 4096
+_LONGEST_HEADER = 4096  # bytes of a WAV file before its samples
 
 Speech = AsyncGenerator[AudioDelta | Usage, None]
 """Audio as it is made and, unless it was free, what it used."""
 
 
-class Tally:
-    """Gives the audio of some speech, and keeps count of its seconds and its usage."""
+class MeteredSpeech:
+    """Iterates over just the audio of a `Speech`, and notes its seconds and its usage."""
 
     def __init__(self, speech: Speech) -> None:
         self._speech, self.aclose = speech, speech.aclose
@@ -42,82 +53,6 @@ class Tally:
             self.usage = item
         self.seconds += seconds_of(item.data, item.sample_rate)
         return item
-
-
-def seconds_of(pcm: Sized, sample_rate: int) -> float:
-    return len(pcm) / 2 / sample_rate
-
-
-def recording(pcm: bytes, sample_rate: int) -> Attachment:
-    seconds = seconds_of(pcm, sample_rate)
-    return Attachment(media.wav(pcm, sample_rate), "audio/wav", duration=seconds)
-
-
-async def recorded(speech: Speech) -> Generated:
-    """All of the speech as one WAV file."""
-    async with aclosing(Tally(speech)) as tally:
-        audio = [delta async for delta in tally]
-    rate = audio[0].sample_rate if audio else _DECODED_RATE
-    file = await asyncio.to_thread(lambda: recording(b"".join(d.data for d in audio), rate))
-    free = Usage.zero().model_copy(update={"output_audio_seconds": file.duration})
-    return Generated([file], tally.usage or free)
-
-
-async def decoded(file: bytes) -> AudioDelta:
-    """A whole audio file of any common type."""
-
-    def decode() -> bytes:
-        return b"".join(media.decode_audio(io.BytesIO(file), sample_rate=_DECODED_RATE))
-
-    return AudioDelta(data=await asyncio.to_thread(decode), sample_rate=_DECODED_RATE)
-
-
-async def from_raw(
-    chunks: AsyncIterator[bytes], sample_rate: int, start: bytes = b"", size: int | None = None
-) -> AsyncGenerator[AudioDelta, None]:
-    """Whole samples out of `start` and then chunks that are cut anywhere, `size` bytes at most."""
-    held = start
-    while True:
-        whole = (len(held) if size is None else min(len(held), size)) & ~1
-        if whole:
-            yield AudioDelta(data=held[:whole], sample_rate=sample_rate)
-            size = size and size - whole
-        if not (chunk := await anext(chunks, b"")):
-            return
-        held = held[whole : whole + 1] + chunk
-
-
-async def from_file(chunks: AsyncIterator[bytes], start: bytes) -> AsyncGenerator[AudioDelta, None]:
-    """A mono 16-bit WAV plays as it arrives; any other file, once it is whole."""
-    file, chunk = bytearray(), start
-    while chunk:
-        searching = len(file) < _LONGEST_HEADER
-        file += chunk
-        if searching and (header := _wav_header(file)):
-            sample_rate, offset, size = header
-            async for delta in from_raw(chunks, sample_rate, bytes(file[offset:]), size or None):
-                yield delta
-            return
-        chunk = await anext(chunks, b"")
-    if file:
-        yield await decoded(bytes(file))
-
-
-def _wav_header(start: bytearray) -> tuple[int, int, int] | None:
-    """The rate, and the samples' offset and size. A streaming server states no size, or a huge one."""
-    file = io.BytesIO(start)
-    try:
-        with wave.open(file) as reader:
-            channels, width, sample_rate, frames, *_ = reader.getparams()
-    except (wave.Error, EOFError):
-        return None
-    playable = (channels, width) == (1, 2) and sample_rate
-    return (sample_rate, file.tell(), 2 * frames) if playable else None
-
-
-STALL_TIMEOUT = 30.0  # someone is listening, so a silent service is given up on early
-_NOT_AUDIO = (b'{"', b"{\n ", b'["', b"<!DOCTYPE", b"<html")  # an error under a 200
-_BREAKS = (r"[.!?]\s|[。！？\n]", r"[,;:]\s|[，；：、]", r"\s")
 
 
 class SpeakerOptions(HostedOptions, total=False):
@@ -159,8 +94,8 @@ class HostedSpeaker(HostedAdapter, ABC):
     async def stream(self, text: str, *, voice: str | None = None) -> Speech:
         """Yield PCM as it arrives, and last what all of it used."""
         with spending() as used:
-            for piece in split_text(text, self.max_characters):
-                async with aclosing(Tally(self.speak(piece, voice or self.voice))) as audio:
+            for piece in _split_text(text, self.max_characters):
+                async with aclosing(MeteredSpeech(self.speak(piece, voice or self.voice))) as audio:
                     try:
                         async for delta in audio:
                             yield delta
@@ -181,11 +116,15 @@ class HostedSpeaker(HostedAdapter, ABC):
             start = await anext(chunks, b"")
             if start.startswith(_NOT_AUDIO):
                 raise self.service.failure(start)
-            audio = from_raw(chunks, pcm_rate, start) if pcm_rate else from_file(chunks, start)
+            audio = (
+                _stream_samples(chunks, pcm_rate, start)
+                if pcm_rate
+                else _stream_file(chunks, start)
+            )
             async for delta in audio:
                 yield delta
 
-    async def _billed(self, text: str, spoken: Tally) -> Usage:
+    async def _billed(self, text: str, spoken: MeteredSpeech) -> Usage:
         if not spoken.seconds:
             raise ProviderError(f"{self.id} gave no audio. Check that it is a speech model.")
         usage = spoken.usage or Usage(input_tokens=0, output_tokens=0)
@@ -196,21 +135,105 @@ class HostedSpeaker(HostedAdapter, ABC):
         return usage.model_copy(update={"cost": cost})
 
 
-def split_text(text: str, limit: int) -> Iterator[str]:
+def _split_text(text: str, limit: int) -> Iterator[str]:
     """Pieces of at most `limit` characters, without those that have nothing to say."""
     start = 0
     while start < len(text):
         piece = text[start : start + limit]
         if start + limit < len(text):
-            ends = ([match.end() for match in re.finditer(mark, piece)] for mark in _BREAKS)
+            ends = ([match.end() for match in re.finditer(mark, piece)] for mark in _TEXT_BREAKS)
             piece = piece[: next(filter(None, ends), [limit])[-1]]
         start += len(piece)
         if any(map(str.isalnum, piece)):
             yield piece.strip()
 
 
-UNSPACED = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
-"""The characters of Chinese and Japanese, which put no space between words."""
+class PcmAligner:
+    """Regroups PCM that was cut at any byte into whole samples."""
+
+    def __init__(self) -> None:
+        self._half_sample = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The samples that `chunk` completes. A spare byte waits for the next chunk."""
+        data = self._half_sample + chunk
+        whole = len(data) & ~1
+        self._half_sample = data[whole:]
+        return data[:whole]
+
+
+def seconds_of(pcm: Sized, sample_rate: int) -> float:
+    return len(pcm) / 2 / sample_rate
+
+
+def recording(pcm: bytes, sample_rate: int) -> Attachment:
+    """The samples as a WAV file."""
+    seconds = seconds_of(pcm, sample_rate)
+    return Attachment(media.wav(pcm, sample_rate), "audio/wav", duration=seconds)
+
+
+async def recorded(speech: Speech) -> Generated:
+    """All of the speech as one WAV file."""
+    async with aclosing(MeteredSpeech(speech)) as metered:
+        audio = [delta async for delta in metered]
+    rate = audio[0].sample_rate if audio else _DECODED_RATE
+    file = await asyncio.to_thread(lambda: recording(b"".join(d.data for d in audio), rate))
+    free = Usage.zero().model_copy(update={"output_audio_seconds": file.duration})
+    return Generated([file], metered.usage or free)
+
+
+async def decoded(file: bytes) -> AudioDelta:
+    """The samples of a whole audio file of any common type."""
+
+    def decode() -> bytes:
+        return b"".join(media.decode_audio(io.BytesIO(file), sample_rate=_DECODED_RATE))
+
+    return AudioDelta(data=await asyncio.to_thread(decode), sample_rate=_DECODED_RATE)
+
+
+async def _stream_samples(
+    chunks: AsyncIterator[bytes], sample_rate: int, start: bytes = b"", size: int | None = None
+) -> AsyncGenerator[AudioDelta, None]:
+    """The samples in `start` and then `chunks`. What follows the first `size` bytes is not audio."""
+    aligner, chunk = PcmAligner(), start or await anext(chunks, b"")
+    while chunk:
+        if size is not None:
+            chunk, size = chunk[:size], max(0, size - len(chunk))
+        if samples := aligner.feed(chunk):
+            yield AudioDelta(data=samples, sample_rate=sample_rate)
+        chunk = await anext(chunks, b"")
+
+
+async def _stream_file(
+    chunks: AsyncIterator[bytes], start: bytes
+) -> AsyncGenerator[AudioDelta, None]:
+    """A mono 16-bit WAV plays as it arrives; any other file, once it is whole."""
+    file, chunk = bytearray(), start
+    while chunk:
+        searching = len(file) < _LONGEST_HEADER
+        file += chunk
+        if searching and (header := _wav_header(file)):
+            sample_rate, offset, size = header
+            async for delta in _stream_samples(
+                chunks, sample_rate, bytes(file[offset:]), size or None
+            ):
+                yield delta
+            return
+        chunk = await anext(chunks, b"")
+    if file:
+        yield await decoded(bytes(file))
+
+
+def _wav_header(start: bytearray) -> tuple[int, int, int] | None:
+    """The rate, and the samples' offset and size. A streaming server states no size, or a huge one."""
+    file = io.BytesIO(start)
+    try:
+        with wave.open(file) as reader:
+            channels, width, sample_rate, frames, *_ = reader.getparams()
+    except (wave.Error, EOFError):
+        return None
+    playable = (channels, width) == (1, 2) and sample_rate
+    return (sample_rate, file.tell(), 2 * frames) if playable else None
 
 
 def language_code(language: str) -> str:
@@ -219,13 +242,14 @@ def language_code(language: str) -> str:
 
 
 def joined(stretches: Iterable[str]) -> str:
+    """The texts with a space between them, except between two Chinese or Japanese characters."""
     return re.sub(
         f"(?<=[{UNSPACED}])\0(?=[{UNSPACED}])", "", "\0".join(filter(None, stretches))
     ).replace("\0", " ")
 
 
 def whole_reading(segments: Sequence[Finding], language: str | None, usage: Usage) -> Reading:
-    """Its confidence is the segments' mean, weighted by their length."""
+    """A transcript of these segments. Its confidence is their mean, weighted by their length."""
     rated = [(len(s.text), s.confidence) for s in segments if s.text and s.confidence is not None]
     length = sum(size for size, _ in rated)
     return Reading(

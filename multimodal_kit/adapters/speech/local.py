@@ -1,4 +1,9 @@
-"""Recognisers made of transcribers, which hear whole recordings only."""
+"""Listening without a streaming service: recognisers made of transcribers, and a voice detector.
+
+A transcriber hears whole recordings only. `BatchRecognizer` lets any of them serve a conversation
+by collecting each utterance first, and `LocalRecognizer` adds partial text, which is free on this
+machine.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -6,7 +11,7 @@ from typing import Any
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait
-from multimodal_kit.adapters.local.transcriber import LocalTranscriber
+from multimodal_kit.adapters.local.speech import LocalTranscriber
 from multimodal_kit.adapters.local.weights import Lazy
 from multimodal_kit.adapters.speech.base import recording, seconds_of
 from multimodal_kit.messages import Reading
@@ -16,6 +21,7 @@ from multimodal_kit.usage import Usage
 
 _SHORTEST = 0.1  # seconds; less is a slip of the push-to-talk key
 _GROWTH = 1.5  # each partial covers this much more than the last, so the work stays linear
+_CONTEXT = 64  # samples of the frame before, which Silero wants again
 
 
 class BatchRecognizer:
@@ -67,6 +73,7 @@ class LocalRecognizer(BatchRecognizer):
 
 
 def as_recognizer(engine: Recognizer | Transcriber) -> Recognizer:
+    """The engine itself, or a recogniser made of it if it is a transcriber."""
     if isinstance(engine, Recognizer):
         return engine
     # A hosted service would bill each partial pass.
@@ -75,23 +82,14 @@ def as_recognizer(engine: Recognizer | Transcriber) -> Recognizer:
     )
 
 
-_CONTEXT = 64  # samples of the frame before, which the model wants again
-
-
-def _load() -> Any:
-    with needs_extra("voice", "Detecting speech"):
-        from faster_whisper.vad import get_vad_model
-    return get_vad_model().session
-
-
-_model = Lazy(_load)
-
-
 class SileroDetector:
-    """The model that ships inside faster-whisper. One copy serves every microphone."""
+    """Tells speech from noise with the model that ships inside faster-whisper.
+
+    One copy of the model serves every microphone.
+    """
 
     async def open(self) -> Callable[[bytes], float]:
-        model = await _model.get()
+        model = await _silero.get()
         import numpy as np
 
         # faster-whisper's own wrapper forgets the model's state after each call.
@@ -105,3 +103,12 @@ class SileroDetector:
             return float(speech.item())
 
         return probability
+
+
+def _load_silero() -> Any:
+    with needs_extra("voice", "Detecting speech"):
+        from faster_whisper.vad import get_vad_model
+    return get_vad_model().session
+
+
+_silero = Lazy(_load_silero)
