@@ -318,7 +318,9 @@ class HttpAttempt:
         else:
             words = f"broke off before its response was whole ({cause})."
         kind = ProviderTimeoutError if late else ProviderConnectionError
-        return kind(f"{service.name} {words}", retryable=unsent or not self._call.paid)
+        failed = kind(f"{service.name} {words}", retryable=unsent or not self._call.paid)
+        failed.sent = not unsent
+        return failed
 
 
 def _never_connected(error: Exception) -> bool:

@@ -248,3 +248,4 @@ async def test_a_refused_connection_is_known_not_to_have_run(fast):
         with pytest.raises(errors.ProviderConnectionError, match="could not be reached") as caught:
             await Service("test", url, max_retries=0, fast=fast).send(Call("x", paid=True))
     assert caught.value.retryable
+    assert not caught.value.sent
