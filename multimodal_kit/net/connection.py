@@ -11,6 +11,7 @@ import ssl
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 import anyio
@@ -80,14 +81,12 @@ class HttpConnection(httpx.AsyncBaseTransport):
         await self._socket.aclose()
 
     async def _connect(self, request: httpx.Request) -> None:
-        url, loop = request.url, asyncio.get_running_loop()
+        url = request.url
         host, secure = url.raw_host.decode(), url.scheme == "https"
         port = url.port or (443 if secure else 80)
         try:
             async with asyncio.timeout(request.extensions["timeout"]["connect"]):
-                await loop.create_connection(
-                    lambda: self._socket, host, port, happy_eyeballs_delay=0.25
-                )
+                await self._socket.connect(host, port)
                 if secure:
                     await self._start_tls(request.extensions.get("sni_hostname", host))
         except TimeoutError as error:
@@ -173,6 +172,15 @@ class _Socket(asyncio.Protocol, ByteStream):
     def quiet(self) -> bool:
         """Whether it is open and has nothing to be read."""
         return not (self._received or self._ended)
+
+    async def connect(self, host: str, port: int) -> None:
+        """Race the host's addresses, so that a broken IPv6 route costs a moment and not a timeout."""
+        connect = partial(asyncio.get_running_loop().create_connection, lambda: self, host, port)
+        try:
+            connecting = connect(happy_eyeballs_delay=0.25)
+        except TypeError:  # uvloop cannot, and tries them in turn
+            connecting = connect()
+        await connecting
 
     async def receive(self, max_bytes: int = _BUFFER_BYTES) -> bytes:
         while self.quiet:

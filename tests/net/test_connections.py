@@ -257,6 +257,15 @@ async def test_the_environments_proxy_is_used(server, monkeypatch):
     assert server.seen[0][0] == "http://model.invalid/v1/chat/completions"
 
 
+def test_a_loop_that_cannot_race_addresses_still_connects(server):
+    class LikeUvloop(asyncio.SelectorEventLoop):
+        async def create_connection(self, protocol_factory, host, port):
+            return await super().create_connection(protocol_factory, host, port)
+
+    with asyncio.Runner(loop_factory=LikeUvloop) as runner:
+        assert runner.run(words(OpenAIChat("m", base_url=server.url))) == "word word "
+
+
 def test_one_adapter_serves_many_loops(server):
     adapter = OpenAIChat("m", base_url=server.url)
 
