@@ -26,6 +26,8 @@ def show(event):
         print(f"you: {event.text}")
     elif event.type == "turn_end":
         print(f"agent: {event.text.strip()}")
+        if event.finish_reason not in ("stop", "abort"):
+            print(f"(the answer ended with: {event.finish_reason})")
     elif event.type == "stop_playback":
         print("(interrupted)")
     elif event.type == "degraded":

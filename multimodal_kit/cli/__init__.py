@@ -1,4 +1,8 @@
-"""The `multimodal-kit` command."""
+"""The `multimodal-kit` command.
+
+The commands' modules import almost nothing until one runs, which keeps `--help` quick. That is why
+they reach the library through the lazy `multimodal_kit` package or import inside functions.
+"""
 
 import argparse
 import asyncio
@@ -8,15 +12,15 @@ import sys
 from collections.abc import Sequence
 from io import TextIOWrapper
 
-from multimodal_kit.cli import chat, serve, upkeep, view
+from multimodal_kit.cli import chat, hosting, upkeep
 from multimodal_kit.errors import MultimodalKitError
 
 # Each adds its parsers, and sets `run` to an async function of the arguments.
-_COMMANDS = (chat, view, serve, upkeep)
+_COMMANDS = (chat, hosting, upkeep)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    atexit.register(gc.freeze)  # or Python spends a sixth of a short run on a last collection
+    atexit.register(gc.freeze)  # the collection at exit would take a sixth of a short run
     parser = argparse.ArgumentParser(
         prog="multimodal-kit",
         description="Talk with models about images, audio, video and documents.",

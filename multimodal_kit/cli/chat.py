@@ -1,4 +1,8 @@
-"""`multimodal-kit chat`: one question, or a conversation."""
+"""`multimodal-kit chat`: one question, or a conversation read line by line.
+
+Only the answer goes to standard output, so that it can be piped. Keys, degradations and errors go
+to standard error.
+"""
 
 import argparse
 import gc
@@ -8,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import multimodal_kit as kit
 from multimodal_kit.cli import options
-from multimodal_kit.errors import ConfigurationError, MultimodalKitError
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError, ProviderError
 
 _HELP = "Type a message. /attach FILE adds a file to the next one, /assets lists keys, /quit ends."
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
@@ -86,6 +90,10 @@ async def _ask(
                 _note(f"[{event.degradation.key or 'note'}] {event.degradation.reason}")
             elif event.type == "turn_end":
                 print()
+                if event.finish_reason == "unknown":
+                    raise ProviderError(
+                        "The model stopped for an unknown reason, so its answer may be incomplete."
+                    )
                 if event.finish_reason != "stop":
                     _note(f"[the answer ended with: {event.finish_reason}]")
 

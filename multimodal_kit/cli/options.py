@@ -40,7 +40,7 @@ def add_store_arguments(parser: ArgumentParser) -> None:
 
 
 def existing_store(arguments: Namespace, limits: "kit.Limits | None" = None) -> "kit.Store":
-    """Opening a mistyped path would make a new, empty store there."""
+    """The store that the arguments name. It must exist, or a mistyped path would make an empty one."""
     database = arguments.database or os.path.join(arguments.store, "store.db")
     is_file = "://" not in database and "=" not in database
     if is_file and not os.path.isfile(os.path.expanduser(database)):

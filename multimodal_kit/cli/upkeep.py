@@ -1,4 +1,8 @@
-"""`multimodal-kit store`: list, export, check, sweep and copy a store, and rotate its key."""
+"""`multimodal-kit store`: list, export, check, sweep and copy a store, and rotate its key.
+
+Each action is a thin layer over a method of `store.maintenance`. Keys come from the environment,
+because other users of a machine can see a command's arguments.
+"""
 
 import argparse
 import json

@@ -1,14 +1,19 @@
-"""A remote A2A agent, as a tool."""
+"""A remote A2A agent as a tool: the model gives keys, and the agent gets and returns files.
+
+The remote server chooses the id of a conversation (its context), as the specification advises. That
+id, and the id of a task that waits for an answer, are kept with our session, so the conversation
+carries on from any process.
+"""
 
 import asyncio
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Unpack
 from urllib.parse import urlsplit
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import uninterrupted
@@ -16,21 +21,14 @@ from multimodal_kit.agent import RunContext, Tool, ToolOptions
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError, ProviderError, ToolError
 from multimodal_kit.interop import exchange
-from multimodal_kit.limits import (
-    CONNECT_TIMEOUT,
-    MAX_LINKS,
-    MAX_WAITING_TASKS,
-    REQUEST_TIMEOUT,
-    Limits,
-)
+from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_LINKS, REQUEST_TIMEOUT, Limits
 from multimodal_kit.net import Call, Service
-from multimodal_kit.sessions import Session
 
 with needs_extra("a2a", "A2A"):
     from a2a import types
     from a2a.client import Client, ClientCallContext, ClientConfig, ClientFactory
     from a2a.client.card_resolver import parse_agent_card
-    from a2a.utils.errors import A2AError
+    from a2a.utils.errors import A2AError, InvalidParamsError, InvalidRequestError
     from google.protobuf.json_format import ParseError
 
     from multimodal_kit.interop import a2a_parts
@@ -74,7 +72,10 @@ async def _read_card(url: str, headers: Mapping[str, str]) -> types.AgentCard:
 
 
 def _choose_interfaces(card: types.AgentCard, url: str, endpoint: str | None) -> None:
-    """A card could send our credentials and files anywhere, a private address included."""
+    """Keep only the card's addresses that we trust.
+
+    A card could otherwise send our credentials and files anywhere, a private address included.
+    """
     usable = [each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS]
     for each in usable:
         each.url = endpoint or each.url
@@ -98,28 +99,37 @@ class _RemoteAgent:
     card: types.AgentCard
     headers: dict[str, str]
     allow_private: bool
-    waiting: dict[str, str] = field(default_factory=dict)
-    """For each context, the task that has asked a question."""
 
     async def ask(self, run: RunContext, message: str, files: list[Asset] | None = None) -> Any:
-        outbox, context = exchange.Outbox(), await self._context_id(run.session)
+        outgoing, session = exchange.OutgoingFiles(), run.session
+        context_id = await session.get_state(self._state_name("context"))
+        if waiting_task := await session.get_state(self._state_name("task")):
+            await session.set_state(self._state_name("task"), None)
         sent = types.Message(
             message_id=str(uuid4()),
-            context_id=context,
-            task_id=self.waiting.pop(context, ""),
+            context_id=context_id,
+            task_id=waiting_task,
             role=types.Role.ROLE_USER,
-            parts=[types.Part(text=message), *await a2a_parts.file_parts(files or (), outbox)],
+            parts=[types.Part(text=message), *await a2a_parts.file_parts(files or (), outgoing)],
         )
         try:
             task = await self._send(sent, run.request_id)
         except A2AError as error:
-            raise ToolError(outbox.scrubbed(f"The remote agent failed: {error}")) from None
+            words = f"The remote agent failed: {error}"
+            is_refused = isinstance(error, InvalidParamsError | InvalidRequestError)
+            if is_refused and context_id and not waiting_task:
+                # A server may let a context expire, and would then refuse every later call.
+                await session.set_state(self._state_name("context"), None)
+                words += " The next call starts a new conversation with it."
+            raise ToolError(outgoing.redact(words)) from None
+        if task.context_id and task.context_id != context_id:
+            await session.set_state(self._state_name("context"), task.context_id)
         parts = [part for artifact in task.artifacts for part in a2a_parts.joined(artifact.parts)]
-        items = await self._received([*parts, *task.status.message.parts], run.session.store.limits)
-        words = outbox.scrubbed("\n".join(item for item in items if isinstance(item, str)))
+        items = await self._received([*parts, *task.status.message.parts], session.store.limits)
+        words = outgoing.redact("\n".join(item for item in items if isinstance(item, str)))
         words = re.sub(r"\]\(asset:[\w/-]+\)", "](attached)", words)  # its keys are not ours
         if task.status.state == _State.TASK_STATE_INPUT_REQUIRED:
-            self._remember(context, task.id)
+            await session.set_state(self._state_name("task"), task.id)
             words += "\n[The agent waits for an answer. Call this tool again to give it.]"
         elif task.status.state != _State.TASK_STATE_COMPLETED:
             state = _State.Name(task.status.state).removeprefix("TASK_STATE_").lower()
@@ -127,18 +137,13 @@ class _RemoteAgent:
         media = [item for item in items if isinstance(item, Media)]
         return [*filter(None, [words]), *media] if media else words
 
-    async def _context_id(self, session: Session) -> str:
-        """The same in every process, new if the session is made anew, and naming nobody."""
-        begun = [message.created_at.isoformat() for message in (await session.messages())[:1]]
-        seed = ascii((self.card.supported_interfaces[0].url, session.user, session.id, begun))
-        return str(UUID(bytes=sha256(seed.encode()).digest()[:16], version=4))
-
-    def _remember(self, context: str, task_id: str) -> None:
-        self.waiting[context] = task_id
-        if len(self.waiting) > MAX_WAITING_TASKS:
-            del self.waiting[next(iter(self.waiting))]
+    def _state_name(self, what: str) -> str:
+        """The name under which a session keeps one of this agent's ids. A URL may hold a secret."""
+        address = self.card.supported_interfaces[0].url
+        return f"a2a/{sha256(address.encode()).hexdigest()[:16]}/{what}"
 
     async def _send(self, message: types.Message, request_id: str) -> types.Task:
+        """Send a message and wait until its task stops running. Cancelling this cancels the task."""
         headers = {"x-request-id": request_id, **self.headers}
         call = ClientCallContext(timeout=REQUEST_TIMEOUT, service_parameters=headers)
         request = types.SendMessageRequest(message=message, configuration={"history_length": 0})
@@ -161,26 +166,29 @@ class _RemoteAgent:
 
     async def _received(self, parts: Iterable[types.Part], limits: Limits) -> list[str | Media]:
         items: list[str | Media] = []
-        links, web = 0, exchange.Links(limits, self.allow_private)
+        links, downloader = 0, exchange.LinkDownloader(limits, self.allow_private)
         for part in parts:
             name, mime_type = part.filename or None, part.media_type or None
             if not part.HasField("url"):
                 items.append(a2a_parts.inline(part))
             elif (links := links + 1) > MAX_LINKS:
-                items.append(exchange.unfetched(name or part.url, "It is one of many."))
+                items.append(exchange.unfetched_note(name or part.url, "It is one of many."))
             else:
-                items.append(await web.copy(part.url, name, mime_type))
+                items.append(await downloader.copy(part.url, name, mime_type))
         return items
 
 
 def _apply(event: types.StreamResponse, task: types.Task) -> None:
+    """Update a task with one event of its stream."""
     if event.HasField("task"):
         task.CopyFrom(event.task)
     elif event.HasField("message"):
         task.status.state = _State.TASK_STATE_COMPLETED
         task.status.message.CopyFrom(event.message)
+        task.context_id = event.message.context_id or task.context_id
     elif event.HasField("status_update"):
         task.id = event.status_update.task_id
+        task.context_id = event.status_update.context_id or task.context_id
         task.status.CopyFrom(event.status_update.status)
     else:
         new = event.artifact_update.artifact

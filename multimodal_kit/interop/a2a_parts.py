@@ -1,4 +1,7 @@
-"""Assets as the parts of A2A messages."""
+"""Files as the parts of A2A messages, in both directions, for the client and the server alike.
+
+It is imported only once the a2a extra is known to be there.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,8 +16,8 @@ from multimodal_kit.interop import exchange
 from multimodal_kit.limits import MAX_INLINE_BYTES
 
 
-async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[Part]:
-    """Files go as bytes while they fit in one message together, and otherwise by URL."""
+async def file_parts(assets: Iterable[Asset], outgoing: exchange.OutgoingFiles) -> list[Part]:
+    """A part for each asset: its bytes while they fit in one message, and after that a URL."""
     parts, room = [], MAX_INLINE_BYTES
     for asset in assets:
         part = Part(media_type=asset.mime_type, filename=asset.filename or file_name(asset))
@@ -22,7 +25,7 @@ async def file_parts(assets: Iterable[Asset], outbox: exchange.Outbox) -> list[P
         if asset.size <= room:
             part.raw, room = await asset.read(), room - asset.size
         else:
-            part.url = await outbox.url(asset)
+            part.url = await outgoing.url(asset)
         parts.append(part)
     return parts
 
@@ -44,7 +47,11 @@ def joined(parts: Iterable[Part]) -> Iterator[Part]:
 
 
 def _continues(first: Part, part: Part) -> bool:
-    """A finished task does not say which parts were appended, so their names and bytes must."""
+    """Whether `part` is a further chunk of `first`.
+
+    A finished task does not say which parts were appended. So a chunk is told by having the same
+    name and type, and bytes that do not start a file of their own.
+    """
     if not (first.HasField("raw") and part.HasField("raw")):
         return first.HasField("text") and part.HasField("text")
     if part.filename != first.filename or part.metadata or part.media_type != first.media_type:
@@ -54,18 +61,20 @@ def _continues(first: Part, part: Part) -> bool:
 
 
 def inline(part: Part) -> str | Media:
-    """What a part that is no URL holds."""
+    """The text, JSON or file in a part that is not a URL."""
     if part.HasField("raw"):
         return Media(part.raw, filename=part.filename or None, mime_type=part.media_type or None)
     return (
-        to_json(_whole(MessageToDict(part.data))).decode() if part.HasField("data") else part.text
+        to_json(_with_integers(MessageToDict(part.data))).decode()
+        if part.HasField("data")
+        else part.text
     )
 
 
-def _whole(value: object) -> object:
+def _with_integers(value: object) -> object:
     """Protobuf makes every number a float, and an order number should not read 1042.0."""
     if isinstance(value, dict):
-        return {name: _whole(item) for name, item in value.items()}
+        return {name: _with_integers(item) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(_whole, value))
+        return list(map(_with_integers, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value

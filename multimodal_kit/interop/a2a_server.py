@@ -1,4 +1,9 @@
-"""An agent, served over A2A."""
+"""An agent served over A2A, on the official SDK.
+
+A context is a session of the authenticated caller, and a message is one turn in it. The SDK does
+the protocol; this module adds users, files by key, and a store of tasks that forgets, since a task
+holds copies of the files in its answer.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -34,21 +39,22 @@ with needs_extra("a2a", "A2A"):
     from starlette.routing import Route
 
     from multimodal_kit.interop import a2a_parts
-    from multimodal_kit.interop.gate import Gate, user_of
-    from multimodal_kit.web.admission import Authenticate, described
+    from multimodal_kit.web.admission import Authenticate, JsonRpcGate, error_event, user_of
 
-
-Sessions = Callable[[str, str], Session]
+SessionFor = Callable[[str, str], Session]
 _MODES = ["text/plain", "application/json", "image/*", "audio/*", "video/*", "application/pdf"]
-_STATES = {
-    "approval": types.TaskState.TASK_STATE_INPUT_REQUIRED,
-    "refusal": types.TaskState.TASK_STATE_REJECTED,
+_STATES = {  # by finish reason; any other is a failure
+    "stop": TaskState.TASK_STATE_COMPLETED,
+    "length": TaskState.TASK_STATE_COMPLETED,
+    "approval": TaskState.TASK_STATE_INPUT_REQUIRED,
+    "refusal": TaskState.TASK_STATE_REJECTED,
 }
+_RUNNING = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 
 
 def a2a_app(
     agent: Agent[Any],
-    store: Store | Sessions,
+    store: Store | SessionFor,
     *,
     authenticate: Authenticate,
     url: str,
@@ -79,8 +85,8 @@ def a2a_app(
         published,
         interrupted_task_timeout=keep_tasks,
     )
-    (rpc,) = create_jsonrpc_routes(handler, "/", _Callers(), enable_v0_3_compat=True)
-    gate = Gate(rpc.app, authenticate, origins, max_request_bytes)
+    (rpc,) = create_jsonrpc_routes(handler, "/", _CallerFromGate(), enable_v0_3_compat=True)
+    gate = JsonRpcGate(rpc.app, authenticate, origins, max_request_bytes)
     return Starlette(
         routes=[*create_agent_card_routes(published), Route("/", gate, methods=["POST"])]
     )
@@ -103,19 +109,19 @@ def _card(url: str, name: str, description: str, more: dict[str, Any]) -> types.
     return ParseDict(fields | more, types.AgentCard())
 
 
-class _Callers(DefaultServerCallContextBuilder):
+class _CallerFromGate(DefaultServerCallContextBuilder):
     def build_user(self, request: Request) -> User:
         return StarletteUser(SimpleUser(user_of(request)))
 
 
 class _Executor(AgentExecutor):
-    def __init__(self, agent: Agent[Any], sessions: Sessions, deps: Any) -> None:
+    def __init__(self, agent: Agent[Any], sessions: SessionFor, deps: Any) -> None:
         self._agent, self._sessions, self._deps = agent, sessions, deps
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         task = _updater(context, event_queue)
         if context.current_task is None:
-            status = types.TaskStatus(state=types.TaskState.TASK_STATE_SUBMITTED)
+            status = types.TaskStatus(state=TaskState.TASK_STATE_SUBMITTED)
             await event_queue.enqueue_event(
                 types.Task(id=task.task_id, context_id=task.context_id, status=status)
             )
@@ -124,7 +130,7 @@ class _Executor(AgentExecutor):
             session = self._sessions(context.call_context.user.user_name, task.context_id)
             await self._answer(context.message or types.Message(), session, task)
         except Exception as error:
-            words = described(error, task.task_id).message
+            words = error_event(error, task.task_id).message
             await task.failed(task.new_agent_message([types.Part(text=words)]))
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
@@ -138,12 +144,12 @@ class _Executor(AgentExecutor):
         )
         shown = [found.asset.key for found in await find_references(reply.text, session.assets)]
         assets = dict.fromkeys([*reply.assets, *[await session.assets.get(key) for key in shown]])
-        files = await a2a_parts.file_parts(assets, exchange.Outbox())
+        files = await a2a_parts.file_parts(assets, exchange.OutgoingFiles())
         if parts := [*self._words(reply), *files]:
             await task.add_artifact(parts, name="answer", last_chunk=True)
         note = _note(reply)
         await task.update_status(
-            _STATES.get(reply.finish_reason, types.TaskState.TASK_STATE_COMPLETED),
+            _STATES.get(reply.finish_reason, TaskState.TASK_STATE_FAILED),
             task.new_agent_message([types.Part(text=note)]) if note else None,
             metadata={"keys": [*await _uploads(session), *(asset.key for asset in assets)]},
         )
@@ -157,7 +163,7 @@ class _Executor(AgentExecutor):
 async def _input(part: types.Part, session: Session) -> str | Media | Asset:
     if not part.HasField("url"):
         return a2a_parts.inline(part)
-    return await exchange.offered(
+    return await exchange.resolve_reference(
         part.url, session.assets, part.filename or None, part.media_type or None
     )
 
@@ -174,6 +180,8 @@ def _note(reply: Reply[Any]) -> str:
     notes = [degradation.reason for degradation in reply.degradations]
     if reply.finish_reason == "length":
         notes.append("The answer was cut off at its length limit.")
+    elif reply.finish_reason == "unknown":
+        notes.append("The model stopped for an unknown reason, so its answer may be incomplete.")
     if reply.pending:
         names = ", ".join(call.name for call in reply.pending)
         notes.append(f"{names} waits for approval in the application. A new message declines it.")
@@ -184,13 +192,10 @@ def _updater(context: RequestContext, queue: EventQueue) -> TaskUpdater:
     return TaskUpdater(queue, context.task_id or "", context.context_id or "")
 
 
-_RUNNING = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
-
-
 class RecentTasks(InMemoryTaskStore):
-    """An ended task goes after `seconds`, when memory is short, or once what it holds is erased."""
+    """Keeps an ended task for `seconds`, unless memory is short or its session or files are erased."""
 
-    def __init__(self, sessions: Sessions, seconds: float) -> None:
+    def __init__(self, sessions: SessionFor, seconds: float) -> None:
         super().__init__()
         self._sessions, self._seconds = sessions, seconds
         self._ended: dict[str, tuple[ServerCallContext, int, asyncio.TimerHandle]] = {}
@@ -218,7 +223,10 @@ class RecentTasks(InMemoryTaskStore):
                 return page
 
     async def _erased(self, task: Task, context: ServerCallContext) -> bool:
-        """The store is asked each time, since another process may have done the erasing."""
+        """Drop a task if what it holds has been erased.
+
+        The store is asked each time, since another process may have done that.
+        """
         if "keys" not in task.metadata:
             return False
         keys = {value.string_value for value in task.metadata.fields["keys"].list_value.values}
@@ -227,7 +235,7 @@ class RecentTasks(InMemoryTaskStore):
             if len(await session.assets.find(keys)) == len(keys) and await session.messages():
                 return False
         except Exception as error:  # the SDK would send its text to the caller
-            raise InternalError(described(error, task.id).message) from None
+            raise InternalError(error_event(error, task.id).message) from None
         self._untrack(task.id)
         await self.delete(task.id, context)
         return True

@@ -1,13 +1,16 @@
-"""A connection to an MCP server."""
+"""The tools of an MCP server as an agent's tools, on the official SDK.
+
+The model passes keys. Each call turns them into the form that the server wants, and turns the files
+in the result into new assets, so neither bytes nor paths enter history.
+"""
 
 import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from copy import deepcopy
 from pathlib import Path, PureWindowsPath
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, Self, Unpack, get_args
+from typing import Any, Self, Unpack, get_args
 
 from pydantic_core import to_json
 
@@ -19,7 +22,7 @@ from multimodal_kit.assets import Asset, Media
 from multimodal_kit.assets.source import is_url
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, ToolError
 from multimodal_kit.interop import exchange
-from multimodal_kit.interop.fields import Schema, replace_fields, string_fields
+from multimodal_kit.interop.mcp_files import PREVIEW, FileForm, replace_fields, with_keys
 from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_EVENT_BYTES, MAX_LINKS, STALL_TIMEOUT, Limits
 
 with needs_extra("mcp", "MCP"):
@@ -28,65 +31,8 @@ with needs_extra("mcp", "MCP"):
     from mcp import Client, MCPError, StdioServerParameters
     from mcp.client.streamable_http import streamable_http_client
 
-
-Form = Literal["base64", "data_url", "url", "path", "output_path", "text"]
-
-_FILE = r"(image|img|photo|picture|mask|audio|video|media|pdf|doc|document|file|attachment)s?"
-_PATH = r"(paths?|filepaths?|filenames?|files?|file names?)"
-_NOTES: dict[Form, str] = {
-    "base64": "Give an asset key; its bytes are sent.",
-    "data_url": "Give an asset key; its bytes are sent.",
-    "url": "An asset key may stand for a URL.",
-    "path": "Give an asset key, not a path.",
-    "output_path": "Give a bare file name; the file comes back as an asset.",
-}
-
-
-def with_keys(
-    schema: Mapping[str, Any], chosen: Mapping[str, Form], *, local: bool
-) -> tuple[Schema, dict[str, Form]]:
-    """The schema to show the model, and the form of each field that takes a file.
-
-    Paths are ours only for a `local` server; another's mean nothing on this machine.
-    """
-    shown, forms = deepcopy(dict(schema)), dict[str, Form]()
-    for name, field, string in list(string_fields(shown)):
-        form = chosen.get(name) or _guess(name, {**field, **string})
-        if form == "text" or (form.endswith("path") and not local and name not in chosen):
-            continue
-        forms[name] = form
-        for keyword in ("format", "pattern", "minLength", "contentEncoding", "contentMediaType"):
-            string.pop(keyword, None)
-        field["description"] = f"{field.get('description', '')} {_NOTES[form]}".strip()
-    return shown, forms
-
-
-def _guess(name: str, field: Schema) -> Form:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", name).lower()
-    about, declared = str(field.get("description", "")).lower(), field.get("format")
-
-    def named(pattern: str) -> bool:
-        return re.search(rf"\b{pattern}$", words) is not None
-
-    def described(pattern: str) -> bool:
-        may_be_file = named(_FILE) or named("(data|content|bytes|source|input|output)")
-        return may_be_file and re.search(rf"\b{pattern}\b", about) is not None
-
-    if declared == "data-url" or named("data ur[il]s?") or re.search(r"\bdata:? ur[il]", about):
-        return "data_url"
-    if field.get("contentEncoding") == "base64" or declared in ("byte", "base64", "base64url"):
-        return "base64"
-    if re.search(r"\b(base64|b64)\b", words) or described("base-?64"):
-        return "base64"
-    is_path = declared in ("path", "file-path") or named("(paths?|filepaths?)") or described("path")
-    if is_path or (named(rf"(input|output|{_FILE}) {_PATH}") and not named("file names?")):
-        written = re.match(r"(out|output|dest|destination|save)\b", words)
-        return "output_path" if written else "path"
-    if declared in ("uri", "url") or named("(ur[il]s?)") or described("ur[il]"):
-        return "url"
-    if about or not named(_FILE):
-        return "text"
-    return "path" if named("files?") else "text" if named("doc(ument)?s?") else "base64"
+_GENERATED_KEYS = ("user_upload_", "gen_v", "asset_", "asset:")
+_NOT_A_PATH = re.compile(r"data:|(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 
 class McpClient:
@@ -105,7 +51,7 @@ class McpClient:
         headers: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
         prefix: str = "",
-        files: Mapping[str, Form] | None = None,
+        files: Mapping[str, FileForm] | None = None,
         options: Mapping[str, ToolOptions] | None = None,
         allow_private: bool = False,
         timeout: float = STALL_TIMEOUT,
@@ -117,8 +63,8 @@ class McpClient:
         if isinstance(server, list | tuple):
             command, *arguments = map(str, server)
             server = StdioServerParameters(command=command, args=arguments, env=dict(env or {}))
-        if not set((files or {}).values()) <= set(get_args(Form)):
-            raise ConfigurationError(f"The forms in files are {', '.join(get_args(Form))}.")
+        if not set((files or {}).values()) <= set(get_args(FileForm)):
+            raise ConfigurationError(f"The forms in files are {', '.join(get_args(FileForm))}.")
         self._server: Any = server
         self._headers, self._timeout = dict(headers or {}), timeout
         self._prefix, self._files, self._options = prefix, files or {}, options or {}
@@ -126,14 +72,14 @@ class McpClient:
         self.is_local = not isinstance(server, str)
         self._tools: list[Tool] = []
         self._client: Client | None = None
-        self._holder: asyncio.Task[None] | None = None
+        self._connection_task: asyncio.Task[None] | None = None
 
     @property
     def connection(self) -> Client:
         """The SDK's client, for prompts and resources."""
-        if not (self._client and self._holder):
+        if not (self._client and self._connection_task):
             raise ConfigurationError("The MCP client is closed. Use it inside `async with`.")
-        if self._holder.get_loop() is not asyncio.get_running_loop():
+        if self._connection_task.get_loop() is not asyncio.get_running_loop():
             raise ConfigurationError(
                 "MCP tools run on the event loop that connected. Use `await agent.run(...)` there."
             )
@@ -142,34 +88,36 @@ class McpClient:
     @property
     def tools(self) -> list[Tool]:
         """The server's tools, as they were on connecting."""
-        if self._holder is None:
+        if self._connection_task is None:
             raise ConfigurationError("Connect first: `async with McpClient(...) as client:`.")
         return list(self._tools)
 
     async def __aenter__(self) -> Self:
         ready, self._closing = asyncio.Event(), asyncio.Event()
-        self._holder = holder = asyncio.create_task(self._hold(ready))
-        holder.add_done_callback(lambda _: ready.set())
+        self._connection_task = task = asyncio.create_task(self._keep_connected(ready))
+        task.add_done_callback(lambda _: ready.set())
         try:
             await asyncio.wait_for(ready.wait(), self._timeout)
-            if holder.done():
-                holder.result()
+            if task.done():
+                task.result()
         except BaseException as error:
-            await cancel_and_wait([holder])
+            await cancel_and_wait([task])
             raise self._unreachable(error) from None
         return self
 
     async def aclose(self) -> None:
         """Disconnect, and end a server that was started for this client."""
-        if self._holder:
+        if self._connection_task:
             self._closing.set()
-            await uninterrupted(asyncio.gather(self._holder, return_exceptions=True))
+            await uninterrupted(asyncio.gather(self._connection_task, return_exceptions=True))
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    async def _hold(self, ready: asyncio.Event) -> None:
-        """The SDK cancels the task that entered it when a server fails, so that is this one."""
+    async def _keep_connected(self, ready: asyncio.Event) -> None:
+        """Hold the connection in a task of its own, because the SDK cancels whichever task opened
+        it when the server fails.
+        """
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(Client(await self._transport(stack)))
             self._tools = await self._list(client)
@@ -224,18 +172,14 @@ class McpClient:
         )
 
 
-PREVIEW = "multimodal-kit/preview"
-"""In `_meta`, it marks a block that only stands in for a linked resource."""
-_GENERATED_KEYS = ("user_upload_", "gen_v", "asset_", "asset:")
-_NOT_A_PATH = re.compile(r"data:|(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
-
-
 class McpTool(Tool):
+    """One tool of a connected server."""
+
     def __init__(
         self,
-        client: "McpClient",
+        client: McpClient,
         listed: types.Tool,
-        files: Mapping[str, Form],
+        files: Mapping[str, FileForm],
         **options: Unpack[ToolOptions],
     ) -> None:
         self._client, self._remote_name = client, listed.name
@@ -245,58 +189,59 @@ class McpTool(Tool):
         super().__init__(self.invoke, **options)
 
     async def parse(
-        self, arguments: Mapping[str, Any], scene: ValidationContext
+        self, arguments: Mapping[str, Any], context: ValidationContext
     ) -> tuple[dict[str, Any], list[Asset]]:
-        """Keys become assets here, and files only in `invoke`. The server validates the rest."""
+        """Resolve keys to assets, which `invoke` turns into files. The server validates the rest."""
         assets: list[Asset] = []
 
         async def resolve(name: str, value: Any) -> Any:
             form, key = self.forms[name], exchange.asset_key(str(value))
             if form == "output_path":
                 return value
-            if asset := (await scene.assets.find([key])).get(key):
+            if asset := (await context.assets.find([key])).get(key):
                 assets.append(asset)
                 return asset
             if not self._passes(form, str(value)):
-                hint = await scene.assets.explain_missing(key)
+                hint = await context.assets.explain_missing(key)
                 raise ToolError(f"{name} takes an asset key{' or a URL' * (form == 'url')}. {hint}")
             return value
 
         return await replace_fields(arguments, self.forms, resolve), assets
 
-    def _passes(self, form: Form, text: str) -> bool:
-        """Whether what is no key goes on as it is. A server on this machine might open it."""
+    def _passes(self, form: FileForm, text: str) -> bool:
+        """Whether a value that is not a key may go to the server as it is.
+
+        One that could be a path may not, if the server runs on this machine.
+        """
         if form == "path" or text.startswith(_GENERATED_KEYS):
             return not text
         return not (self._client.is_local and text) or _NOT_A_PATH.match(text) is not None
 
     async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
-        async with _Delivery(self.forms) as delivery:
-            sent = await replace_fields(arguments, self.forms, delivery.form_of)
+        async with _CallFiles(self.forms) as files:
+            sent = await replace_fields(arguments, self.forms, files.form_of)
             try:
                 result = await self._client.connection.call_tool(self._remote_name, sent)
             except MCPError as error:
-                raise ToolError(
-                    delivery.outbox.scrubbed(f"The MCP server failed: {error}")
-                ) from None
+                raise ToolError(files.outgoing.redact(f"The MCP server failed: {error}")) from None
             items = await self._contents(result, run.session.store.limits)
-            items = [delivery.outbox.scrubbed(x) if isinstance(x, str) else x for x in items]
+            items = [files.outgoing.redact(x) if isinstance(x, str) else x for x in items]
             words = "\n".join(item for item in items if isinstance(item, str))
             if result.is_error:
                 raise ToolError(words or "The tool failed, and gave no reason.")
-            items += await asyncio.to_thread(delivery.written, items)
+            items += await asyncio.to_thread(files.written, items)
         return items if any(isinstance(item, Media) for item in items) else words
 
     async def _contents(self, result: types.CallToolResult, limits: Limits) -> list[str | Media]:
         blocks = [block for block in result.content if not (block.meta or {}).get(PREVIEW)]
         links = [block for block in blocks if isinstance(block, types.ResourceLink)]
         followed = [] if result.is_error else links[:MAX_LINKS]
-        web = exchange.Links(limits, self._client.allow_private)
-        copies = iter(await gather_or_cancel(self._follow(link, web) for link in followed))
+        downloader = exchange.LinkDownloader(limits, self._client.allow_private)
+        copies = iter(await gather_or_cancel(self._follow(link, downloader) for link in followed))
         items: list[str | Media] = []
         for block in blocks:
             if isinstance(block, types.ResourceLink):
-                items += next(copies, [exchange.unfetched(block.uri, "It is one of many.")])
+                items += next(copies, [exchange.unfetched_note(block.uri, "It is one of many.")])
             elif isinstance(block, types.TextContent):
                 items.append(block.text)
             else:
@@ -305,17 +250,22 @@ class McpTool(Tool):
             items.append(to_json(result.structured_content).decode())
         return items
 
-    async def _follow(self, link: types.ResourceLink, web: exchange.Links) -> list[str | Media]:
-        """Only the server reads what is not on the web, so a `file:` link opens nothing here."""
+    async def _follow(
+        self, link: types.ResourceLink, downloader: exchange.LinkDownloader
+    ) -> list[str | Media]:
+        """Fetch a linked resource.
+
+        What is not on the web is read by the server, so a `file:` link opens nothing here.
+        """
         copy = None
         if is_url(link.uri):
-            copy = await web.copy(link.uri, link.name, link.mime_type)
+            copy = await downloader.copy(link.uri, link.name, link.mime_type)
             if isinstance(copy, Media):
                 return [copy]
         try:
             found = await self._client.connection.read_resource(link.uri)
         except MCPError as error:
-            return [copy or exchange.unfetched(link.uri, str(error))]
+            return [copy or exchange.unfetched_note(link.uri, str(error))]
         return [await asyncio.to_thread(_resource, each, link.name) for each in found.contents]
 
 
@@ -331,12 +281,12 @@ def _resource(found: types.TextResourceContents | types.BlobResourceContents, na
     return Media(net.from_base64(found.blob), filename=name, mime_type=found.mime_type)
 
 
-class _Delivery(AsyncExitStack):
-    """The files of one call. Those on disk are copies, and last as long as the block."""
+class _CallFiles(AsyncExitStack):
+    """The files of one call. Those on disk are copies, and are removed when the block ends."""
 
-    def __init__(self, forms: Mapping[str, Form]) -> None:
+    def __init__(self, forms: Mapping[str, FileForm]) -> None:
         super().__init__()
-        self._forms, self.outbox = forms, exchange.Outbox()
+        self._forms, self.outgoing = forms, exchange.OutgoingFiles()
         self._folders: list[Path] = []
 
     async def form_of(self, name: str, value: Any) -> Any:
@@ -346,11 +296,11 @@ class _Delivery(AsyncExitStack):
         if not isinstance(value, Asset):
             return value
         if form == "url":
-            return await self.outbox.url(value)
+            return await self.outgoing.url(value)
         if form == "path":
             path = await self.enter_async_context(value.local_path())
-            return self.outbox.given(str(path), value.key)
-        text = self.outbox.given(await exchange.inline(value), value.key)
+            return self.outgoing.register(str(path), value.key)
+        text = self.outgoing.register(await exchange.as_base64(value), value.key)
         return f"data:{value.mime_type};base64,{text}" if form == "data_url" else text
 
     def written(self, returned: list[str | Media]) -> list[Media]:
@@ -361,9 +311,12 @@ class _Delivery(AsyncExitStack):
         return [Media(data, filename=name) for name, data in files if data not in sent]
 
     def _output_path(self, wanted: str) -> str:
-        """The model's text gives an extension, by which tools choose a format, and no more."""
+        """A path in a new folder for the tool to write to.
+
+        Only the extension comes from the model, since tools choose a format by it.
+        """
         folder = Path(self.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
         self._folders.append(folder)
         suffix = PureWindowsPath(wanted).suffix
         name = "output" + (suffix if suffix[1:].isalnum() and len(suffix) <= 10 else "")
-        return self.outbox.given(str(folder / name), name)
+        return self.outgoing.register(str(folder / name), name)

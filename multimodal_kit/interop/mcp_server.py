@@ -1,4 +1,8 @@
-"""Tools and a registry, served over MCP."""
+"""An application's tools and its users' assets, served over MCP on the official SDK.
+
+Each call runs as a turn of the caller's session, so it is traced and its files get keys. A host can
+then pass one tool's result to the next by key, without the bytes going through its model.
+"""
 
 import asyncio
 import re
@@ -16,8 +20,7 @@ from multimodal_kit.assets.asset import file_name
 from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, MediaError, ToolError
 from multimodal_kit.events import TurnError
 from multimodal_kit.interop import exchange
-from multimodal_kit.interop.fields import replace_fields, string_fields
-from multimodal_kit.interop.mcp_client import PREVIEW
+from multimodal_kit.interop.mcp_files import PREVIEW, replace_fields, string_fields
 from multimodal_kit.messages.capabilities import scaled
 from multimodal_kit.net import base64_length
 from multimodal_kit.sessions import Session, Store
@@ -30,13 +33,14 @@ with needs_extra("mcp", "MCP"):
     from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
     from starlette.types import ASGIApp, Receive, Scope, Send
 
-    from multimodal_kit.interop.gate import Gate, user_of
-    from multimodal_kit.web.admission import Authenticate, described
-
+    from multimodal_kit.web.admission import Authenticate, JsonRpcGate, error_event, user_of
 
 _Request = ServerRequestContext[Any, Any]
 _TAKES_KEY = re.compile(r"(^|\()(image|audio|video|document|asset) key\)?$")
 _PAGE = 200
+_PREVIEW_SIDE = 1568
+_PREVIEW_BYTES = 900_000  # hosts commonly refuse a result of over a megabyte
+_FIRST_WITH_LINKS = "2025-06-18"
 
 
 class McpServer:
@@ -59,7 +63,7 @@ class McpServer:
         self._store, self._name, self._instructions = store, name, instructions
         self._deps, self._tool_timeout = deps, tool_timeout
         own = [each if isinstance(each, Tool) else Tool(each) for each in tools]
-        served = [_Served(each) for each in TOOLS + own]
+        served = [_ServedTool(each) for each in _FILE_TOOLS + own]
         self._tools = {each.tool.name: each for each in served}
         if len(self._tools) < len(served):
             names = ", ".join(each.tool.name for each in served)
@@ -91,7 +95,7 @@ class McpServer:
             async with manager.run():
                 await manager.handle_request(scope, receive, send)
 
-        return Gate(serve, authenticate, origins, max_request_bytes)
+        return JsonRpcGate(serve, authenticate, origins, max_request_bytes)
 
     async def run_stdio(self, *, user: str) -> None:
         """Serve the process that started this one, as `user`, until it disconnects."""
@@ -134,12 +138,12 @@ class McpServer:
         except ToolError as error:
             words = TurnError.of(error).message
         except Exception as error:
-            words = described(error, new_id()).message
+            words = error_event(error, new_id()).message
         return types.CallToolResult(content=[types.TextContent(text=words)], is_error=True)
 
 
-class _Served:
-    """A tool whose asset parameters take a URL as well as a key."""
+class _ServedTool:
+    """A tool as MCP lists and calls it. Its asset parameters take a URL as well as a key."""
 
     def __init__(self, tool: Tool) -> None:
         if tool.options.get("needs_approval"):
@@ -167,7 +171,7 @@ class _Served:
         async def stored(name: str, value: Any) -> str:
             if not isinstance(value, str):
                 raise ToolError(f"{name} takes a key or a URL.")
-            return (await run.assets.add(await exchange.offered(value, run.assets))).key
+            return (await run.assets.add(await exchange.resolve_reference(value, run.assets))).key
 
         keyed = await replace_fields(arguments, self._files, stored)
         content: list[types.ContentBlock] = []
@@ -175,33 +179,11 @@ class _Served:
             if part.type == "text":
                 content.append(types.TextContent(text=part.text))
             else:
-                content += await blocks(await run.assets.get(part.key), version)
+                content += await _asset_blocks(await run.assets.get(part.key), version)
         return content
 
 
-async def _list_resources(
-    session: Session, page: types.PaginatedRequestParams | None
-) -> types.ListResourcesResult:
-    after = page.cursor or "" if page else ""
-    assets = [asset for asset in await visible(session.assets) if asset.key > after]
-    assets.sort(key=lambda asset: asset.key)
-    return types.ListResourcesResult(
-        resources=[resource(asset) for asset in assets[:_PAGE]],
-        next_cursor=assets[_PAGE - 1].key if len(assets) > _PAGE else None,
-    )
-
-
-async def _read_resource(session: Session, uri: str) -> types.ReadResourceResult:
-    try:
-        asset = await session.assets.get(exchange.asset_key(uri))
-        return types.ReadResourceResult(contents=[await contents(asset)])
-    except (AssetNotFoundError, MediaError) as error:
-        raise MCPError(types.INVALID_PARAMS, str(error)) from None
-
-
-_PREVIEW_SIDE = 1568
-_PREVIEW_BYTES = 900_000  # hosts commonly refuse a result of over a megabyte
-_FIRST_WITH_LINKS = "2025-06-18"
+# The tools that every server has.
 
 
 async def add_file(url: str, run: RunContext, filename: str | None = None) -> Asset:
@@ -210,12 +192,12 @@ async def add_file(url: str, run: RunContext, filename: str | None = None) -> As
     Args:
         url: A data: URL or a public http(s) URL.
     """
-    return await run.assets.add(await exchange.offered(url, run.assets, filename))
+    return await run.assets.add(await exchange.resolve_reference(url, run.assets, filename))
 
 
 async def list_files(run: RunContext) -> str:
     """List the stored files and their keys."""
-    return "\n".join(map(label, await visible(run.assets))) or "Nothing is stored."
+    return "\n".join(map(_label, await _visible_assets(run.assets))) or "Nothing is stored."
 
 
 async def show_file(key: Asset) -> Asset:
@@ -223,14 +205,37 @@ async def show_file(key: Asset) -> Asset:
     return key
 
 
-TOOLS = [Tool(add_file), Tool(list_files), Tool(show_file)]
+_FILE_TOOLS = [Tool(add_file), Tool(list_files), Tool(show_file)]
 
 
-async def visible(assets: AssetRegistry) -> list[Asset]:
+# Assets as MCP's resources and content blocks.
+
+
+async def _list_resources(
+    session: Session, page: types.PaginatedRequestParams | None
+) -> types.ListResourcesResult:
+    after = page.cursor or "" if page else ""
+    assets = [asset for asset in await _visible_assets(session.assets) if asset.key > after]
+    assets.sort(key=lambda asset: asset.key)
+    return types.ListResourcesResult(
+        resources=[_as_resource(asset) for asset in assets[:_PAGE]],
+        next_cursor=assets[_PAGE - 1].key if len(assets) > _PAGE else None,
+    )
+
+
+async def _read_resource(session: Session, uri: str) -> types.ReadResourceResult:
+    try:
+        asset = await session.assets.get(exchange.asset_key(uri))
+        return types.ReadResourceResult(contents=[await _blob(asset)])
+    except (AssetNotFoundError, MediaError) as error:
+        raise MCPError(types.INVALID_PARAMS, str(error)) from None
+
+
+async def _visible_assets(assets: AssetRegistry) -> list[Asset]:
     return [*await assets.list(), *(await assets.library.list() if assets.library else ())]
 
 
-def label(asset: Asset) -> str:
+def _label(asset: Asset) -> str:
     info = asset.info
     facts = [
         info.mime_type,
@@ -242,25 +247,29 @@ def label(asset: Asset) -> str:
     return f"{asset.key}: {', '.join(str(fact) for fact in facts if fact)}"
 
 
-def resource(asset: Asset) -> types.Resource:
+def _as_resource(asset: Asset) -> types.Resource:
     return types.Resource(
         uri=f"asset://{asset.key}",
         name=file_name(asset),
-        description=label(asset),
+        description=_label(asset),
         mime_type=asset.mime_type,
         size=asset.size,
     )
 
 
-async def contents(asset: Asset) -> types.BlobResourceContents:
-    blob = await exchange.inline(asset)
-    return types.BlobResourceContents(uri=resource(asset).uri, mime_type=asset.mime_type, blob=blob)
+async def _blob(asset: Asset) -> types.BlobResourceContents:
+    blob = await exchange.as_base64(asset)
+    return types.BlobResourceContents(
+        uri=_as_resource(asset).uri, mime_type=asset.mime_type, blob=blob
+    )
 
 
-async def blocks(asset: Asset, protocol_version: str) -> list[types.ContentBlock]:
-    """A link to the original, and for hosts that follow no links, its key and a preview."""
+async def _asset_blocks(asset: Asset, protocol_version: str) -> list[types.ContentBlock]:
+    """An asset in a tool's result: its key, a preview for hosts that follow no links, and a link to
+    the original.
+    """
     mark = {PREVIEW: True}
-    shown: list[types.ContentBlock] = [types.TextContent(text=label(asset), _meta=mark)]
+    shown: list[types.ContentBlock] = [types.TextContent(text=_label(asset), _meta=mark)]
     if isinstance(asset, ImageAsset):
         size = asset.width, asset.height
         cuts = [media.Cut(None, scaled(size, _PREVIEW_SIDE / max(size)))]
@@ -272,8 +281,8 @@ async def blocks(asset: Asset, protocol_version: str) -> list[types.ContentBlock
         data = b64encode(image.data).decode()
         shown.append(types.ImageContent(data=data, mime_type=image.mime_type, _meta=mark))
     elif asset.kind == "audio" and base64_length(asset.size) <= _PREVIEW_BYTES:
-        data = await exchange.inline(asset)
+        data = await exchange.as_base64(asset)
         shown.append(types.AudioContent(data=data, mime_type=asset.mime_type, _meta=mark))
     if protocol_version >= _FIRST_WITH_LINKS:
-        shown.append(types.ResourceLink(**resource(asset).model_dump(exclude_none=True)))
+        shown.append(types.ResourceLink(**_as_resource(asset).model_dump(exclude_none=True)))
     return shown

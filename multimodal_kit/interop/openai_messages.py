@@ -1,4 +1,8 @@
-"""From a plain OpenAI-style list of messages to a session."""
+"""Importing a list of OpenAI Chat Completions messages into a session.
+
+It is for an application that moves here with histories of its own. Inline files become assets, and
+the whole list is checked first, so a list that is refused stores nothing.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

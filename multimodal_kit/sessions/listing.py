@@ -1,4 +1,8 @@
-"""Sessions and traces as lists show them."""
+"""Pages of sessions and traces, each summed up in a few figures.
+
+The figures are columns that every turn updates, so a list reads no history and no trace. A page
+ends with a cursor and not an offset, so new turns do not shift the pages that follow.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

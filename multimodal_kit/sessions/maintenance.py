@@ -1,13 +1,10 @@
-"""The upkeep of a store: listing, exporting, checking, sweeping and copying.
-
-All of it is safe while other workers run. An export is a ZIP archive that needs no library to read.
-"""
+"""."""
 
 import asyncio
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,188 +32,28 @@ from multimodal_kit.sessions._expiry import Swept, sweep
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
 from multimodal_kit.sessions.session import Session
-from multimodal_kit.storage import (
-    Database,
-    Namespace,
-    asset_sql,
-    copying,
-    session_sql,
-    trace_sql,
-)
+from multimodal_kit.storage import Database, Namespace, asset_sql, copying, session_sql, trace_sql
 from multimodal_kit.storage.blobs import Blob
 from multimodal_kit.storage.cache import Cache
-from multimodal_kit.storage.database import Connection
 from multimodal_kit.storage.filesystems import create_private, failing_as
 from multimodal_kit.storage.namespaces import checked_name, owner_id
+from multimodal_kit.storage.sql import Connection
 from multimodal_kit.storage.trace_sql import Filters
 
 _REMEMBERED = 100_000  # files, so that one with several keys is read once
 _UNREADABLE = "Its {} has been changed, and cannot be read. Restore it from a backup."
+_ALL = 2**62
 
 
 @dataclass(frozen=True)
 class Problem:
+    """Something that `check()` found damaged."""
+
     user: str
     session_id: str | None
     """`None` for a library."""
     key: str | None
     cause: str
-
-
-async def _check_store(backend: StorageBackend) -> list[Problem]:
-    problems, sound = [], Cache[Hashable, bool](_REMEMBERED)
-    async for _, _, user, name, *_ in _rows(backend.db, "spaces"):
-        namespace, problem = Namespace(user, name), partial(Problem, user, name or None)
-        if not await backend.db.read(_is_readable, _read_log, namespace):
-            problems.append(problem(None, _UNREADABLE.format("history")))
-        if not await backend.db.read(_is_readable, _read_assets, namespace):
-            problems.append(problem(None, _UNREADABLE.format("list of assets")))
-            continue
-        for asset in await registry_in(backend, namespace).list():
-            try:
-                if not sound.get(file := (user, asset.digest, asset.location)):
-                    sound.put(file, await asset.process(_read_through))
-            except DamagedMediaError as error:
-                problems.append(problem(asset.key, str(error)))
-            except AssetNotFoundError:
-                pass  # deleted meanwhile
-    async for source, _, *columns, _ in _rows(backend.db, "derived"):
-        blob = Blob(*columns)
-        if blob.name and not await asyncio.to_thread(backend.is_intact, blob):
-            await backend.db.write(asset_sql.drop_derived, source, blob)
-    return problems
-
-
-async def _rows(db: Database, table: str) -> AsyncIterator[Sequence[Any]]:
-    last = None
-    while rows := await db.read(copying.rows_after, table, last):
-        for last in rows:
-            yield last
-
-
-def _is_readable(
-    db: Connection, read: Callable[[Connection, Namespace], None], namespace: Namespace
-) -> bool:
-    """Inside the transaction, where an outage is not yet a `StorageError`."""
-    try:
-        read(db, namespace)
-    except (StorageError, ValueError):
-        return False
-    return True
-
-
-def _read_log(db: Connection, namespace: Namespace) -> None:
-    for data in session_sql.read_tail(db, namespace, session_sql.Position()).entries:
-        load_entry(data)
-
-
-def _read_assets(db: Connection, namespace: Namespace) -> None:
-    for row in asset_sql.list_live(db, namespace):
-        AssetInfo.model_validate_json(row.info)
-
-
-def _read_through(file: BinaryIO) -> bool:
-    while file.read(MB):
-        pass
-    return True
-
-
-_ALL = 2**62
-
-
-async def _export(
-    path: Path, user: str, sessions: Iterable[Session], library: AssetRegistry | None
-) -> None:
-    """Folders are numbered, because a session's id need not be a safe path."""
-    unfinished = path.with_name(f".{new_id()}.part")
-    folders: dict[str, str] = {}
-    with failing_as(StorageError, f"Cannot write {path}"):
-        try:
-            with create_private(unfinished) as file, ZipFile(file, "w") as archive:
-                for number, session in enumerate(sessions, 1):
-                    folder = folders[session.id] = f"sessions/{number}"
-                    await _write_json(archive, f"{folder}/session.json", await _record(session))
-                    await _write_assets(archive, folder, session.assets)
-                if library:
-                    await _write_assets(archive, "library", library)
-                await _write_json(archive, "index.json", {"user": user, "sessions": folders})
-                await uninterrupted(asyncio.to_thread(archive.close))  # it lists every member
-            await asyncio.to_thread(unfinished.replace, path)
-        finally:
-            unfinished.unlink(missing_ok=True)
-
-
-async def _record(session: Session) -> dict[str, Any]:
-    messages = await session.messages()
-    traces = await session.store.backend.db.read(
-        trace_sql.whole_traces, session.namespace.id, {}, _ALL
-    )
-    summary = (await session.history()).summary
-    return {
-        "id": session.id,
-        "messages": messages,
-        "summary": summary and summary.text,
-        "usage": await session.usage(),
-        "traces": (from_json(row[-1]) for row in reversed(traces)),
-    }
-
-
-async def _write_assets(archive: ZipFile, folder: str, registry: AssetRegistry) -> None:
-    described = [await _write_asset(archive, folder, asset) for asset in await registry.list()]
-    await _write_json(archive, f"{folder}/assets.json", described)
-
-
-async def _write_asset(archive: ZipFile, folder: str, asset: Asset) -> dict[str, Any]:
-    name, home = f"{folder}/media/{file_name(asset)}", asset.registry
-
-    def copy(file: BinaryIO) -> None:
-        with _member(archive, name, ZIP_STORED) as target:
-            shutil.copyfileobj(file, target, MB)
-
-    derived = await home.backend.db.read(asset_sql.derived_of_asset, home.namespace.id, asset.key)
-    texts = {name: text for name, data in derived if (text := from_json(data)["text"])}
-    record = {**asset.info.model_dump(mode="json", exclude_none=True), "derived_text": texts}
-    try:
-        await uninterrupted(asset.process(copy))
-    except (DamagedMediaError, AssetNotFoundError) as error:  # the rest is still the user's due
-        return record | {"problem": str(error)}
-    return record | {"file": name}
-
-
-async def _write_json(archive: ZipFile, name: str, value: object) -> None:
-    def write() -> None:
-        with _member(archive, name, ZIP_DEFLATED) as target:
-            target.writelines(_json_pieces(value, b"\n"))
-
-    await uninterrupted(asyncio.to_thread(write))
-
-
-def _member(archive: ZipFile, name: str, compression: int) -> IO[bytes]:
-    info = ZipInfo(name, time.localtime()[:6])
-    info.compress_type = compression
-    return archive.open(info, "w", force_zip64=True)
-
-
-def _json_pieces(value: object, line: bytes) -> Iterator[bytes]:
-    """Lists go item by item. One call for a long session would keep the GIL from the event loop."""
-    inner = line + b"  "
-    if isinstance(value, dict):
-        yield b"{"
-        for number, (name, item) in enumerate(value.items()):
-            yield b"," * bool(number) + inner + to_json(name) + b": "
-            yield from _json_pieces(item, inner)
-        yield line + b"}"
-    elif isinstance(value, list | Iterator):
-        yield b"["
-        for number, item in enumerate(value):
-            yield b"," * bool(number) + inner + _json(item, inner)
-        yield line + b"]"
-    else:
-        yield _json(value, line)
-
-
-def _json(value: object, line: bytes) -> bytes:
-    return to_json(value, indent=2, exclude_none=True).replace(b"\n", line)
 
 
 @dataclass(frozen=True)
@@ -235,6 +72,8 @@ class Copied:
 
 
 class Maintenance:
+    """The upkeep of one store. Get it as `store.maintenance`."""
+
     def __init__(self, store: SharedStore) -> None:
         self._store, self._backend = store, store.backend
 
@@ -251,8 +90,7 @@ class Maintenance:
     async def export(
         self, path: str | os.PathLike[str], *, user: str, session: str | None = None
     ) -> None:
-        """Write a ZIP archive of a user's sessions and library, or of one session. It is not
-        encrypted."""
+        """Write a ZIP archive of a user's sessions and library, or of one session. It is not encrypted."""
         store = self._store
         names = await self._backend.db.read(
             trace_sql.names_of, owner_id(checked_name(user, "user id"))
@@ -310,3 +148,175 @@ class Maintenance:
     async def remove_uploads(self, *adapters: FileHost) -> list[ProviderFile]:
         """Remove erased assets' copies from these adapters' accounts. Returns those still left."""
         return await self._backend.provider_files.remove_pending(*adapters)
+
+
+# Checking.
+
+
+async def _check_store(backend: StorageBackend) -> list[Problem]:
+    problems, intact = [], Cache[Hashable, bool](_REMEMBERED)
+    async for row in _rows(backend.db, "spaces"):
+        user, name = row.owner_name, row.name
+        namespace, problem = Namespace(user, name), partial(Problem, user, name or None)
+        if not await backend.db.read(_is_readable, _read_log, namespace):
+            problems.append(problem(None, _UNREADABLE.format("history")))
+        if not await backend.db.read(_is_readable, _read_assets, namespace):
+            problems.append(problem(None, _UNREADABLE.format("list of assets")))
+            continue
+        for asset in await registry_in(backend, namespace).list():
+            try:
+                if not intact.get(file := (user, asset.digest, asset.location)):
+                    intact.put(file, await asset.process(_read_through))
+            except DamagedMediaError as error:
+                problems.append(problem(asset.key, str(error)))
+            except AssetNotFoundError:
+                pass  # deleted meanwhile
+    async for row in _rows(backend.db, "derived"):
+        blob = Blob(row.blob, row.size, row.sums)
+        if blob.name and not await asyncio.to_thread(backend.is_intact, blob):
+            await backend.db.write(asset_sql.drop_derived, row.source, blob)
+    return problems
+
+
+async def _rows(db: Database, table: str) -> AsyncIterator[Any]:
+    last = None
+    while rows := await db.read(copying.rows_after, table, last):
+        for last in rows:
+            yield last
+
+
+def _is_readable(
+    db: Connection, read: Callable[[Connection, Namespace], None], namespace: Namespace
+) -> bool:
+    """Whether `read` succeeds.
+
+    It runs inside the transaction, where an outage is still the driver's own error and so is not
+    mistaken for damage.
+    """
+    try:
+        read(db, namespace)
+    except (StorageError, ValueError):
+        return False
+    return True
+
+
+def _read_log(db: Connection, namespace: Namespace) -> None:
+    for data in session_sql.read_tail(db, namespace, session_sql.Position()).entries:
+        load_entry(data)
+
+
+def _read_assets(db: Connection, namespace: Namespace) -> None:
+    for row in asset_sql.list_live(db, namespace):
+        AssetInfo.model_validate_json(row.info)
+
+
+def _read_through(file: BinaryIO) -> bool:
+    while file.read(MB):
+        pass
+    return True
+
+
+# Exporting.
+
+
+async def _export(
+    path: Path, user: str, sessions: Iterable[Session], library: AssetRegistry | None
+) -> None:
+    """Write the archive under another name, and rename it once it is whole.
+
+    Its folders are numbered, because a session's id need not be a safe path.
+    """
+    unfinished = path.with_name(f".{new_id()}.part")
+    folders: dict[str, str] = {}
+    with failing_as(StorageError, f"Cannot write {path}"):
+        try:
+            with create_private(unfinished) as file, ZipFile(file, "w") as archive:
+                for number, session in enumerate(sessions, 1):
+                    folder = folders[session.id] = f"sessions/{number}"
+                    await _write_json(
+                        archive, f"{folder}/session.json", await _session_json(session)
+                    )
+                    await _write_assets(archive, folder, session.assets)
+                if library:
+                    await _write_assets(archive, "library", library)
+                await _write_json(archive, "index.json", {"user": user, "sessions": folders})
+                await uninterrupted(asyncio.to_thread(archive.close))  # it lists every member
+            await asyncio.to_thread(unfinished.replace, path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+async def _session_json(session: Session) -> dict[str, Any]:
+    messages = await session.messages()
+    traces = await session.store.backend.db.read(
+        trace_sql.whole_traces, session.namespace.id, {}, _ALL
+    )
+    summary = (await session.history()).summary
+    return {
+        "id": session.id,
+        "messages": messages,
+        "summary": summary and summary.text,
+        "usage": await session.usage(),
+        "traces": (from_json(row[-1]) for row in reversed(traces)),
+    }
+
+
+async def _write_assets(archive: ZipFile, folder: str, registry: AssetRegistry) -> None:
+    described = [await _write_asset(archive, folder, asset) for asset in await registry.list()]
+    await _write_json(archive, f"{folder}/assets.json", described)
+
+
+async def _write_asset(archive: ZipFile, folder: str, asset: Asset) -> dict[str, Any]:
+    name, home = f"{folder}/media/{file_name(asset)}", asset.registry
+
+    def copy(file: BinaryIO) -> None:
+        with _member(archive, name, ZIP_STORED) as target:
+            shutil.copyfileobj(file, target, MB)
+
+    derived = await home.backend.db.read(asset_sql.derived_of_asset, home.namespace.id, asset.key)
+    texts = {name: text for name, data in derived if (text := from_json(data)["text"])}
+    record = {**asset.info.model_dump(mode="json", exclude_none=True), "derived_text": texts}
+    try:
+        await uninterrupted(asset.process(copy))
+    except (DamagedMediaError, AssetNotFoundError) as error:  # the rest is still the user's due
+        return record | {"problem": str(error)}
+    return record | {"file": name}
+
+
+async def _write_json(archive: ZipFile, name: str, value: object) -> None:
+    def write() -> None:
+        with _member(archive, name, ZIP_DEFLATED) as target:
+            target.writelines(_json_pieces(value, b"\n"))
+
+    await uninterrupted(asyncio.to_thread(write))
+
+
+def _member(archive: ZipFile, name: str, compression: int) -> IO[bytes]:
+    info = ZipInfo(name, time.localtime()[:6])
+    info.compress_type = compression
+    return archive.open(info, "w", force_zip64=True)
+
+
+def _json_pieces(value: object, line: bytes) -> Iterator[bytes]:
+    """JSON in pieces, a list item by item.
+
+    One call for a long session would keep the GIL from the event loop.
+    """
+    inner = line + b"  "
+    if isinstance(value, dict):
+        yield b"{"
+        for number, (name, item) in enumerate(value.items()):
+            yield b"," * bool(number) + inner + to_json(name) + b": "
+            yield from _json_pieces(item, inner)
+        yield line + b"}"
+    elif isinstance(value, list | Iterator):
+        yield b"["
+        for number, item in enumerate(value):
+            yield b"," * bool(number) + inner + _json(item, inner)
+        yield line + b"]"
+    else:
+        yield _json(value, line)
+
+
+def _json(value: object, line: bytes) -> bytes:
+    return to_json(value, indent=2, exclude_none=True).replace(b"\n", line)

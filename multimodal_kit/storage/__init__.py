@@ -34,8 +34,9 @@ def open_storage(
     encryption_key: EncryptionKey | None,
     limits: Limits,
 ) -> tuple[Database, Blobs]:
-    """Choose the database and the blob store for a `Store`'s arguments. Nothing is opened until
-    first use.
+    """Choose the database and the blob store for a `Store`'s arguments.
+
+    Nothing is opened until first use.
     """
     keys = []
     if encryption_key is not None:

@@ -168,8 +168,9 @@ def adopt(db: Connection, name: str) -> None:
 
 
 def orphans_among(db: Connection, names: Sequence[str]) -> list[str]:
-    """The blobs among `names` that no row names. They are marked as swept, so that no writer can
-    adopt them later and they are safe to remove.
+    """The blobs among `names` that no row names.
+
+    They are marked as swept, so that no writer can adopt them later and they are safe to remove.
     """
     by_id = {name[OWNER_DIGITS:]: name for name in sorted(names)}
     sql = f"SELECT id, state FROM blobs WHERE id IN ({marks(list(by_id))})"
@@ -182,8 +183,9 @@ def orphans_among(db: Connection, names: Sequence[str]) -> list[str]:
 
 
 def mark_erased(db: Connection, name: str | None) -> None:
-    """Mark a blob for removal. Its row stays until the blob is gone, so that a removal that is cut
-    short can be finished later.
+    """Mark a blob for removal.
+
+    Its row stays until the blob is gone, so that a removal that is cut short can be finished later.
     """
     if name:
         db.execute(f"UPDATE blobs SET state = {_ERASED} WHERE id = ?", (name[OWNER_DIGITS:],))
@@ -203,8 +205,9 @@ def forget_blobs(db: Connection, names: Sequence[str]) -> None:
 
 
 def _insert_blob(db: Connection, name: str, state: int) -> bool:
-    """False if the blob has a row already. A swept blob's row is kept for good, so it leaves out
-    the owner.
+    """False if the blob has a row already.
+
+    A swept blob's row is kept for good, so it leaves out the owner.
     """
     row = name[OWNER_DIGITS:], "" if state == _SWEPT else name[:OWNER_DIGITS], state
     sql = "INSERT INTO blobs (id, owner, state) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"

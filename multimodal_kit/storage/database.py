@@ -66,8 +66,9 @@ class Database(ABC):
         return self.transact_unsealed(lambda db: work(keyring.encrypting(db)), writes)
 
     def identity(self) -> Identity:
-        """The store's id and keys. The first call blocks while it creates or migrates the tables
-        and checks the encryption key.
+        """The store's id and keys.
+
+        The first call blocks while it creates or migrates the tables and checks the encryption key.
         """
         known = self._identity
         if known is None:
@@ -84,7 +85,9 @@ class Database(ABC):
 
     def for_long_read(self) -> AbstractContextManager["Database"]:
         """A handle on the same data, through which a long read does not hold up this process's
-        turns. It blocks.
+        turns.
+
+        It blocks.
         """
         return nullcontext(self)
 

@@ -80,6 +80,7 @@ class Keyring:
 
     def rotate(self, db: Connection, key: bytes) -> None:
         """Add a generation of data key, and encrypt the keyring with the application's new `key`.
+
         Call `reload` once the transaction has committed.
         """
         db.lock(b"keyring".hex())
@@ -117,8 +118,10 @@ class Keyring:
         return _decrypt(self._generations[number][1], data[_GENERATION:])
 
     def seal_chunk(self, blob: str, index: int, chunk: bytes) -> bytes:
-        """Encrypt one chunk of a blob. Each blob has a key of its own and the nonce is the chunk's
-        index, so neither blobs nor chunks can be swapped unnoticed.
+        """Encrypt one chunk of a blob.
+
+        Each blob has a key of its own and the nonce is the chunk's index, so neither blobs nor
+        chunks can be swapped unnoticed.
         """
         number = len(self._generations) - 1
         cipher = AESGCM(_derive_key(self._generations[number][0], blob))

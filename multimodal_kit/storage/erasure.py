@@ -17,6 +17,7 @@ from multimodal_kit.storage.sql import Connection, one
 
 class Erased:
     """What one transaction has erased for one owner, so that the caller can empty its caches.
+
     Making one takes that owner's lock.
     """
 
@@ -43,8 +44,9 @@ def erase_turn_media(db: Connection, namespace_id: str, holder: str) -> Erased:
 
 
 def erase_namespace(db: Connection, namespace_id: str, idle_since: float | None = None) -> Erased:
-    """Erase a session or a library. With `idle_since`, a session is spared if it is in use or has
-    been used since that time.
+    """Erase a session or a library.
+
+    With `idle_since`, a session is spared if it is in use or has been used since that time.
     """
     erased = Erased(db, namespace_id[:OWNER_DIGITS])
     lock = "UPDATE spaces SET queued = queued WHERE id = ? AND updated_at < ? AND held_until < ?"

@@ -128,8 +128,9 @@ class HashedChunks:
 def checked_file(
     blob: Blob, load: Callable[[int], bytes], close: Callable[[], None], changed: Exception
 ) -> BinaryIO:
-    """A seekable file over the chunks that `load` gives by index. Reading a chunk that fails its
-    checksum raises `changed`.
+    """A seekable file over the chunks that `load` gives by index.
+
+    Reading a chunk that fails its checksum raises `changed`.
     """
     return cast(BinaryIO, _CheckedFile(_Chunks(blob, load, close, changed)))
 

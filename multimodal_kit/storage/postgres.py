@@ -2,8 +2,11 @@
 
 A transaction that fails for a passing reason is run again. To make that safe, each write also
 counts itself in the table `commits`, which tells whether a COMMIT whose answer was lost took
-effect. Nothing is kept in the server's session between transactions, so a pooler such as PgBouncer
-may stand in between, in transaction mode too.
+effect.
+
+A pooler such as PgBouncer may stand in between, in transaction mode too. So settings and locks last
+for one transaction only, and statements are prepared, which is quicker, only on a direct
+connection.
 """
 
 import random
@@ -52,11 +55,15 @@ class _PooledConnection:
         self.raw, self.id, self.writes = raw, new_id(), 0
         self._cursor = raw.cursor()
         self._clock = 0.0
+        if _is_behind_a_pooler(raw):
+            # Each transaction then gets whichever server connection is free, on which a statement
+            # that was prepared earlier is missing, or is another client's.
+            raw.prepare_threshold = None
 
     def begin(self, statements: str) -> None:
         """Start a transaction and read the server's clock, in one round trip."""
         clock = "SELECT extract(epoch FROM clock_timestamp())::float8"
-        cursor = self._cursor.execute(f"{statements}; {clock}")
+        cursor = self._cursor.execute(f"{statements}; {clock}", prepare=False)
         while cursor.nextset():
             pass
         self._clock = cursor.fetchall()[0][0] - time.monotonic()
@@ -72,6 +79,12 @@ class _PooledConnection:
 
     def allow_pauses(self) -> None:
         self.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+
+
+def _is_behind_a_pooler(raw: psycopg.Connection[Any]) -> bool:
+    """A pooler greets its clients with a made-up process id, so that it can route their cancels."""
+    server_pid = raw.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0]
+    return bool(server_pid != raw.info.backend_pid)
 
 
 @lru_cache(maxsize=256)
@@ -122,17 +135,17 @@ class Postgres(Database):
             return result
 
     def _did_commit(self, lost: _PooledConnection) -> bool:
-        """Whether a lost connection's last write committed. If the server is still deciding, the
-        lock on that connection's row in `commits` makes this wait.
+        """Whether a lost connection's last write committed.
+
+        If the server is still deciding, the lock on that connection's row in `commits` makes this
+        wait.
         """
         with self._borrow() as connection:
             connection.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}")
             return bool(one(connection, _COUNT_WRITE.format(lost.id, 0))[0] == lost.writes)
 
     def _open(self) -> Identity:
-        """Open the store in one try: a failure this early is most likely a wrong address or
-        password.
-        """
+        """Open the store in one try: a failure this early is most likely a wrong address or password."""
         try:
             with self._borrow() as connection:
                 connection.begin(f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._settings}")
@@ -173,10 +186,7 @@ class Postgres(Database):
         try:
             connection = self._idle.pop()
         except IndexError:
-            # A pooler such as PgBouncer gives each transaction whichever server connection is
-            # free, where a statement that was prepared earlier is missing or is another client's.
-            raw = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
-            connection = _PooledConnection(raw)
+            connection = _PooledConnection(psycopg.connect(autocommit=True, **self._options))
         try:
             yield connection
         finally:

@@ -17,8 +17,9 @@ from multimodal_kit.storage.sql import Connection, insert_row, one
 
 
 class Position(NamedTuple):
-    """How far a reader has got in a log. The revision changes when entries are removed, and the
-    reader must then start again.
+    """How far a reader has got in a log.
+
+    The revision changes when entries are removed, and the reader must then start again.
     """
 
     revision: str = ""
@@ -125,8 +126,9 @@ def drop_summaries(db: Connection, namespace_id: str, start: int) -> None:
 
 
 class LeaseRequest(NamedTuple):
-    """A turn that wants a session. `holder` is its id, and `lease` the seconds between renewals
-    after which it loses the session.
+    """A turn that wants a session.
+
+    `holder` is its id, and `lease` the seconds between renewals after which it loses the session.
     """
 
     namespace: Namespace
@@ -199,8 +201,9 @@ def poll_queue(db: Connection, turn: LeaseRequest, since: Waiting | None) -> Pos
 
 
 def must_wait(db: Connection, turn: LeaseRequest) -> bool:
-    """Whether the session is held or another turn is next. It takes no lock, so that polling does
-    not slow the holder.
+    """Whether the session is held or another turn is next.
+
+    It takes no lock, so that polling does not slow the holder.
     """
     now, namespace = db.now(), turn.namespace.id
     if one(db, "SELECT 1 FROM spaces WHERE id = ? AND held_until >= ?", namespace, now):
@@ -220,8 +223,9 @@ def is_held(db: Connection, namespace: Namespace, holder: str) -> bool:
 
 
 def release(db: Connection, turn: LeaseRequest, ending: trace_sql.Ending | None) -> None:
-    """Free the session and save the turn's `ending`, or leave the queue. A turn that has lost the
-    session leaves no record.
+    """Free the session and save the turn's `ending`, or leave the queue.
+
+    A turn that has lost the session leaves no record.
     """
     mine, now = (turn.namespace.id, turn.holder), db.now()
     if ending is None:
@@ -241,7 +245,9 @@ def record_aside(
     db: Connection, namespace: Namespace, library: str | None, ending: trace_sql.Ending
 ) -> None:
     """Save a trace that belongs to no turn, such as a spoken exchange's, and add its usage to the
-    session's. Nothing is saved if the session is gone.
+    session's.
+
+    Nothing is saved if the session is gone.
     """
     sql = f"UPDATE spaces SET {_ADD_USAGE} WHERE id = ?"
     if db.execute(sql, (*ending.figures[-3:], namespace.id)).rowcount:

@@ -30,7 +30,9 @@ class Connection(Protocol):
 
     def lock(self, owner_id: str) -> None:
         """Wait for other transactions that change this owner's files, and keep them out until this
-        one ends. To avoid deadlocks, call it before locking any row.
+        one ends.
+
+        To avoid deadlocks, call it before locking any row.
         """
 
     def allow_pauses(self) -> None:

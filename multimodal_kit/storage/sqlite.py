@@ -25,9 +25,7 @@ _copying = threading.Lock()
 
 
 class _SqliteConnection(sqlite3.Connection):
-    """SQLite needs no owner locks, since it has one writer, and the machine's clock is the shared
-    one.
-    """
+    """SQLite needs no owner locks, since it has one writer, and the machine's clock is the shared one."""
 
     now = staticmethod(time.time)
 
@@ -113,8 +111,10 @@ class SqliteInMemory(_Sqlite):
 
 @cache
 def _empty_store(pid: int) -> _SqliteConnection:
-    """A template for stores in memory. Copying its pages is several times quicker than creating the
-    tables. The process id is the cache's key, so that a forked child makes its own.
+    """A template for stores in memory.
+
+    Copying its pages is several times quicker than creating the tables. The process id is the
+    cache's key, so that a forked child makes its own.
     """
     import atexit
 

@@ -55,8 +55,10 @@ class Ending(NamedTuple):
 def insert(
     db: Connection, namespace: Namespace, library: str | None, ending: Ending, tainted: bool
 ) -> None:
-    """Save a trace. `tainted` says that an asset was erased while the turn ran, so the trace has to
-    be scrubbed first.
+    """Save a trace.
+
+    `tainted` says that an asset was erased while the turn ran, so the trace has to be scrubbed
+    first.
     """
     if (data := ending.trace) is None:
         return
@@ -214,8 +216,9 @@ def scrub_traces(
 
 
 def _any_of(words: Sequence[bytes], depth: int = 16) -> bytes:
-    """A pattern that matches any of these sorted words. It is nested by common prefix, so it is as
-    quick for thousands of words as for a few.
+    """A pattern that matches any of these sorted words.
+
+    It is nested by common prefix, so it is as quick for thousands of words as for a few.
     """
     if len(words) == 1 or not depth:
         return b"|".join(map(re.escape, words))

@@ -104,9 +104,7 @@ class ScriptedModel:
     def _as_an_adapter_would(
         self, response: GenerateResponse, request: GenerateRequest
     ) -> GenerateResponse:
-        """Name the model, give each tool call an id of its own, and set the finish reason for
-        calls.
-        """
+        """Name the model, give each tool call an id of its own, and set the finish reason for calls."""
         response = replace(response, model=response.model or self.id)
         if not response.message.tool_calls:
             return response

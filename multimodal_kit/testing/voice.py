@@ -1,4 +1,8 @@
-"""Doubles for testing spoken conversations without models, a microphone or waiting."""
+"""Doubles for testing spoken conversations with no models, no microphone and no waiting.
+
+The detector takes any frame that is not all zeros for speech, so a test builds its audio from
+`sound` and `silence`, and the recogniser's script says what the words were.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable

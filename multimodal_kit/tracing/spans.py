@@ -70,9 +70,7 @@ class Trace:
         return span
 
     def redacted(self, text: str) -> str:
-        """An error's text without secrets, and with keys in place of the URLs that tools were
-        given.
-        """
+        """An error's text without secrets, and with keys in place of the URLs that tools were given."""
         for address, key in list(self.withheld.items()):
             text = text.replace(address, f"asset:{key}")
         return redact(text)

@@ -1,10 +1,17 @@
-"""Spoken conversations that can be interrupted."""
+"""Spoken conversations that can be interrupted.
+
+Start with `session`, the application's interface. `listening` cuts the microphone's audio into
+utterances, `turn_taking` decides when the agent answers or is interrupted, and `speaking` reads its
+reply aloud. All of it runs on the public methods of `Agent` and `Session`.
+"""
 
 from multimodal_kit.protocols.voice import Recognizer, StreamingSpeaker, VoiceDetector
 from multimodal_kit.voice.events import (
+    TRANSITIONS,
     ReplyAudio,
     SpeechEnded,
     SpeechStarted,
+    State,
     StateChanged,
     StopPlayback,
     Transcript,
@@ -13,7 +20,6 @@ from multimodal_kit.voice.events import (
 )
 from multimodal_kit.voice.listening import TurnTaking
 from multimodal_kit.voice.session import VoiceSession
-from multimodal_kit.voice.states import TRANSITIONS, State
 
 __all__ = [
     "TRANSITIONS",

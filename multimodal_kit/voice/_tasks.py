@@ -1,4 +1,8 @@
-"""The tasks of one conversation."""
+"""The background tasks of a conversation, and the queue through which they reach the application.
+
+Turn-taking is decided by plain functions that never wait, so everything here can be called without
+`await`. A task that fails becomes an error event, and the conversation goes on.
+"""
 
 import asyncio
 import logging
@@ -13,6 +17,9 @@ from multimodal_kit.events import Degraded, ReasoningDelta, TextDelta, TurnError
 from multimodal_kit.limits import MAX_UNREAD_EVENTS
 from multimodal_kit.messages import Degradation
 from multimodal_kit.voice.events import ReplyAudio, StopPlayback, VoiceEvent
+
+_JOIN_DELTAS_FROM = 200  # unread events from which text deltas are joined
+_log = logging.getLogger("multimodal_kit.voice")
 
 
 class Signal:
@@ -35,38 +42,37 @@ class Signal:
             await self._event.wait()
 
 
-_BEHIND = 200  # unread events from which text deltas are joined
-_log = logging.getLogger("multimodal_kit.voice")
+class EventQueue:
+    """The events that the application has yet to read. When it falls behind, text deltas are joined."""
 
-
-class Outbox:
     def __init__(self) -> None:
-        self._events: deque[VoiceEvent] = deque()
+        self._queue: deque[VoiceEvent] = deque()
         self._changed = Signal()
         self._closed = False
 
     def put(self, event: VoiceEvent) -> None:
-        events = self._events
-        last = events[-1] if len(events) >= _BEHIND else None
+        queue = self._queue
+        last = queue[-1] if len(queue) >= _JOIN_DELTAS_FROM else None
         if isinstance(event, TextDelta | ReasoningDelta) and isinstance(last, type(event)):
             event = type(event)(text=last.text + event.text)
-            events.pop()
-        events.append(event)
+            queue.pop()
+        queue.append(event)
         self._changed.notify()
 
     def fell_back(self, reason: str, model: str | None = None) -> None:
         self.put(Degraded(degradation=Degradation(kind="fallback", reason=reason, model=model)))
 
     def failed(self, error: Exception) -> None:
-        self.put(described(error))
+        self.put(error_event(error))
 
     def stop_playback(self, reply: int) -> None:
-        """The stop does not queue behind the audio that it cancels."""
-        self._events = deque(e for e in self._events if not isinstance(e, ReplyAudio))
+        """Drop the unread audio first, so that the stop does not wait behind what it cancels."""
+        self._queue = deque(e for e in self._queue if not isinstance(e, ReplyAudio))
         self.put(StopPlayback(reply=reply))
 
     def check_room(self) -> None:
-        if len(self._events) >= MAX_UNREAD_EVENTS:
+        """Raise if the application keeps sending input and reads no events."""
+        if len(self._queue) >= MAX_UNREAD_EVENTS:
             raise LimitError(
                 f"{MAX_UNREAD_EVENTS:,} events are unread. Read them with `async for event in voice` "
                 "in a task beside the one that feeds the audio."
@@ -78,22 +84,22 @@ class Outbox:
 
     async def get(self) -> VoiceEvent | None:
         """The next event, or `None` once it is closed and empty."""
-        await self._changed.until(lambda: self._events or self._closed)
-        return self._events.popleft() if self._events else None
+        await self._changed.until(lambda: self._queue or self._closed)
+        return self._queue.popleft() if self._queue else None
 
 
-def described(error: Exception) -> TurnError:
-    """An error that is not the library's own keeps its text out of events, so it is logged."""
+def error_event(error: Exception) -> TurnError:
+    """An error as an event. The text of one that is not the library's own is logged and not sent."""
     if not isinstance(error, MultimodalKitError):
         _log.error("A step of a voice conversation failed.", exc_info=error)
     return TurnError.of(error)
 
 
-class Background:
-    """A task's failure becomes an event, and `ended` is notified of each one's end."""
+class BackgroundTasks:
+    """Runs tasks, turns their failures into events, and notifies `ended` as each one ends."""
 
-    def __init__(self, outbox: Outbox, ended: Signal) -> None:
-        self._outbox, self._ended = outbox, ended
+    def __init__(self, events: EventQueue, ended: Signal) -> None:
+        self._events, self._ended = events, ended
         self._tasks: set[asyncio.Task[None]] = set()
         self._context = copy_context()
 
@@ -111,5 +117,5 @@ class Background:
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
-            self._outbox.failed(error)
+            self._events.failed(error)
         self._ended.notify()

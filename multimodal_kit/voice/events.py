@@ -1,5 +1,11 @@
-"""What a spoken conversation streams. The JSON form is `model_dump_json()` and `parse_voice_event`."""
+"""The states of a spoken conversation, and the events that it streams.
 
+Every legal change of state is a row of `TRANSITIONS`, so the rules can be read in one place and an
+illegal change fails at once. An event's JSON form is written by `model_dump_json()` and read by
+`parse_voice_event`.
+"""
+
+from enum import StrEnum
 from functools import cache
 from typing import Annotated, Literal
 
@@ -7,16 +13,51 @@ from pydantic import Field, TypeAdapter
 
 from multimodal_kit._value import Value
 from multimodal_kit.events import Base64Bytes, Event
-from multimodal_kit.voice.states import Cause, State
+
+# The states of a conversation.
+
+
+class State(StrEnum):
+    """Whose turn it is."""
+
+    IDLE = "idle"
+    LISTENING = "listening"
+    """The user speaks, or their last words are still being recognised."""
+    PROCESSING = "processing"
+    """The model or a tool works, and nothing plays."""
+    SPEAKING = "speaking"
+
+
+Cause = Literal["speech", "no_words", "request", "audio", "tool", "done", "cancel"]
+TRANSITIONS: dict[tuple[State, Cause], State] = {
+    (State.IDLE, "speech"): State.LISTENING,
+    (State.IDLE, "request"): State.PROCESSING,  # typed input, or decisions on tool calls
+    (State.LISTENING, "request"): State.PROCESSING,
+    (State.LISTENING, "no_words"): State.IDLE,
+    (State.PROCESSING, "audio"): State.SPEAKING,
+    (State.PROCESSING, "done"): State.IDLE,  # a failure, or a reply with nothing to say aloud
+    (State.SPEAKING, "tool"): State.PROCESSING,  # all has played, and a tool still runs
+    (State.SPEAKING, "done"): State.IDLE,  # the player has reached the end
+    # Interruptions: by the user's voice, and by the application or typed input.
+    (State.PROCESSING, "speech"): State.LISTENING,
+    (State.SPEAKING, "speech"): State.LISTENING,
+    (State.PROCESSING, "cancel"): State.IDLE,
+    (State.SPEAKING, "cancel"): State.IDLE,
+}
+
+
+# Its events.
 
 
 class StateChanged(Value):
+    """The conversation has moved along a row of `TRANSITIONS`."""
+
     type: Literal["state_changed"] = "state_changed"
     previous: State
     state: State
     cause: Cause
     trace_id: str
-    """Of the exchange's trace. It is also the `request_id` of the exchange's turn."""
+    """The id of the exchange's trace. It is also the `request_id` of the exchange's turn."""
 
 
 class SpeechStarted(Value):

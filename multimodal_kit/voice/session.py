@@ -1,4 +1,9 @@
-"""A spoken conversation: audio in, events and audio out."""
+"""`VoiceSession`, the application's side of a spoken conversation: audio in, events and audio out.
+
+It knows nothing of microphones, loudspeakers or sockets, so the same class serves a desktop
+program, the gateway and a test. It checks what it is given and passes it on to the listener and the
+turn controller.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,10 +20,9 @@ from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.protocols import Speaker, Transcriber
 from multimodal_kit.protocols.voice import SAMPLE_RATE, Recognizer, VoiceDetector
 from multimodal_kit.sessions import Session
-from multimodal_kit.voice.events import ReplyAudio, VoiceEvent
+from multimodal_kit.voice.events import ReplyAudio, State, VoiceEvent
 from multimodal_kit.voice.listening import Listener, TurnTaking
-from multimodal_kit.voice.setup import Setup
-from multimodal_kit.voice.states import State
+from multimodal_kit.voice.shared import VoiceSetup
 from multimodal_kit.voice.turn_taking import TurnController
 
 _SLICE = 16_384  # bytes of a large chunk that are handled before other tasks get a turn
@@ -27,6 +31,8 @@ _RATES = range(8_000, 192_001)
 
 
 class VoiceOptions(TypedDict, total=False):
+    """The options that a conversation passes to each of the agent's turns."""
+
     deps: Any
     max_tokens: int | None
     max_cost: Decimal | float | None
@@ -64,7 +70,7 @@ class VoiceSession:
         self.session = session or agent.new_session()
         if speaker is None:
             voice = voice or (agent.settings.voice if agent.settings else None)
-        setup = Setup(
+        setup = VoiceSetup(
             agent=agent,
             session=self.session,
             recognizer=_recognizer(agent, recognizer),
@@ -75,8 +81,10 @@ class VoiceSession:
             keep_audio=keep_audio,
             options=cast("RunOptions", options),
         )
-        self._floor = floor = TurnController(setup)
-        self._listener = Listener(turn_taking, floor.hearing.begin, floor.hearing.changed)
+        self._controller = controller = TurnController(setup)
+        self._listener = Listener(
+            turn_taking, controller.recognition.begin, controller.recognition.changed
+        )
         self._detector = None if turn_taking.push_to_talk else detector or SileroDetector()
         self._resampler = media.Resampler(int(sample_rate), SAMPLE_RATE)
         self._feeding = asyncio.Lock()
@@ -84,7 +92,7 @@ class VoiceSession:
 
     @property
     def state(self) -> State:
-        return self._floor.state
+        return self._controller.state
 
     async def feed(self, pcm: bytes | bytearray | memoryview) -> None:
         """Take the microphone's next bytes, cut anywhere. It waits only while recognition is far behind."""
@@ -95,14 +103,14 @@ class VoiceSession:
             for start in range(0, len(data), _SLICE):
                 if start:
                     await asyncio.sleep(0)
-                await self._floor.room_to_listen()
-                if self._floor.closed:
+                await self._controller.room_to_listen()
+                if self._controller.closed:
                     return
                 self._listener.feed(self._resampler.feed(data[start : start + _SLICE]))
         self._watch_microphone()
 
     def press(self) -> None:
-        """The user takes the floor, interrupts any reply, and keeps it until `release`."""
+        """Start an utterance, interrupting any reply, and keep it open until `release`."""
         self._check_open()
         self._listener.press()
 
@@ -117,22 +125,22 @@ class VoiceSession:
         any reply. A file that is refused raises here, and leaves the conversation as it was.
         """
         self._check_open()
-        await self._floor.add(gather_inputs(prompt, media), starts_turn=True)
+        await self._controller.add(gather_inputs(prompt, media), starts_turn=True)
 
     async def attach(self, prompt: Prompt, *media: MediaInput) -> None:
         """Like `send`, but they wait for the user's next words and interrupt nothing."""
         self._check_open()
-        await self._floor.add(gather_inputs(prompt, media), starts_turn=False)
+        await self._controller.add(gather_inputs(prompt, media), starts_turn=False)
 
     async def resume(self, decisions: Decisions) -> None:
         """Decide the calls in `TurnEnd.pending`. The turn goes on once its speech so far has played."""
         self._check_open()
         await self.session.check_decisions(decisions)
-        self._floor.decide(decisions)
+        self._controller.decide(decisions)
 
     def interrupt(self) -> None:
         """Stop the reply, if there is one, as speech would."""
-        self._floor.interrupt()
+        self._controller.interrupt()
 
     def played(self, reply: int, seconds: float) -> None:
         """Report how much of a reply's audio has come out of the loudspeaker.
@@ -144,21 +152,21 @@ class VoiceSession:
             raise ConfigurationError(
                 f"played() takes seconds from the reply's start, not {seconds}."
             )
-        self._floor.played(reply, seconds)
+        self._controller.played(reply, seconds)
 
     async def wait_idle(self) -> None:
         """Return when nobody speaks, and history, usage and traces are up to date."""
-        await self._floor.wait_idle()
+        await self._controller.wait_idle()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> VoiceEvent:
-        event = await self._floor.outbox.get()
+        event = await self._controller.events.get()
         if event is None:
             raise StopAsyncIteration
         if isinstance(event, ReplyAudio):
-            self._floor.audio_taken(event)
+            self._controller.audio_read(event)
         return event
 
     async def aclose(self) -> None:
@@ -169,7 +177,7 @@ class VoiceSession:
         if self._watchdog:
             self._watchdog.cancel()
         self._listener.current = None
-        await uninterrupted(self._floor.aclose())
+        await uninterrupted(self._controller.aclose())
 
     async def __aenter__(self) -> Self:
         await self._start()
@@ -183,21 +191,21 @@ class VoiceSession:
             self._listener.detect = await self._detector.open()
 
     def _check_open(self) -> None:
-        if self._floor.closed:
+        if self._controller.closed:
             raise ConfigurationError(
                 "This VoiceSession is closed. Make a new one on the same session."
             )
-        self._floor.outbox.check_room()
+        self._controller.events.check_room()
 
     def _watch_microphone(self) -> None:
-        """A muted or lost microphone sends no silence, and the utterance would never end."""
+        """End the utterance if audio stops arriving, since a muted microphone sends no silence."""
         if self._watchdog:
             self._watchdog.cancel()
         if self._listener.current:
             self._watchdog = asyncio.get_running_loop().call_later(_MICROPHONE_GONE, self._give_up)
 
     def _give_up(self) -> None:
-        if not self._listener.held:
+        if not self._listener.is_pressed:
             self.release()
 
 

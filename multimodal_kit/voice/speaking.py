@@ -1,216 +1,54 @@
-"""Reading one reply aloud while it is written, at the player's pace."""
+"""Speaking: running the agent's turn, and reading its reply aloud while it is written.
+
+`SpokenReply` runs the turn and passes its text to a `Narration`, which has each clause made into
+audio by a `Synthesis`. Synthesis stays only a little ahead of the player, so an interruption wastes
+little that was paid for, and history keeps only the words that were heard.
+"""
 
 import asyncio
 import re
-import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, suppress
 from decimal import Decimal
-from typing import NamedTuple
 
 from multimodal_kit import media
-from multimodal_kit.adapters.speech.base import UNSPACED, MeteredSpeech, Speech, decoded, seconds_of
-from multimodal_kit.agent import speakable
-from multimodal_kit.events import AudioDelta
+from multimodal_kit.adapters.speech.base import MeteredSpeech, Speech, decoded, seconds_of
+from multimodal_kit.agent import TurnStream, speakable
+from multimodal_kit.assets import Media
+from multimodal_kit.events import AudioDelta, Event, TextDelta, ToolStarted, TurnEnd, TurnStart
 from multimodal_kit.limits import MAX_AUDIO_AHEAD
 from multimodal_kit.protocols import Priced, Speaker, with_price
+from multimodal_kit.sessions import Session
 from multimodal_kit.usage import Usage
-from multimodal_kit.voice._tasks import Outbox, Signal, described
+from multimodal_kit.voice._tasks import EventQueue, Signal, error_event
+from multimodal_kit.voice.clauses import Clause, ClauseSplitter, Playback
 from multimodal_kit.voice.events import ReplyAudio
-from multimodal_kit.voice.journal import ExchangeTrace
-from multimodal_kit.voice.setup import Setup
+from multimodal_kit.voice.shared import ExchangeTrace, VoiceSetup
 
-_FENCE = "```"
-_LONG, _LONGEST = 120, 300  # characters from which a clause ends at a comma, and at any word
-_MARK = re.compile(
-    rf"""
-    (?P<fence> ``` )
-    | (?P<stop> [\n。！？；] )
-    | (?P<pause> [，：] )
-    | (?P<space> \s )
-    | (?P<whole>  # never cut inside a link or inline code; one that is unfinished runs to the end
-        \[ [^\[\]\n]{{0,300}} (?: \Z | \] (?: \Z | \( [^()\s]{{0,2000}} (?: \) | \Z ) ) )
-        | `` \Z | ` [^`\n]{{0,200}} (?: ` | \Z )
-    )
-    | [{UNSPACED}]
-    """,
-    re.VERBOSE,
-)
-_CLOSERS = "\"'”’)]*_"
-_NO_STOP = re.compile(
-    r"(?:(?<![\w'’])(?:Mrs?|Ms|Dr|Prof|St|Mt|vs|approx|[^\W\d])|(?:\A|\n)[ \t]*\d{1,3})\.\Z"
-)
-
-
-class Clause(NamedTuple):
-    """A piece of the reply, with its Markdown. It is empty where it stands for a code block."""
-
-    text: str
-    end: int
-    """Its end among all the characters that were fed."""
-
-
-class ClauseSplitter:
-    """The first clause ends at a comma, so that speech starts early. Later ones are sentences,
-    which sound better. How the text is chunked makes no difference."""
-
-    def __init__(self) -> None:
-        self._text, self._offset = "", 0
-        self._start = self._scanned = 0
-        self._in_code = self._begun = False
-
-    def feed(self, text: str) -> list[Clause]:
-        self._text = self._text[self._start :] + text
-        self._offset += self._start
-        self._start, self._scanned = 0, self._scanned - self._start
-        return list(self._clauses())
-
-    def flush(self) -> list[Clause]:
-        """What is left, at the end of a message."""
-        rest = (
-            [self._cut(len(self._text))] if self._start < len(self._text) or self._in_code else []
-        )
-        self._in_code = self._begun = False
-        return rest
-
-    def _clauses(self) -> Iterator[Clause]:
-        text = self._text
-        while True:
-            if self._in_code:
-                if (close := text.find(_FENCE, self._scanned)) < 0:
-                    self._start = self._scanned = max(self._scanned, len(text) - len(_FENCE))
-                    return
-                yield self._cut(close + len(_FENCE))
-                self._in_code = False
-            mark = _MARK.search(text, self._scanned)
-            if mark is None or (mark["whole"] and mark.end() == len(text)):
-                self._scanned = mark.start() if mark else len(text)
-                return
-            self._scanned = mark.end()
-            if mark["fence"]:
-                yield self._cut(mark.start())
-                self._in_code, self._scanned = True, mark.end()
-            elif not mark["whole"] and self._ends_at(mark):
-                yield self._cut(mark.end())
-
-    def _ends_at(self, mark: re.Match[str]) -> bool:
-        length = mark.start() - self._start
-        if mark["stop"] or length >= _LONGEST:
-            return True
-        at_a_pause = not self._begun or length >= _LONG
-        if not mark["space"]:
-            return bool(mark["pause"]) and at_a_pause
-        before = self._text[self._start : mark.start()].rstrip(_CLOSERS)
-        if before.endswith((".", "!", "?", "…")):
-            return not _NO_STOP.search(before)
-        return at_a_pause and before.endswith((",", ";", ":", "—"))
-
-    def _cut(self, end: int) -> Clause:
-        text = "" if self._in_code else self._text[self._start : end]
-        self._start = self._scanned = end
-        self._begun = self._begun or any(map(str.isalnum, text))
-        return Clause(text, self._offset + end)
-
-
-_WORD = re.compile(rf"[{UNSPACED}]|(?:!?\[[^\[\]]{{0,300}}\]\(\S*\)|[^\s{UNSPACED}])+")
-_SILENT = re.compile(r"!\[.*\]\(\S*\)|\]\(\S*\)|https?://\S+|[*_`#]")
-# For a clause whose audio is still arriving, and so has no length yet.
-_LETTERS_A_SECOND, _LETTERS_IN_AN_IDEOGRAPH = 13, 3
-_ROUNDING = 0.05  # seconds by which a player's count may fall short
-
-
-@dataclass
-class _Spoken:
-    clause: Clause
-    start: float
-    end: float | None = None
-
-
-class Playback:
-    """Times are seconds of one reply's audio. Until a player reports, a clock stands in for it."""
-
-    def __init__(self, reported: bool) -> None:
-        self.made = 0.0
-        self._taken = 0.0
-        self._reported = 0.0 if reported else None
-        self._dry_at = 0.0  # when a player that never lags runs out of audio
-        self._clauses: list[_Spoken] = []
-
-    @property
-    def position(self) -> float:
-        if self._reported is not None:
-            return min(self._reported, self._taken)
-        return self._taken - max(self._dry_at - time.monotonic(), 0)
-
-    @property
-    def unplayed(self) -> float:
-        left = self.made - self.position
-        return left if left > _ROUNDING or self._taken < self.made else 0
-
-    def wait_for(self, unplayed: float) -> float | None:
-        """Seconds until the clock has only so much left. `None` if that waits for the player."""
-        if self._reported is not None or self.made - self._taken > unplayed:
-            return None
-        return self.unplayed - unplayed
-
-    def take(self, end: float) -> None:
-        """The application has read the audio up to here."""
-        self._dry_at = max(self._dry_at, time.monotonic()) + end - self._taken
-        self._taken = end
-
-    def report(self, seconds: float) -> None:
-        self._reported = seconds
-
-    def stop(self) -> None:
-        self._reported = self.position
-
-    def begin(self, clause: Clause) -> None:
-        self._clauses.append(_Spoken(clause, self.made))
-
-    def finish(self) -> None:
-        self._clauses[-1].end = self.made
-
-    def heard(self) -> int:
-        """How many characters of the reply's text were played, in whole words."""
-        position, characters = self.position, 0
-        for spoken in self._clauses:
-            if spoken.end is None or spoken.end > position + _ROUNDING:
-                return self._within(spoken, position - spoken.start) or characters
-            characters = spoken.clause.end
-        return characters
-
-    def _within(self, spoken: _Spoken, played: float) -> int:
-        text, end = spoken.clause
-        words = [(word.end(), _letters(word[0])) for word in _WORD.finditer(text)]
-        letters = sum(size for _, size in words)
-        seconds = (spoken.end or self.made) - spoken.start
-        if spoken.end is None:
-            seconds = max(seconds, letters / _LETTERS_A_SECOND)
-        left, heard = letters * played / seconds if played > 0 and seconds else -1, 0
-        for word_end, size in words:
-            if (left := left - size) < 0:
-                break
-            heard = end - len(text) + word_end
-        return heard
-
-
-def _letters(word: str) -> int:
-    """About how long a word takes to say, with the gap after it."""
-    if re.match(f"[{UNSPACED}]", word):
-        return _LETTERS_IN_AN_IDEOGRAPH
-    return len(spoken) + 1 if (spoken := _SILENT.sub("", word)) else 0
+_LAST_REPORT_WAIT = 0.5  # seconds that a stopped player has to say where it was
+_CHUNKS_A_SECOND = 5
+_LONGEST_CLAUSE = 60.0  # seconds; up to this, a clause is read to its end and its connection freed
+# A chosen key that is also a word, such as `logo`, may well be meant as one.
+_KEY_LIKE = re.compile(r"\b[A-Za-z0-9]+[_-][\w-]+", re.ASCII)
 
 
 class Synthesis:
-    """For one reply. A speaker that fails is left out of the rest of it, so the voice changes once."""
+    """Turns the clauses of one reply into audio, with the first speaker that works.
+
+    A speaker that fails is left out for the rest of the reply, so the voice does not switch back
+    and forth.
+    """
 
     def __init__(
-        self, setup: Setup, journal: ExchangeTrace, outbox: Outbox, check_cost: Callable[[], None]
+        self,
+        setup: VoiceSetup,
+        exchange: ExchangeTrace,
+        events: EventQueue,
+        check_cost: Callable[[], None],
     ) -> None:
         self._speakers, self._voice = list(setup.speakers), setup.voice
-        self._journal, self._outbox, self._check_cost = journal, outbox, check_cost
+        self._exchange, self._events, self._check_cost = exchange, events, check_cost
 
     @property
     def mute(self) -> bool:
@@ -232,15 +70,15 @@ class Synthesis:
 
     def _give_up(self, error: Exception) -> None:
         failed, self._voice = self._speakers.pop(0), None  # a voice's name suits one speaker only
-        cause = f"{failed.id} could not speak: {described(error).message.rstrip('.')}."
+        cause = f"{failed.id} could not speak: {error_event(error).message.rstrip('.')}."
         if self._speakers:
             following = self._speakers[0].id
-            self._outbox.fell_back(f"{cause} Trying {following}.", following)
+            self._events.fell_back(f"{cause} Trying {following}.", following)
         else:
-            self._outbox.fell_back(f"{cause} The rest of the reply is text only.")
+            self._events.fell_back(f"{cause} The rest of the reply is text only.")
 
     async def _attempt(self, speaker: Speaker, text: str) -> AsyncGenerator[AudioDelta, None]:
-        with self._journal.span("synthesis", engine=speaker.id, characters=len(text)) as span:
+        with self._exchange.span("synthesis", engine=speaker.id, characters=len(text)) as span:
             audio = MeteredSpeech(_speech(speaker, text, self._voice))
             try:
                 async with aclosing(audio):
@@ -248,7 +86,7 @@ class Synthesis:
                         yield delta
             finally:
                 if audio.usage or audio.seconds:
-                    self._journal.charge(audio.usage or _unreported(speaker, audio.seconds), span)
+                    self._exchange.charge(audio.usage or _unreported(speaker, audio.seconds), span)
 
 
 def _speech(speaker: Speaker, text: str, voice: str | None) -> Speech:
@@ -263,26 +101,24 @@ async def _whole(speaker: Speaker, text: str, voice: str | None) -> Speech:
 
 
 def _unreported(speaker: Speaker, seconds: float) -> Usage:
-    """A speaker without a price is free. One that has a price was cut off before it could tell."""
+    """The usage of a speaker that gave none: free, or an estimate if it has a price and was cut off."""
     usage = Usage(input_tokens=0, output_tokens=0, cost=Decimal(0), output_audio_seconds=seconds)
     if isinstance(speaker, Priced):
         return with_price(speaker, usage.model_copy(update={"estimated_calls": 1}))
     return usage
 
 
-_CHUNKS_A_SECOND = 5
-_LONGEST_CLAUSE = 60.0  # seconds; up to this, a clause is read to its end and its connection freed
-# A chosen key that is also a word, such as `logo`, may well be meant as one.
-_KEY_LIKE = re.compile(r"\b[A-Za-z0-9]+[_-][\w-]+", re.ASCII)
-
-
 class Narration:
-    """Gives `play` each chunk of audio, and calls `fall_silent` when a tool keeps the user waiting."""
+    """Reads one reply aloud at the player's pace.
+
+    It gives each chunk of audio to `play`, and calls `fall_silent` when all has played and a tool
+    is still running.
+    """
 
     def __init__(
         self,
         reply: int,
-        setup: Setup,
+        setup: VoiceSetup,
         synthesis: Synthesis,
         playback: Playback,
         play: Callable[[ReplyAudio], None],
@@ -313,7 +149,7 @@ class Narration:
         self._ended = True
 
     def heard(self) -> int:
-        """How many characters reached the user. Those that no speaker was left for did, as text."""
+        """How many characters reached the user. If no speaker worked, the text reached them whole."""
         if self._synthesis.mute and not self._playback.unplayed:
             return self.characters
         return self._playback.heard()
@@ -322,7 +158,7 @@ class Narration:
         """Return once the text has ended and all of it has played."""
         while self._clauses or not self._ended or self._playback.unplayed:
             if self._clauses:
-                await self._room(MAX_AUDIO_AHEAD)
+                await self._until_unplayed(MAX_AUDIO_AHEAD)
                 await self._say(self._clauses.popleft())
             elif self._playback.unplayed:
                 await self.changed.wait(self._playback.wait_for(0))
@@ -336,7 +172,7 @@ class Narration:
         self._at_tool = False
         self.changed.notify()
 
-    async def _room(self, seconds: float) -> None:
+    async def _until_unplayed(self, seconds: float) -> None:
         while self._playback.unplayed > seconds:
             await self.changed.wait(self._playback.wait_for(seconds))
 
@@ -363,9 +199,104 @@ class Narration:
             pcm = self._resamplers[delta.sample_rate].feed(pcm)
         playback, size = self._playback, 2 * (rate // _CHUNKS_A_SECOND)
         for start in range(0, len(pcm), size):
-            await self._room(MAX_AUDIO_AHEAD + _LONGEST_CLAUSE)
+            await self._until_unplayed(MAX_AUDIO_AHEAD + _LONGEST_CLAUSE)
             chunk = pcm[start : start + size]
             playback.made += seconds_of(chunk, rate)
             self._play(
                 ReplyAudio(reply=self._reply, data=chunk, sample_rate=rate, end=playback.made)
             )
+
+
+class SpokenReply:
+    """One turn of the agent with its narration, which can be stopped at any moment."""
+
+    def __init__(
+        self,
+        number: int,
+        session: Session,
+        inputs: Sequence[str | Media],
+        stream: TurnStream,
+        narration: Narration,
+        playback: Playback,
+        exchange: ExchangeTrace,
+        events: EventQueue,
+    ) -> None:
+        self.number, self.playback, self.narration = number, playback, narration
+        self.skip_last_report = asyncio.Event()
+        """Set it to stop waiting for the player's last report."""
+        self._session, self._inputs, self._stream = session, inputs, stream
+        self._exchange, self._events = exchange, events
+        self._speaking: asyncio.Task[None] | None = None
+        self._stopped = False
+
+    async def run(self, after: asyncio.Task[None] | None, done: Callable[[], None]) -> None:
+        """Wait for the previous reply's task, `after`, and then run. Call `done` unless stopped."""
+        if after and not after.done():
+            await asyncio.wait([after])
+        if not self._stopped:
+            speaking = self._speaking = asyncio.create_task(self._speak())
+            await self._run_turn()
+            await asyncio.wait([speaking])
+        if self._stopped:
+            await self._save_interruption()
+        else:
+            done()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._events.stop_playback(self.number)
+        self.playback.stop()
+        self._stream.abort()
+        if self._speaking:
+            self._speaking.cancel()
+
+    async def _speak(self) -> None:
+        try:
+            await self.narration.run()
+        except Exception as error:
+            self._events.failed(error)
+
+    async def _run_turn(self) -> None:
+        try:
+            async with self._stream as stream:
+                async for event in stream:
+                    self._forward(event)
+        except Exception as error:
+            self._events.failed(error)
+        finally:
+            self.narration.end()
+            self._exchange.in_history = self._stream.turn.has_input
+
+    def _forward(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            self.narration.write(event.text)
+        elif isinstance(event, ToolStarted):
+            self.narration.break_for_tool()
+        elif isinstance(event, TurnEnd):
+            self._exchange.root.attributes["finish_reason"] = event.finish_reason
+        elif isinstance(event, TurnStart):
+            self._exchange.root.attributes["turn_trace_id"] = event.trace_id
+        if not isinstance(event, AudioDelta):
+            self._events.put(event)
+
+    async def _save_interruption(self) -> None:
+        """Make history agree with what the user said and heard."""
+        if not self._exchange.in_history:
+            # It was stopped before it had written the user's words, which must not be lost.
+            await save_unanswered(self._session, self._inputs)
+            self._exchange.in_history = bool(self._inputs)
+            return
+        if self.playback.made:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_REPORT_WAIT):
+                    await self.skip_last_report.wait()
+        heard = self.narration.heard()
+        self._exchange.root.attributes |= {"played": self.playback.position, "heard": heard}
+        if heard < self.narration.characters and not await self._exchange.erased():
+            await self._session.mark_heard(self._stream.turn.trace.id, heard)
+
+
+async def save_unanswered(session: Session, inputs: Sequence[str | Media]) -> None:
+    """Add the user's input to history when no turn will answer it."""
+    if inputs:
+        await session.append(await session.user_message(*inputs))

@@ -1,128 +1,239 @@
-"""Turn-taking. Every change ends in `advance`, which never waits, so no two decisions overlap."""
+"""Turn-taking: when the user has finished, when the agent answers, and when it is interrupted.
+
+Speech, transcripts, typed input and the end of a reply arrive from different tasks in any order.
+Each only updates the pending input and calls `TurnController.advance`, which decides what happens
+next. That method never waits, so no two decisions can overlap and no lock is needed.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 
-from multimodal_kit.adapters.speech.base import joined
-from multimodal_kit.agent import Decisions, RunOptions, TurnStream
+from multimodal_kit._tasks import cancel_and_wait
+from multimodal_kit.adapters.speech.base import joined, recording
+from multimodal_kit.agent import Decisions, RunOptions
 from multimodal_kit.assets import Asset, Media
-from multimodal_kit.events import AudioDelta, Event, TextDelta, ToolStarted, TurnStart
-from multimodal_kit.sessions import Session
-from multimodal_kit.voice._tasks import Background, Outbox, Signal
-from multimodal_kit.voice.events import ReplyAudio, StateChanged
-from multimodal_kit.voice.journal import ExchangeTrace
-from multimodal_kit.voice.listening import Recognition, Utterance
-from multimodal_kit.voice.setup import Setup
-from multimodal_kit.voice.speaking import Narration, Playback, Synthesis
-from multimodal_kit.voice.states import TRANSITIONS, Cause, State
+from multimodal_kit.events import AssetAdded
+from multimodal_kit.messages import Reading
+from multimodal_kit.protocols.voice import SAMPLE_RATE
+from multimodal_kit.tracing import Span
+from multimodal_kit.voice._tasks import BackgroundTasks, EventQueue, Signal
+from multimodal_kit.voice.clauses import Playback
+from multimodal_kit.voice.events import (
+    TRANSITIONS,
+    Cause,
+    ReplyAudio,
+    SpeechEnded,
+    SpeechStarted,
+    State,
+    StateChanged,
+    Transcript,
+)
+from multimodal_kit.voice.listening import Utterance, has_words, interrupts
+from multimodal_kit.voice.shared import ExchangeTrace, VoiceSetup
+from multimodal_kit.voice.speaking import Narration, SpokenReply, Synthesis, save_unanswered
 
-_LAST_REPORT = 0.5  # seconds that a stopped player has to say where it was
+_MAX_RECOGNITIONS = 4
 
 
-async def keep_unanswered(session: Session, inputs: Sequence[str | Media]) -> None:
-    if inputs:
-        await session.append(await session.user_message(*inputs))
+class TurnController:
+    """The state machine of one conversation."""
 
+    def __init__(self, setup: VoiceSetup) -> None:
+        self.state, self.events, self.closed = State.IDLE, EventQueue(), False
+        self.setup, self.pending, self._changed = setup, PendingInput(), Signal()
+        self.background = BackgroundTasks(self.events, self._changed)
+        self.recognition = Recognition(self)
+        self._exchange: ExchangeTrace | None = None
+        self._reply: SpokenReply | None = None
+        """The latest reply, which may have ended."""
+        self._reply_task: asyncio.Task[None] | None = None
+        self._player_reports = False
 
-class SpokenReply:
-    def __init__(
-        self,
-        number: int,
-        session: Session,
-        inputs: Sequence[str | Media],
-        stream: TurnStream,
-        narration: Narration,
-        playback: Playback,
-        journal: ExchangeTrace,
-        outbox: Outbox,
-    ) -> None:
-        self.number, self.playback, self.narration = number, playback, narration
-        self.hurry = asyncio.Event()
-        """Set it to stop waiting for the player's last report."""
-        self._session, self._inputs, self._stream = session, inputs, stream
-        self._journal, self._outbox = journal, outbox
-        self._speaking: asyncio.Task[None] | None = None
-        self._stopped = False
+    # What the user does.
 
-    async def run(self, after: asyncio.Task[None] | None, done: Callable[[], None]) -> None:
-        """Start once the answer before has settled. Call `done` unless this one is stopped."""
-        if after and not after.done():
-            await asyncio.wait([after])
-        if not self._stopped:
-            speaking = self._speaking = asyncio.create_task(self._speak())
-            await self._think()
-            await asyncio.wait([speaking])
-        if self._stopped:
-            await self._keep_heard()
-        else:
-            done()
+    async def room_to_listen(self) -> None:
+        """Wait while too many utterances are still being recognised."""
+        await self._changed.until(
+            lambda: self.pending.recognizing <= _MAX_RECOGNITIONS or self.closed
+        )
 
-    def stop(self) -> None:
-        self._stopped = True
-        self._outbox.stop_playback(self.number)
-        self.playback.stop()
-        self._stream.abort()
-        if self._speaking:
-            self._speaking.cancel()
-
-    async def _speak(self) -> None:
+    async def add(self, inputs: Sequence[str | Media], *, starts_turn: bool) -> None:
+        """Queue typed text and files. They take their place at once, and the files are then stored."""
+        self.pending.items.append(typed := TypedInput(starts_turn))
         try:
-            await self.narration.run()
-        except Exception as error:
-            self._outbox.failed(error)
-
-    async def _think(self) -> None:
-        try:
-            async with self._stream as events:
-                async for event in events:
-                    self._pass_on(event)
-        except Exception as error:
-            self._outbox.failed(error)
+            files = [item for item in inputs if isinstance(item, Media)]
+            assets = iter(await self.setup.session.assets.add_all(files) if files else ())
+            typed.inputs = [
+                item if isinstance(item, str) else _as_stored(item, next(assets)) for item in inputs
+            ]
         finally:
-            self.narration.end()
-            self._journal.in_history = self._stream.turn.has_input
+            if typed.inputs is None and typed in self.pending.items:
+                self.pending.items.remove(typed)
+            self.advance()
 
-    def _pass_on(self, event: Event) -> None:
-        if isinstance(event, TextDelta):
-            self.narration.write(event.text)
-        elif isinstance(event, ToolStarted):
-            self.narration.break_for_tool()
-        elif isinstance(event, TurnStart):
-            self._journal.root.attributes["turn_trace_id"] = event.trace_id
-        if not isinstance(event, AudioDelta):
-            self._outbox.put(event)
+    def decide(self, decisions: Decisions) -> None:
+        self.pending.decisions = decisions
+        self.advance()
 
-    async def _keep_heard(self) -> None:
-        if not self._journal.in_history:
-            # It was stopped before it had written the user's words, which must not be lost.
-            await keep_unanswered(self._session, self._inputs)
-            self._journal.in_history = bool(self._inputs)
+    def interrupt(self) -> None:
+        if self.replying:
+            self._stop("cancel")
+            self.advance()
+
+    # What the player does.
+
+    def audio_read(self, audio: ReplyAudio) -> None:
+        if (current := self._reply) and current.number == audio.reply:
+            current.playback.take(audio.end)
+            current.narration.changed.notify()
+
+    def played(self, reply: int, seconds: float) -> None:
+        self._player_reports = True
+        if (current := self._reply) and current.number == reply:
+            current.playback.report(seconds)
+            current.narration.changed.notify()
+
+    # Lifetime.
+
+    async def wait_idle(self) -> None:
+        await self._changed.until(lambda: self.state is State.IDLE and not self.background.busy)
+
+    async def aclose(self) -> None:
+        self.closed = True
+        if self.replying:
+            self._stop("cancel")
+        if self._reply:
+            self._reply.skip_last_report.set()
+        await self.recognition.aclose()
+        if self.state is State.LISTENING:
+            self._transition("no_words")
+        self._end_exchange()
+        await self.wait_idle()
+        if self.pending.has_request:
+            self.background.start(save_unanswered(self.setup.session, self.pending.take()))
+            await self.wait_idle()
+        self.events.close()
+
+    # Decisions.
+
+    @property
+    def replying(self) -> bool:
+        return self.state in (State.PROCESSING, State.SPEAKING)
+
+    def advance(self) -> None:
+        """Look at the pending input, and interrupt, start or give up a reply as it calls for."""
+        pending = self.pending
+        self._changed.notify()
+        if self.closed:
             return
-        if self.playback.made:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_REPORT):
-                    await self.hurry.wait()
-        heard = self.narration.heard()
-        self._journal.root.attributes |= {"played": self.playback.position, "heard": heard}
-        if heard < self.narration.characters and not await self._journal.erased():
-            await self._session.mark_heard(self._stream.turn.trace.id, heard)
+        if self.replying:
+            if not (pending.has_speech or pending.has_request):
+                return  # a sound that may be a cough, an attachment, or decisions
+            self._stop("speech" if pending.has_speech else "cancel")
+        if pending.recognizing:
+            if self.state is State.IDLE:
+                self._transition("speech")
+        elif pending.storing:
+            pass
+        elif pending.has_request or pending.decisions:
+            self._start_reply()
+        elif self.state is State.LISTENING:
+            self._transition("no_words")
+            self._end_exchange()
+
+    def _transition(self, cause: Cause) -> None:
+        previous, self.state = self.state, TRANSITIONS[self.state, cause]
+        exchange = self.current_exchange()
+        change = StateChanged(
+            previous=previous, state=self.state, cause=cause, trace_id=exchange.id
+        )
+        self.events.put(change)
+        exchange.span(self.state.value, previous=previous.value, cause=cause).end()
+        self._changed.notify()
+
+    def _stop(self, cause: Cause) -> None:
+        assert self._reply
+        self._reply.stop()
+        self._transition(cause)
+        self._exchange = None  # it is saved when the reply has finished stopping
+
+    def _start_reply(self) -> None:
+        setup, pending, before = self.setup, self.pending, self._reply
+        self._transition("request")
+        exchange, number = self.current_exchange(), before.number + 1 if before else 1
+        options: RunOptions = {
+            **setup.options,
+            "request_id": exchange.id,
+            "also_spent": exchange.used,
+        }
+        if pending.has_request:
+            inputs = pending.take()
+            stream = setup.agent.stream(inputs, session=setup.session, **options)
+        else:
+            inputs, decisions, pending.decisions = [], pending.decisions or {}, None
+            stream = setup.agent.resume_stream(setup.session, decisions, **options)
+        playback = Playback(self._player_reports)
+        synthesis = Synthesis(setup, exchange, self.events, stream.check_cost)
+        narration = Narration(number, setup, synthesis, playback, self._play, self._fall_silent)
+        if before:
+            before.skip_last_report.set()
+        self._reply = reply = SpokenReply(
+            number, setup.session, inputs, stream, narration, playback, exchange, self.events
+        )
+        self._reply_task = self.background.start(reply.run(self._reply_task, self._reply_done))
+        self._reply_task.add_done_callback(lambda _: self.background.start(self._save(exchange)))
+
+    def _play(self, audio: ReplyAudio) -> None:
+        if self.state is State.PROCESSING:
+            self._transition("audio")
+        self.events.put(audio)
+
+    def _fall_silent(self) -> None:
+        if self.state is State.SPEAKING:
+            self._transition("tool")
+
+    def _reply_done(self) -> None:
+        self._transition("done")
+        self._exchange = None
+        self.advance()
+
+    # The record of an exchange.
+
+    def current_exchange(self) -> ExchangeTrace:
+        """The trace of the exchange that is under way, begun now if there is none."""
+        self._exchange = self._exchange or ExchangeTrace(self.setup.session)
+        return self._exchange
+
+    def _end_exchange(self) -> None:
+        if self._exchange:
+            self.background.start(self._exchange.save())
+            self._exchange = None
+
+    async def _save(self, exchange: ExchangeTrace) -> None:
+        # A user who waits for the next reply would wait for these writes too.
+        await self._changed.until(lambda: self.state is not State.PROCESSING)
+        await exchange.save()
+
+
+def _as_stored(given: Media, asset: Asset) -> Media:
+    return Media(asset, max_side=given.max_side, as_text=given.as_text, label_only=given.label_only)
 
 
 @dataclass(eq=False)
-class Sent:
-    """Text and files from the application. It takes its place before its files are stored."""
+class TypedInput:
+    """Text and files from the application. `inputs` is `None` while its files are being stored."""
 
     starts_turn: bool
     inputs: list[str | Media] | None = None
 
 
-class Draft:
-    """Speech and what was sent, in order of arrival. An utterance arrives when it begins."""
+class PendingInput:
+    """What the user has said or sent that no turn has taken yet, in the order in which it began."""
 
     def __init__(self) -> None:
-        self.items: list[Utterance | Sent] = []
+        self.items: list[Utterance | TypedInput] = []
         self.decisions: Decisions | None = None
 
     @property
@@ -131,7 +242,7 @@ class Draft:
 
     @property
     def storing(self) -> bool:
-        return any(isinstance(item, Sent) and item.inputs is None for item in self.items)
+        return any(isinstance(item, TypedInput) and item.inputs is None for item in self.items)
 
     @property
     def has_speech(self) -> bool:
@@ -145,7 +256,11 @@ class Draft:
         )
 
     def take(self) -> list[str | Media]:
-        """The turn's inputs. A message joins its text parts as they are, so they get gaps here."""
+        """Empty it into a turn's inputs.
+
+        Adjacent texts are joined here, with a gap between them, because a message would run them
+        together.
+        """
         inputs: list[str | Media] = []
         for item in self.items:
             spoken = isinstance(item, Utterance)
@@ -160,179 +275,83 @@ class Draft:
         return inputs
 
 
-_MAX_RECOGNITIONS = 4
+class Recognition:
+    """Recognises each utterance in a task of its own, and has the controller advance on every result."""
 
+    def __init__(self, controller: TurnController) -> None:
+        self._controller = controller
+        self._setup, self._events = controller.setup, controller.events
+        self._recognitions: dict[Utterance, asyncio.Task[None]] = {}
+        self._waits: dict[Utterance, Span] = {}
+        self._count = 0
 
-class TurnController:
-    def __init__(self, setup: Setup) -> None:
-        self.state, self.outbox, self.closed = State.IDLE, Outbox(), False
-        self.setup, self.draft, self._changed = setup, Draft(), Signal()
-        self.background, self.hearing = Background(self.outbox, self._changed), Recognition(self)
-        self._journal: ExchangeTrace | None = None
-        self._answer: SpokenReply | None = None
-        """The latest, which may be over."""
-        self._answering: asyncio.Task[None] | None = None
-        self._player_reports = False
-
-    # What the user does.
-
-    async def room_to_listen(self) -> None:
-        await self._changed.until(
-            lambda: self.draft.recognizing <= _MAX_RECOGNITIONS or self.closed
+    def begin(self) -> Utterance:
+        self._count += 1
+        utterance = Utterance(self._count)
+        self._controller.pending.items.append(utterance)
+        self._events.put(SpeechStarted(utterance=utterance.number))
+        self._recognitions[utterance] = self._controller.background.start(
+            self._recognize(utterance)
         )
+        self._controller.advance()
+        return utterance
 
-    async def add(self, inputs: Sequence[str | Media], *, starts_turn: bool) -> None:
-        self.draft.items.append(sent := Sent(starts_turn))
-        try:
-            files = [item for item in inputs if isinstance(item, Media)]
-            assets = iter(await self.setup.session.assets.add_all(files) if files else ())
-            sent.inputs = [
-                item if isinstance(item, str) else _stored(item, next(assets)) for item in inputs
-            ]
-        finally:
-            if sent.inputs is None and sent in self.draft.items:
-                self.draft.items.remove(sent)
-            self.advance()
-
-    def decide(self, decisions: Decisions) -> None:
-        self.draft.decisions = decisions
-        self.advance()
-
-    def interrupt(self) -> None:
-        if self.replying:
-            self._stop("cancel")
-            self.advance()
-
-    # What the player does.
-
-    def audio_taken(self, audio: ReplyAudio) -> None:
-        if (answer := self._answer) and answer.number == audio.reply:
-            answer.playback.take(audio.end)
-            answer.narration.changed.notify()
-
-    def played(self, reply: int, seconds: float) -> None:
-        self._player_reports = True
-        if (answer := self._answer) and answer.number == reply:
-            answer.playback.report(seconds)
-            answer.narration.changed.notify()
-
-    # Lifetime.
-
-    async def wait_idle(self) -> None:
-        await self._changed.until(lambda: self.state is State.IDLE and not self.background.busy)
+    def changed(self, utterance: Utterance) -> None:
+        if utterance.ended:
+            self._events.put(SpeechEnded(utterance=utterance.number))
+            if utterance.text is None:
+                self._waits[utterance] = self._recognition_span(utterance)
+        self._controller.advance()
 
     async def aclose(self) -> None:
-        self.closed = True
-        if self.replying:
-            self._stop("cancel")
-        if self._answer:
-            self._answer.hurry.set()
-        await self.hearing.aclose()
-        if self.state is State.LISTENING:
-            self._move("no_words")
-        self._end_exchange()
-        await self.wait_idle()
-        if self.draft.has_request:
-            self.background.start(keep_unanswered(self.setup.session, self.draft.take()))
-            await self.wait_idle()
-        self.outbox.close()
+        await cancel_and_wait(list(self._recognitions.values()))
 
-    # Decisions.
+    async def _recognize(self, utterance: Utterance) -> None:
+        setup = self._setup
+        results = utterance.recognize(setup.recognizer, setup.language, self._events)
+        try:
+            async with aclosing(results):
+                async for result in results:
+                    if isinstance(result, Reading):
+                        self._recognized(utterance, result)
+                    elif interrupts(result):
+                        utterance.confirmed = True
+                        self._controller.advance()
+        except Exception as error:
+            self._events.failed(error)
+            self._recognized(utterance, Reading(text=""), error)
+        finally:
+            del self._recognitions[utterance]
 
-    @property
-    def replying(self) -> bool:
-        return self.state in (State.PROCESSING, State.SPEAKING)
-
-    def advance(self) -> None:
-        draft = self.draft
-        self._changed.notify()
-        if self.closed:
+    def _recognized(
+        self, utterance: Utterance, reading: Reading, error: Exception | None = None
+    ) -> None:
+        if utterance.text is not None:
             return
-        if self.replying:
-            if not (draft.has_speech or draft.has_request):
-                return  # a sound that may be a cough, an attachment, or decisions
-            self._stop("speech" if draft.has_speech else "cancel")
-        if draft.recognizing:
-            if self.state is State.IDLE:
-                self._move("speech")
-        elif draft.storing:
-            pass
-        elif draft.has_request or draft.decisions:
-            self._start_answer()
-        elif self.state is State.LISTENING:
-            self._move("no_words")
-            self._end_exchange()
-
-    def _move(self, cause: Cause) -> None:
-        previous, self.state = self.state, TRANSITIONS[self.state, cause]
-        journal = self.exchange()
-        change = StateChanged(previous=previous, state=self.state, cause=cause, trace_id=journal.id)
-        self.outbox.put(change)
-        journal.span(self.state.value, previous=previous.value, cause=cause).end()
-        self._changed.notify()
-
-    def _stop(self, cause: Cause) -> None:
-        assert self._answer
-        self._answer.stop()
-        self._move(cause)
-        self._journal = None  # the answer saves it, once it has settled
-
-    def _start_answer(self) -> None:
-        setup, draft, before = self.setup, self.draft, self._answer
-        self._move("request")
-        journal, number = self.exchange(), before.number + 1 if before else 1
-        options: RunOptions = {
-            **setup.options,
-            "request_id": journal.id,
-            "also_spent": journal.used,
-        }
-        if draft.has_request:
-            inputs = draft.take()
-            stream = setup.agent.stream(inputs, session=setup.session, **options)
+        span = self._waits.pop(utterance, None) or self._recognition_span(utterance)
+        if not error:
+            self._controller.current_exchange().charge(reading.usage, span)
+        span.end(error)
+        is_speech = interrupts if self._controller.replying else has_words
+        utterance.text = reading.text.strip() if is_speech(reading.text) else ""
+        self._events.put(Transcript(utterance=utterance.number, text=utterance.text, final=True))
+        if utterance.text:
+            utterance.confirmed = True
+            if self._setup.keep_audio:
+                self._controller.background.start(self._store_audio(utterance))
         else:
-            inputs, decisions, draft.decisions = [], draft.decisions or {}, None
-            stream = setup.agent.resume_stream(setup.session, decisions, **options)
-        playback = Playback(self._player_reports)
-        synthesis = Synthesis(setup, journal, self.outbox, stream.check_cost)
-        narration = Narration(number, setup, synthesis, playback, self._play, self._fall_silent)
-        if before:
-            before.hurry.set()
-        self._answer = answer = SpokenReply(
-            number, setup.session, inputs, stream, narration, playback, journal, self.outbox
+            self._controller.pending.items.remove(utterance)
+        self._controller.advance()
+
+    def _recognition_span(self, utterance: Utterance) -> Span:
+        """A span from the end of the speech to its final text, which is the wait that the user notices."""
+        engine = self._setup.recognizer.id
+        return self._controller.current_exchange().span(
+            "recognition", engine=engine, seconds=utterance.seconds
         )
-        self._answering = self.background.start(answer.run(self._answering, self._answer_done))
-        self._answering.add_done_callback(lambda _: self.background.start(self._save(journal)))
 
-    def _play(self, audio: ReplyAudio) -> None:
-        if self.state is State.PROCESSING:
-            self._move("audio")
-        self.outbox.put(audio)
-
-    def _fall_silent(self) -> None:
-        if self.state is State.SPEAKING:
-            self._move("tool")
-
-    def _answer_done(self) -> None:
-        self._move("done")
-        self._journal = None
-        self.advance()
-
-    # The record of an exchange.
-
-    def exchange(self) -> ExchangeTrace:
-        self._journal = self._journal or ExchangeTrace(self.setup.session)
-        return self._journal
-
-    def _end_exchange(self) -> None:
-        if self._journal:
-            self.background.start(self._journal.save())
-            self._journal = None
-
-    async def _save(self, journal: ExchangeTrace) -> None:
-        # A user who waits for the next reply would wait for these writes too.
-        await self._changed.until(lambda: self.state is not State.PROCESSING)
-        await journal.save()
-
-
-def _stored(given: Media, asset: Asset) -> Media:
-    return Media(asset, max_side=given.max_side, as_text=given.as_text, label_only=given.label_only)
+    async def _store_audio(self, utterance: Utterance) -> None:
+        file = recording(bytes(utterance.audio), SAMPLE_RATE).data
+        name = f"utterance-{utterance.number}.wav"
+        asset = await self._setup.session.assets.add(Media(file, filename=name))
+        self._events.put(AssetAdded(asset=asset.info))

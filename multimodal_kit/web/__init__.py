@@ -1,4 +1,4 @@
-"""The HTTP gateway and the trace viewer."""
+"""The HTTP gateway and the trace viewer, which need the web extra, and display in notebooks."""
 
 import lazy_loader
 

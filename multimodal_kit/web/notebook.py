@@ -1,4 +1,8 @@
-"""Rich display in Jupyter. Only small previews are embedded, so a notebook stays light."""
+"""Rich display of assets, messages, replies, sessions and traces in Jupyter.
+
+A notebook has no server to fetch media from, so previews are embedded in the output. They are
+small, and each output has a budget of bytes, so that the notebook's file stays light.
+"""
 
 import asyncio
 import sys
@@ -20,9 +24,15 @@ from multimodal_kit.sessions import Session, Store
 from multimodal_kit.tracing import Trace
 from multimodal_kit.tracing.spans import plain_attributes
 from multimodal_kit.web.viewer import html
-from multimodal_kit.web.viewer.gallery import Transcript
 from multimodal_kit.web.viewer.html import Child, Html, bundled, tag
-from multimodal_kit.web.viewer.trace import call_tree, outcome
+from multimodal_kit.web.viewer.rendering import (
+    MessageRenderer,
+    call_tree,
+    degradation_facts,
+    finish_badge,
+    outcome,
+    recalled_items,
+)
 
 Shown = Asset | Message | Reply[Any] | Session | Trace
 
@@ -65,7 +75,7 @@ async def _body(value: Shown, variables: Mapping[str, object]) -> Child:
         return await _trace(value, variables)
     # A message holds only keys. They are looked up in the session that holds this very object.
     holders = (s for s in _sessions(variables) if s.holds(value))
-    return await _Previews(next(holders, None)).transcript.message(value)
+    return await _Previews(next(holders, None)).renderer.message(value)
 
 
 def _sessions(variables: Mapping[str, object]) -> Iterator[Session]:
@@ -76,19 +86,25 @@ def _sessions(variables: Mapping[str, object]) -> Iterator[Session]:
 
 async def _reply(reply: Reply[Any]) -> Child:
     previews = _Previews(reply.session)
-    text = await previews.transcript.text(reply.text)
+    text = await previews.renderer.text(reply.text)
     made = [await previews.asset(a) for a in reply.assets if a.key not in previews.shown]
     return [
         tag("div.parts", text, made),
-        html.facts([reply.model, reply.finish_reason, *html.used(vars(reply.usage))]),
-        [html.facts([html.badge(d.kind, "cancelled"), d.reason]) for d in reply.degradations],
+        html.facts(
+            [
+                reply.model,
+                finish_badge(reply.finish_reason) or reply.finish_reason,
+                *html.usage_facts(vars(reply.usage)),
+            ]
+        ),
+        [degradation_facts(each.model_dump()) for each in reply.degradations],
     ]
 
 
 async def _session(session: Session) -> Child:
     messages = await session.messages()
     # The newest have first call on the budget.
-    shown = await _Previews(session).transcript.messages(messages[: -_MESSAGES - 1 : -1])
+    shown = await _Previews(session).renderer.messages(messages[: -_MESSAGES - 1 : -1])
     count = html.counted(len(messages), "message")
     part = f"the last {len(shown)} are shown" if len(shown) < len(messages) else None
     return [html.facts([tag("b", session.id), f"of {session.user}", count, part]), shown[::-1]]
@@ -98,30 +114,31 @@ async def _trace(trace: Trace, variables: Mapping[str, object]) -> Child:
     calls = [span for span in trace.spans if span.kind == "model"]
     last = plain_attributes(calls[-1]) if calls else {}
     if last.get("media_altered"):
-        return [outcome(trace.spans[0]), call_tree(trace), html.altered()]
-    sightings = last.get("media", [])
-    previews = _Previews(await _session_of(trace, variables) if sightings else None)
-    sent = [await previews.sent(seen) for seen in sightings[: -_MESSAGES - 1 : -1]]
+        return [outcome(trace.spans[0]), call_tree(trace), html.altered_notice()]
+    sent_media = last.get("media", [])
+    previews = _Previews(await _session_of(trace, variables) if sent_media else None)
+    sent = [await previews.sent(item) for item in sent_media[: -_MESSAGES - 1 : -1]]
     title = tag("p.quiet", "What the last model call was sent") if sent else None
-    return [outcome(trace.spans[0]), call_tree(trace), title, tag("div.parts", sent[::-1])]
+    shown = [title, tag("div.parts", sent[::-1]), recalled_items(last)]
+    return [outcome(trace.spans[0]), call_tree(trace), shown]
 
 
 async def _session_of(trace: Trace, variables: Mapping[str, object]) -> Session | None:
-    """Opened with no library, since a trace does not say which its keys belong to."""
+    """The trace's session, in whichever store among the notebook's variables holds the trace."""
     candidates = [*variables.values(), *(session.store for session in _sessions(variables))]
     for store in {value for value in candidates if isinstance(value, Store)}:
         with suppress(MultimodalKitError):  # one that is closed
-            if await store.traces.get(trace.id):
-                return store.session(trace.session_id, user=trace.user)
+            if session := await store.session_of(trace.id):
+                return session
     return None
 
 
 class _Previews:
-    """The media of one output. Past the budget, an asset has only its caption."""
+    """Embeds the media of one output. Once the budget is spent, an asset gets only its caption."""
 
     def __init__(self, session: Session | None) -> None:
         self._assets, self._left = session.assets if session else None, _BUDGET
-        self.transcript = Transcript(self.key, self._assets, _CHARACTERS)
+        self.renderer = MessageRenderer(self.key, self._assets, _CHARACTERS)
         self.shown: set[str] = set()
 
     async def key(self, key: str) -> Html:
@@ -137,35 +154,35 @@ class _Previews:
         try:
             files = (await asset.derive("notebook", make)).pieces if wanted else ()
         except AssetNotFoundError:
-            return html.gone(asset.key)
+            return html.deleted_notice(asset.key)
         except MultimodalKitError as error:
             return html.absent("unreadable", tag("code", asset.key), f": {error}")
         cut = (asset.info.duration or 0) > _SECONDS and any("audio" in f.mime_type for f in files)
         note = tag("small", f"The player has the first {_SECONDS} seconds.") if cut else None
         return tag("figure", self._embedded(files, asset.key), html.caption(asset.info), note)
 
-    async def sent(self, seen: Mapping[str, Any]) -> Html:
+    async def sent(self, item: Mapping[str, Any]) -> Html:
         """A preview of the first file that was sent of an asset."""
-        key, found = tag("code", seen["key"]), await self._find(seen["key"])
-        if seen["form"] == "label":
-            return html.absent("not-sent", key, f": {seen['reason']}")
+        key, found = tag("code", item["key"]), await self._find(item["key"])
+        if item["form"] == "label":
+            return html.absent("not-sent", key, f": {item['reason']}")
         if not isinstance(found, Asset):
             return found
-        if seen["form"] == "original":
+        if item["form"] == "original":
             return await self.asset(found)
-        kept = await found.derived(seen["renditions"][0]) if seen["renditions"] else None
+        kept = await found.derived(item["renditions"][0]) if item["renditions"] else None
         if not (kept and kept.pieces):
             return tag("figure", key, " ", html.badge("sent as text" if kept else "not captured"))
         first, more = kept.pieces[0], len(kept.pieces) - 1
         files = await asyncio.to_thread(_preview_of, first) if self._left > 0 else []
         facts = tag("small", html.measures(first), f", and {more} more" if more else None)
-        return tag("figure", self._embedded(files, seen["key"]), tag("figcaption", key, facts))
+        return tag("figure", self._embedded(files, item["key"]), tag("figcaption", key, facts))
 
     async def _find(self, key: str) -> Asset | Html:
         assets = self._assets
         if assets is None or (key.startswith(LIBRARY_PREFIX) and assets.library is None):
             return tag("figure", html.badge(key))
-        return (await assets.find([key])).get(key) or html.gone(key)
+        return (await assets.find([key])).get(key) or html.deleted_notice(key)
 
     def _embedded(self, files: Sequence[Attachment], name: str) -> Iterator[Html]:
         for file in files:

@@ -1,4 +1,9 @@
-"""Media over HTTP, in a form that cannot act as a page, and tokens that grant it for a while."""
+"""Serving stored media over HTTP, for both the gateway and the viewer.
+
+Files come from users, so only types that cannot run a script are served under their own type, and
+the rest as downloads. A browser's `<img>` sends no authorization header, so access is granted by a
+signed token in the URL, which expires.
+"""
 
 import asyncio
 import hmac
@@ -15,8 +20,7 @@ from urllib.parse import quote
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
-from multimodal_kit.assets import Asset
-from multimodal_kit.assets._backend import Derived
+from multimodal_kit.assets import Asset, Derived
 from multimodal_kit.assets.asset import INERT_TYPE, file_name
 from multimodal_kit.errors import ConfigurationError
 
@@ -30,8 +34,11 @@ _SHORTEST_SECRET = 16
 _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII | re.IGNORECASE)
 
 
+# Signed tokens.
+
+
 class Signer:
-    """Tokens that expire. Their claims cannot be changed, but whoever holds one can read them."""
+    """Makes and checks tokens that expire. Their claims cannot be changed, but they can be read."""
 
     def __init__(self, secret: str | bytes) -> None:
         self._secret = secret.encode() if isinstance(secret, str) else secret
@@ -44,18 +51,25 @@ class Signer:
     def sign(self, claims: Sequence[str], seconds: float) -> str:
         """A token that is safe in a URL's path or query."""
         payload = json.dumps([math.ceil(time.time() + seconds), *claims], separators=(",", ":"))
-        return self._sealed(_unpadded(payload.encode()))
+        return self._signed(_unpadded(payload.encode()))
 
     def verify(self, token: str) -> list[str] | None:
         """The claims, or `None` for a token that is altered, expired or not ours."""
         payload = token.partition(".")[0]
-        if not (token.isascii() and hmac.compare_digest(token, self._sealed(payload))):
+        if not (token.isascii() and hmac.compare_digest(token, self._signed(payload))):
             return None
         expiry, *claims = json.loads(urlsafe_b64decode(payload + "=="))
         return claims if time.time() < expiry else None
 
-    def _sealed(self, payload: str) -> str:
+    def _signed(self, payload: str) -> str:
         return f"{payload}.{_unpadded(hmac.digest(self._secret, payload.encode(), 'sha256'))}"
+
+
+def _unpadded(data: bytes) -> str:
+    return urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+# Responses that carry media.
 
 
 async def media_response(
@@ -72,62 +86,12 @@ async def media_response(
     if start == end or request.method == "HEAD":
         return Response(None, status, headers)
     chunks = _chunks(asset, start, end)
-    return _Streamed(await anext(chunks), chunks, status, headers)
+    return _StreamedFile(await anext(chunks), chunks, status, headers)
 
 
 def bytes_response(request: Request, data: bytes, mime_type: str) -> Response:
-    """Bytes that are at hand, such as a rendition, with the same ranges and care as an asset."""
+    """Serve bytes from memory, such as a rendition, with the same ranges and headers as an asset."""
     return _from_memory(request, data, mime_type, None)
-
-
-async def until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
-    """Run `work`, and cancel it if the client leaves. The request's body must have been read."""
-
-    async def left() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    await race(work, left())
-
-
-async def race(*work: Awaitable[object]) -> None:
-    """Run all until one ends, cancel the rest, and raise the first error among them."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_and_wait(tasks)
-    for error in filter(None, [task.exception() for task in tasks if not task.cancelled()]):
-        raise error
-
-
-class _Streamed(Response):
-    def __init__(
-        self, first: bytes, rest: AsyncGenerator[bytes, None], status: int, headers: dict[str, str]
-    ) -> None:
-        super().__init__(first, status, headers)
-        self._rest = rest
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._rest):
-            await until_disconnect(receive, self._send(send))
-
-    async def _send(self, send: Send) -> None:
-        start = {"status": self.status_code, "headers": self.raw_headers}
-        await send({"type": "http.response.start", **start})
-        chunk = self.body
-        async for following in self._rest:
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            chunk = following
-        await send({"type": "http.response.body", "body": chunk})
-
-
-async def _chunks(asset: Asset, start: int, end: int) -> AsyncGenerator[bytes, None]:
-    async with asset.open() as file:
-        file.seek(start)
-        for at in range(start, end, _CHUNK):
-            # The file must not be closed under a thread that still reads it.
-            yield await uninterrupted(asyncio.to_thread(file.read, min(_CHUNK, end - at)))
 
 
 async def _thumbnail(request: Request, asset: Asset, side: int, page: int) -> Response:
@@ -175,9 +139,10 @@ def _headers(mime_type: str, filename: str | None) -> dict[str, str]:
 def _select(
     request: Request, size: int, tag: str | None, headers: dict[str, str]
 ) -> tuple[int, int, int]:
-    """The status and the span of bytes to send; `headers` gains what describes them.
+    """Answer the `Range` and conditional headers: the status, and the start and end to send.
 
-    A range that is malformed, or one of several, gets the whole file, as HTTP allows.
+    It adds the headers that describe them to `headers`. A range that is malformed, or one of
+    several, gets the whole file, as HTTP allows.
     """
     if tag:
         headers["etag"] = tag
@@ -197,5 +162,56 @@ def _select(
     return status, start, end
 
 
-def _unpadded(data: bytes) -> str:
-    return urlsafe_b64encode(data).rstrip(b"=").decode()
+class _StreamedFile(Response):
+    """Takes its first chunk ready read, so that a missing file fails before any header is sent."""
+
+    def __init__(
+        self, first: bytes, rest: AsyncGenerator[bytes, None], status: int, headers: dict[str, str]
+    ) -> None:
+        super().__init__(first, status, headers)
+        self._rest = rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest):
+            await until_disconnect(receive, self._send(send))
+
+    async def _send(self, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        chunk = self.body
+        async for following in self._rest:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            chunk = following
+        await send({"type": "http.response.body", "body": chunk})
+
+
+async def _chunks(asset: Asset, start: int, end: int) -> AsyncGenerator[bytes, None]:
+    async with asset.open() as file:
+        file.seek(start)
+        for at in range(start, end, _CHUNK):
+            # The file must not be closed under a thread that still reads it.
+            yield await uninterrupted(asyncio.to_thread(file.read, min(_CHUNK, end - at)))
+
+
+# Stopping when the client leaves.
+
+
+async def until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
+    """Run `work`, and cancel it if the client leaves. The request's body must have been read."""
+
+    async def left() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    await race(work, left())
+
+
+async def race(*work: Awaitable[object]) -> None:
+    """Run all until one ends, cancel the rest, and raise the first error among them."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait(tasks)
+    for error in filter(None, [task.exception() for task in tasks if not task.cancelled()]):
+        raise error

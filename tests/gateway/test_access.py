@@ -17,7 +17,7 @@ from multimodal_kit import Agent, Message, Store
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.web import GatewayLimits
-from multimodal_kit.web.admission import Refusal
+from multimodal_kit.web.admission import RequestRefused
 from multimodal_kit.web.gateway.forms import StreamForm, parsed
 from tests.gateway.hosting import (
     LOGO,
@@ -166,7 +166,7 @@ def test_a_flood_of_values_is_refused_whatever_the_text_beside_it(letters):
     said = letters * 2000
     assert parsed(StreamForm, json.dumps(form(said)), PATIENT).parts[0].text == said
     for value in 1, letters:
-        with pytest.raises(Refusal, match="too many values"):
+        with pytest.raises(RequestRefused, match="too many values"):
             parsed(StreamForm, json.dumps(form(said, more=[value] * 5000)), PATIENT)
 
 
@@ -277,7 +277,7 @@ async def test_an_upload_that_stalls_is_given_up():
 
 async def test_history_comes_in_pages_without_system_messages():
     store = Store()
-    said = [Message.user(str(number)) for number in range(250)]
+    said = [Message.user(str(whole_number)) for whole_number in range(250)]
     await store.session("é ?#", user="alice").append(Message.system("House rules"), *said)
     async with serving(gateway(store=store)) as client:
         last = await client.history("é%20%3F%23")

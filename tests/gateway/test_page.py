@@ -12,7 +12,7 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
-from multimodal_kit import Agent, media, tool
+from multimodal_kit import Agent, GenerateResponse, Message, media, tool
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.testing.voice import ScriptedSpeaker
 from tests.browser import chromium, page  # noqa: F401
@@ -223,3 +223,16 @@ async def test_the_fastapi_example_logs_in_and_answers(page, tmp_path):
         await expect(page.locator("nav")).to_contain_text("1 turn")
         await expect(page.locator(".assistant p").last).not_to_be_empty()
         await expect(page.locator(".error")).to_have_count(0)
+
+
+async def test_an_answer_that_did_not_end_normally_is_marked(page):
+    script = [
+        GenerateResponse(Message.assistant("The total"), finish_reason=reason)
+        for reason in ("length", "unknown")
+    ]
+    async with serving(gateway(Agent(ScriptedModel(*script)), page=True)) as client:
+        await page.goto(f"{client.base_url}/#token=alice")
+        await ask(page, "Total?")
+        await expect(page.locator("#log .note")).to_contain_text("cut off")
+        await ask(page, "Again")
+        await expect(page.locator("#log .error")).to_contain_text("unknown reason")

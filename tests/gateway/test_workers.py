@@ -1,6 +1,6 @@
-"""Small versions of tests/bench/gateway.py, whose runs check every answer."""
+"""Small runs of the loads that tests/bench/gateway.py measures."""
 
-from tests.bench.gateway import crowd, fleet, large_file, shared_sessions
+from tests.gateway.fleet import crowd, fleet, large_file, shared_sessions
 from tests.storage.backends import arguments_for
 
 

@@ -12,13 +12,21 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import Part, TaskState
-from a2a.utils.errors import A2AError, TaskNotFoundError
+from a2a.utils.errors import A2AError, InvalidParamsError, TaskNotFoundError
 from PIL import Image
 from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from multimodal_kit import Agent, ConfigurationError, ProviderError, Store, tool
+from multimodal_kit import (
+    Agent,
+    ConfigurationError,
+    GenerateResponse,
+    Message,
+    ProviderError,
+    Store,
+    tool,
+)
 from multimodal_kit.interop import a2a_app, remote_agent
 from multimodal_kit.interop.a2a_parts import joined
 from multimodal_kit.testing import ScriptedModel, call
@@ -255,7 +263,7 @@ class Framer(AgentExecutor):
         raise NotImplementedError
 
 
-def sdk_app(url, streaming=True):
+def sdk_app(url, streaming=True, handler=DefaultRequestHandler):
     interface = types.AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0")
     card = types.AgentCard(
         name="Framer",
@@ -263,7 +271,7 @@ def sdk_app(url, streaming=True):
         supported_interfaces=[interface],
         capabilities={"streaming": streaming},
     )
-    handler = DefaultRequestHandler(Framer(), InMemoryTaskStore(), card)
+    handler = handler(Framer(), InMemoryTaskStore(), card)
     return Starlette(routes=[*create_agent_card_routes(card), *create_jsonrpc_routes(handler, "/")])
 
 
@@ -294,3 +302,56 @@ def test_two_files_of_one_name_are_not_taken_for_chunks():
     files = [RED, picture("blue"), b"a,b", b"c,d"]
     parts = [Part(raw=data, filename="out" if data[0] > 127 else "out.csv") for data in files]
     assert [part.raw for part in joined(parts)] == files
+
+
+async def test_an_answer_that_ends_for_an_unknown_reason_is_a_failed_task():
+    cut = GenerateResponse(Message.assistant("The total is"), finish_reason="unknown")
+    async with served(ScriptedModel(cut)) as url, sdk_client(url, ALICE) as client:
+        task = await send(client, Part(text="Total?"))
+    assert task.status.state == TaskState.TASK_STATE_FAILED
+    assert "unknown reason" in task.status.message.parts[0].text
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_the_remote_server_chooses_the_context_and_any_process_carries_it_on(
+    tmp_path, streaming
+):
+    given, assigned = [], set()
+
+    class Strict(DefaultRequestHandler):
+        """Refuses a context that it did not assign, as the specification allows."""
+
+        def check(self, message):
+            given.append(message.context_id)
+            if message.context_id and message.context_id not in assigned:
+                raise InvalidParamsError("No such context.")
+            message.context_id = message.context_id or str(uuid4())
+            assigned.add(message.context_id)
+
+        async def on_message_send(self, params, context):
+            self.check(params.message)
+            return await super().on_message_send(params, context)
+
+        def on_message_send_stream(self, params, context):
+            self.check(params.message)
+            return super().on_message_send_stream(params, context)
+
+    async def ask(message, **arguments):
+        async with Store(tmp_path) as store:
+            session, asking = (
+                store.session("chat", user="alice"),
+                call("ask_framer", message=message, **arguments),
+            )
+            _, (result,) = await use(
+                [await remote_agent(url)], asking, media=[RED], session=session
+            )
+        return result
+
+    async with hosted(lambda url: sdk_app(url, streaming, Strict)) as url:
+        assert (await ask("Frame", files=[UPLOAD])).text.startswith("Which wood?")
+        assert (await ask("oak")).text == "Framed in oak"
+        context = assigned.pop()  # it expires
+        assert "new conversation" in (await ask("Again", files=[UPLOAD])).text
+        assert not (await ask("file:a")).is_error  # answered by a message, with no task
+        assert not (await ask("file:b")).is_error
+    assert given == ["", context, context, "", *assigned]

@@ -9,7 +9,7 @@ from PIL import Image
 
 from multimodal_kit import ConfigurationError, Limits, Media, ProviderConnectionError, Store
 from multimodal_kit.interop import McpClient
-from multimodal_kit.interop.mcp_client import with_keys
+from multimodal_kit.interop.mcp_files import with_keys
 from multimodal_kit.testing import call
 from tests.images.services import saved
 from tests.interop import sdk_server

@@ -19,6 +19,8 @@ from multimodal_kit import (
     BeforeModel,
     Capabilities,
     ContextPolicy,
+    Degradation,
+    GenerateResponse,
     Media,
     Message,
     ProviderError,
@@ -347,3 +349,22 @@ def test_any_text_stays_text_in_content_and_attributes(text):
 
     Parser().feed(tag("p", ".", text, title=f".{text}"))
     assert heard == [("p", [("title", f".{text}")]), f".{text}"]
+
+
+async def test_an_unknown_ending_and_an_adjusted_request_are_shown(store, session):
+    adjusted = Degradation(kind="adjusted", reason="temperature was left out")
+    cut = GenerateResponse(
+        Message.assistant("The total is"), finish_reason="unknown", degradations=[adjusted]
+    )
+    reply = await Agent(ScriptedModel(cut)).run("Total?", session=session)
+    async with visitor(store) as client:
+        trace = await read(client, "trace", id=reply.trace_id)
+        others = [
+            await read(client, page, user="alice", session="chat")
+            for page in ("", "traces", "session")
+        ]
+    assert "ended: unknown" in trace
+    assert "temperature was left out" in trace
+    for page in trace, *others:
+        assert 'data-tone="error">error<' in page
+        assert 'data-tone="ok"' not in page

@@ -4,7 +4,7 @@ import wave
 
 import pytest
 
-from multimodal_kit import Agent, Media, Message, Store, tool
+from multimodal_kit import Agent, GenerateResponse, Media, Message, Store, tool
 from multimodal_kit.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -482,3 +482,13 @@ async def test_closing_keeps_typed_text_and_refuses_more():
 def test_a_setup_that_cannot_work_is_refused(options, words):
     with pytest.raises(ConfigurationError, match=words):
         VoiceSession(Agent(ScriptedModel()), **options)
+
+
+async def test_a_reply_that_ends_for_an_unknown_reason_is_spoken_and_traced_as_failed():
+    cut = GenerateResponse(Message.assistant("The total is"), finish_reason="unknown")
+    async with talking(["Total?"], [cut]) as rig:
+        await rig.say()
+        assert (await rig.until("turn_end")).finish_reason == "unknown"
+        await rig.idle()
+    assert rig.speaker.spoken == ["The total is"]
+    assert [t.spans[0].status for t in await rig.session.store.traces.list()] == ["error"] * 2

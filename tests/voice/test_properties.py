@@ -10,7 +10,7 @@ from multimodal_kit.errors import ProviderError
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.testing.voice import ScriptedRecognizer, silence, sound
 from multimodal_kit.voice import TRANSITIONS, State
-from multimodal_kit.voice.speaking import ClauseSplitter
+from multimodal_kit.voice.clauses import ClauseSplitter
 from tests.voice.rig import settle, talking
 
 REPLY = "First of all, one. Then two."

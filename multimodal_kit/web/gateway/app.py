@@ -1,4 +1,9 @@
-"""The gateway's routes, and what stands before each of them."""
+"""The `Gateway` class: its table of routes, and what happens around every request.
+
+Every route in the table is wrapped in authentication and the rate limit, so a handler cannot forget
+either. Only signed media URLs, the example page and the voice socket, which checks a ticket, are
+outside it.
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Collection
@@ -18,56 +23,34 @@ from multimodal_kit._value import new_id
 from multimodal_kit.agent import Agent
 from multimodal_kit.assets import Asset
 from multimodal_kit.limits import GatewayLimits
-from multimodal_kit.sessions import Session, Store
-from multimodal_kit.web.admission import Admission, Authenticate, Refusal, failure_response
-from multimodal_kit.web.gateway import calls, routes
-from multimodal_kit.web.gateway.context import REQUEST_ID, Abortable, Allowances, GatewayRequest
+from multimodal_kit.sessions import Store
+from multimodal_kit.web.admission import Admission, Authenticate, RequestRefused, failure_response
+from multimodal_kit.web.gateway import calls, records, turns
+from multimodal_kit.web.gateway.context import REQUEST_ID, GatewayRequest, GatewayState
 from multimodal_kit.web.serving import Signer
 
 if TYPE_CHECKING:
     from multimodal_kit.voice import VoiceSession
 
-
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
-
-
-async def page_file(gateway: "Gateway", request: Request) -> Response:
-    name = request.path_params.get("name", "index.html")
-    if name not in _contents():
-        raise Refusal("not_found", "The page has no such file.")
-    return Response(_contents()[name], 200, _HEADERS, _TYPES[name.rpartition(".")[2]])
-
-
-@cache
-def _contents() -> dict[str, bytes]:
-    return {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
-
-
 ForUser = Callable[[GatewayRequest], Awaitable[Response]]
-ForAnyone = Callable[["Gateway", Request], Awaitable[Response]]
+ForAnyone = Callable[[GatewayState, Request], Awaitable[Response]]
 _ROUTES: dict[str, ForUser] = {
-    "POST /stream": routes.stream,
-    "POST /resume": routes.resume,
-    "GET /user": routes.user,
-    "DELETE /user": routes.delete_user,
-    "GET /conversations": routes.conversations,
-    "GET /conversations/{conversation}": routes.history,
-    "DELETE /conversations/{conversation}": routes.delete_conversation,
-    "POST /conversations/{conversation}/abort": routes.abort,
-    "POST /conversations/{conversation}/assets": routes.upload,
-    "GET /conversations/{conversation}/assets/{key}": routes.link,
-    "DELETE /conversations/{conversation}/assets/{key}": routes.delete_asset,
+    "POST /stream": turns.stream,
+    "POST /resume": turns.resume,
+    "GET /user": records.user,
+    "DELETE /user": records.delete_user,
+    "GET /conversations": records.conversations,
+    "GET /conversations/{conversation}": records.history,
+    "DELETE /conversations/{conversation}": records.delete_conversation,
+    "POST /conversations/{conversation}/abort": turns.abort,
+    "POST /conversations/{conversation}/assets": records.upload,
+    "GET /conversations/{conversation}/assets/{key}": records.link,
+    "DELETE /conversations/{conversation}/assets/{key}": records.delete_asset,
 }
 _GOOD_ID = re.compile(r"[!-~]{1,200}")
 
 
-class Gateway:
+class Gateway(GatewayState):
     """An ASGI app that serves an agent. Run it, or mount it in your own. It closes nothing.
 
     `authenticate` gives a request's user id, or `None` to refuse it. `secret` signs media URLs, and
@@ -93,11 +76,16 @@ class Gateway:
         page: bool = False,
     ) -> None:
         self._admission = Admission(authenticate, origins, own_pages=True)
-        self.agent, self.store, self.library, self.deps = agent, store, library, deps
-        self.finish_turns, self.voice = finish_turns, voice
-        self.signer, self.limits = Signer(secret), limits or GatewayLimits()
-        self.allowances = Allowances(self.limits)
-        self.running: dict[Abortable, Session] = {}
+        super().__init__(
+            agent=agent,
+            store=store,
+            library=library,
+            deps=deps,
+            finish_turns=finish_turns,
+            voice=voice,
+            signer=Signer(secret),
+            limits=limits or GatewayLimits(),
+        )
         self._router = Router(self._routes(page), redirect_slashes=False)
         self._app: ASGIApp = self._answer
         if self._admission.origins:
@@ -112,7 +100,7 @@ class Gateway:
 
     def media_path(self, asset: Asset, seconds: float | None = None) -> str:
         """The path, below the gateway's own, from which anyone can fetch the asset for a while."""
-        return routes.signed_path(self.signer, asset, seconds or self.limits.link_seconds)
+        return records.signed_path(self, asset, seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.setdefault("app", self)  # without one, the router answers errors in its own form
@@ -142,18 +130,18 @@ class Gateway:
 
     def _routes(self, page: bool) -> list[BaseRoute]:
         def for_user(handle: ForUser) -> "_Endpoint":
-            async def admitted(request: Request, held: ExitStack) -> Response:
+            async def admitted(request: Request, cleanup: ExitStack) -> Response:
                 user = await self._admission.user_of(request)
-                self.allowances.requests.take(user)
-                return await handle(GatewayRequest(self, request, user, held))
+                self.user_limits.requests.take(user)
+                return await handle(GatewayRequest(self, request, user, cleanup))
 
             return _Endpoint(admitted)
 
         def for_anyone(handle: ForAnyone) -> "_Endpoint":
-            return _Endpoint(lambda request, held: handle(self, request))
+            return _Endpoint(lambda request, cleanup: handle(self, request))
 
         endpoints = {route: for_user(handle) for route, handle in _ROUTES.items()}
-        endpoints["GET /media/{token}"] = for_anyone(routes.download)
+        endpoints["GET /media/{token}"] = for_anyone(records.download)
         if page:
             endpoints["GET /"] = endpoints["GET /static/{name}"] = for_anyone(page_file)
         sockets = []
@@ -168,12 +156,35 @@ class Gateway:
 
 
 class _Endpoint:
-    """Unlike a plain function as a route, it can hold things until its response has been sent."""
+    """A route that can hold resources, such as a user's slot, until its whole response has been sent."""
 
     def __init__(self, handle: Callable[[Request, ExitStack], Awaitable[Response]]) -> None:
         self._handle = handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as held:
-            response = await self._handle(Request(scope, receive), held)
+        with ExitStack() as cleanup:
+            response = await self._handle(Request(scope, receive), cleanup)
             await response(scope, receive, send)
+
+
+# The example page.
+
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+async def page_file(gateway: GatewayState, request: Request) -> Response:
+    name = request.path_params.get("name", "index.html")
+    if name not in _page_files():
+        raise RequestRefused("not_found", "The page has no such file.")
+    return Response(_page_files()[name], 200, _PAGE_HEADERS, _PAGE_TYPES[name.rpartition(".")[2]])
+
+
+@cache
+def _page_files() -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}

@@ -15,58 +15,66 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from multimodal_kit._value import Value
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.events import TurnError, TurnStart
-from multimodal_kit.web.admission import Refusal, described, from_client, masked
-from multimodal_kit.web.gateway.context import REQUEST_ID, GatewayRequest, json_response
-from multimodal_kit.web.gateway.forms import Decisions, Part, parsed, prompt_of
-from multimodal_kit.web.gateway.routes import line
+from multimodal_kit.web.admission import RequestRefused, error_event, masked, within_timeout
+from multimodal_kit.web.gateway.context import (
+    REQUEST_ID,
+    GatewayRequest,
+    GatewayState,
+    json_response,
+)
+from multimodal_kit.web.gateway.forms import Decisions, InputPart, parsed, prompt_of
+from multimodal_kit.web.gateway.turns import json_line
 from multimodal_kit.web.serving import race
 
 if TYPE_CHECKING:
     from multimodal_kit.voice import VoiceSession
-    from multimodal_kit.web.gateway.app import Gateway
 
 _TICKET_SECONDS = 30
 _START_SECONDS = 10  # for which a socket may stay without a ticket
 _NORMAL, _POLICY, _FAULT = 1000, 1008, 1011
 
 
-class Start(Value):
+class StartCommand(Value):
     type: Literal["start"]
     ticket: str = Field(repr=False)
     sample_rate: int = Field(16_000, ge=8_000, le=192_000)
 
 
-class Typed(Value):
+class SendCommand(Value):
     type: Literal["send", "attach"]
-    parts: list[Part]
+    parts: list[InputPart]
 
 
-class Played(Value):
+class PlayedCommand(Value):
     type: Literal["played"]
     reply: int
     seconds: float = Field(ge=0, allow_inf_nan=False)
 
 
-class Resume(Value):
+class ResumeCommand(Value):
     type: Literal["resume"]
     decisions: Decisions
 
 
-class Button(Value):
+class ButtonCommand(Value):
     type: Literal["press", "release", "interrupt"]
 
 
-Command = RootModel[Annotated[Typed | Played | Resume | Button, Field(discriminator="type")]]
+Command = RootModel[
+    Annotated[
+        SendCommand | PlayedCommand | ResumeCommand | ButtonCommand, Field(discriminator="type")
+    ]
+]
 
 
-async def ticket(visit: GatewayRequest) -> Response:
-    claims = ["voice", visit.user, (await visit.session()).id]
-    return json_response({"ticket": visit.gateway.signer.sign(claims, _TICKET_SECONDS)})
+async def ticket(request: GatewayRequest) -> Response:
+    claims = ["voice", request.user, (await request.session()).id]
+    return json_response({"ticket": request.gateway.signer.sign(claims, _TICKET_SECONDS)})
 
 
-async def answer(gateway: "Gateway", socket: WebSocket) -> None:
+async def answer(gateway: GatewayState, socket: WebSocket) -> None:
     request_id = socket.scope[REQUEST_ID]
-    call, code = _Call(gateway, socket), _NORMAL
+    call, code = _VoiceCall(gateway, socket), _NORMAL
     with suppress(WebSocketDisconnect):
         await socket.accept(headers=[(b"x-request-id", request_id.encode())])
         try:
@@ -74,16 +82,16 @@ async def answer(gateway: "Gateway", socket: WebSocket) -> None:
         except WebSocketDisconnect:
             raise
         except Exception as error:
-            code = _POLICY if isinstance(error, Refusal) else _FAULT
-            await call.send(described(error, request_id))
+            code = _POLICY if isinstance(error, RequestRefused) else _FAULT
+            await call.send(error_event(error, request_id))
         await socket.close(code)
 
 
-class _Call:
-    _visit: GatewayRequest
+class _VoiceCall:
+    _request: GatewayRequest
     _voice: "VoiceSession"
 
-    def __init__(self, gateway: "Gateway", socket: WebSocket) -> None:
+    def __init__(self, gateway: GatewayState, socket: WebSocket) -> None:
         self._gateway, self._socket, self._limits = gateway, socket, gateway.limits
         self._aborted = asyncio.Event()
 
@@ -92,30 +100,30 @@ class _Call:
 
     async def run(self) -> None:
         gateway = self._gateway
-        start = parsed(Start, await self._receive(_START_SECONDS), self._limits)
+        start = parsed(StartCommand, await self._receive(_START_SECONDS), self._limits)
         match gateway.signer.verify(start.ticket):
             case ["voice", user, conversation] if gateway.voice:
-                gateway.allowances.requests.take(user)
+                gateway.user_limits.requests.take(user)
             case _:
-                raise Refusal(
+                raise RequestRefused(
                     "refused", "This ticket has expired or is not valid. Ask for another."
                 )
-        with ExitStack() as held:
-            self._visit = visit = GatewayRequest(gateway, self._socket, user, held)
-            visit.take_slot()
-            session = await visit.session(conversation)
-            visit.track(self, session)
+        with ExitStack() as cleanup:
+            self._request = request = GatewayRequest(gateway, self._socket, user, cleanup)
+            request.take_slot()
+            session = await request.session(conversation)
+            request.track(self, session)
             self._voice = gateway.voice(
-                gateway.agent, session, sample_rate=start.sample_rate, deps=await visit.deps()
+                gateway.agent, session, sample_rate=start.sample_rate, deps=await request.deps()
             )
             async with self._voice:
-                listening = self._listen(start.sample_rate)
-                await race(listening, self._speak(), self._aborted.wait(), self._time_out())
+                listening = self._receive_input(start.sample_rate)
+                await race(listening, self._send_events(), self._aborted.wait(), self._time_out())
 
     async def send(self, event: BaseModel) -> None:
         try:
             async with asyncio.timeout(self._limits.client_timeout):
-                await self._socket.send_text(line(event))
+                await self._socket.send_text(json_line(event))
         except (TimeoutError, RuntimeError):  # it does not read, or the server has closed it
             raise WebSocketDisconnect(_POLICY) from None
 
@@ -123,15 +131,15 @@ class _Call:
         await asyncio.sleep(self._limits.max_call_seconds)
         raise self._too_long()
 
-    async def _speak(self) -> None:
+    async def _send_events(self) -> None:
         async for event in self._voice:
             if isinstance(event, TurnStart):
-                self._gateway.allowances.turns.take(self._visit.user)
+                self._gateway.user_limits.turns.take(self._request.user)
             elif isinstance(event, TurnError):
-                event = masked(event, self._visit.request_id)
+                event = masked(event, self._request.request_id)
             await self.send(event)
 
-    async def _listen(self, sample_rate: int) -> None:
+    async def _receive_input(self, sample_rate: int) -> None:
         seconds = 0.0  # a client can send audio faster than it is spoken
         while True:
             message = await self._receive(self._limits.client_timeout)
@@ -142,40 +150,40 @@ class _Call:
                 await self._voice.feed(message)
                 continue
             try:
-                await self._obey(message)
-            except (Refusal, MultimodalKitError) as error:
-                await self.send(described(error, self._visit.request_id))
+                await self._handle(message)
+            except (RequestRefused, MultimodalKitError) as error:
+                await self.send(error_event(error, self._request.request_id))
 
-    async def _obey(self, message: str) -> None:
+    async def _handle(self, message: str) -> None:
         command = parsed(Command, message, self._limits).root
         voice = self._voice
-        if isinstance(command, Played):
+        if isinstance(command, PlayedCommand):
             voice.played(command.reply, command.seconds)
             return
-        self._gateway.allowances.requests.take(self._visit.user)
-        if isinstance(command, Typed):
+        self._gateway.user_limits.requests.take(self._request.user)
+        if isinstance(command, SendCommand):
             prompt = await prompt_of(command.parts, voice.session, self._limits)
             await (voice.send if command.type == "send" else voice.attach)(prompt)
-        elif isinstance(command, Resume):
+        elif isinstance(command, ResumeCommand):
             await voice.resume(command.decisions)
         else:
             getattr(voice, command.type)()
 
     async def _receive(self, timeout: float) -> str | bytes:
-        message = await from_client(self._socket.receive(), timeout)
+        message = await within_timeout(self._socket.receive(), timeout)
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect(_NORMAL)
         data: str | bytes = message.get("text") or message.get("bytes") or b""
         if len(data) > (most := self._limits.max_request_bytes):
-            raise Refusal(
+            raise RequestRefused(
                 "too_large",
                 f"A message is over {most:,} bytes (GatewayLimits.max_request_bytes). Upload large "
                 "files first, and send their keys.",
             )
         return data
 
-    def _too_long(self) -> Refusal:
-        return Refusal(
+    def _too_long(self) -> RequestRefused:
+        return RequestRefused(
             "limit",
             f"A call lasts up to {self._limits.max_call_seconds:g} s "
             "(GatewayLimits.max_call_seconds). Call again to carry on.",

@@ -1,4 +1,8 @@
-"""What a client may send. No form has a user, a role or a path, and unknown fields are refused."""
+"""The JSON that a client may send, and how it becomes a prompt.
+
+No form has a field for a user, a role or a local path, and unknown fields are refused. So a client
+can speak only as itself, and can name only its own assets or public URLs.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal, TypeVar
@@ -11,7 +15,7 @@ from multimodal_kit.assets.source import is_url
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.messages import Modality
 from multimodal_kit.sessions import Session
-from multimodal_kit.web.admission import Refusal
+from multimodal_kit.web.admission import RequestRefused
 
 Form = TypeVar("Form", bound=BaseModel)
 _SPARE_VALUES = 1000
@@ -19,17 +23,17 @@ Name = Annotated[str, Field(min_length=1, max_length=255)]
 Decisions = dict[Name, StrictBool | Annotated[str, Field(max_length=2000)]]
 
 
-class Text(Value):
+class TextInput(Value):
     type: Literal["text"]
     text: str
 
 
-class Key(Value):
+class KeyInput(Value):
     type: Literal["key"]
     key: Name
 
 
-class Url(Value):
+class UrlInput(Value):
     type: Literal["url"]
     url: str = Field(repr=False)
     filename: Name | None = None
@@ -42,14 +46,14 @@ class Url(Value):
         return url
 
 
-class Base64(Value):
+class Base64Input(Value):
     type: Literal["base64"]
     data: str = Field(repr=False)
     filename: Name | None = None
     mime_type: Name | None = None
 
 
-Part = Annotated[Text | Key | Url | Base64, Field(discriminator="type")]
+InputPart = Annotated[TextInput | KeyInput | UrlInput | Base64Input, Field(discriminator="type")]
 
 
 class TurnForm(Value):
@@ -59,7 +63,7 @@ class TurnForm(Value):
 
 
 class StreamForm(TurnForm):
-    parts: list[Part]
+    parts: list[InputPart]
 
 
 class ResumeForm(TurnForm):
@@ -67,10 +71,10 @@ class ResumeForm(TurnForm):
 
 
 def parsed(kind: type[Form], json: str | bytes, limits: GatewayLimits) -> Form:
-    """The form, or a refusal that names its first faults without quoting its values."""
+    """Validate a form. A refusal names the first few faults, and never quotes the client's values."""
     json = json.encode() if isinstance(json, str) else json
     if _has_more_values(json, _SPARE_VALUES + 5 * limits.max_parts):
-        raise Refusal(
+        raise RequestRefused(
             "too_large", "The request has too many values (GatewayLimits.max_parts). Send fewer."
         )
     try:
@@ -80,11 +84,15 @@ def parsed(kind: type[Form], json: str | bytes, limits: GatewayLimits) -> Form:
             f"{'.'.join(map(str, fault['loc']))[:80] or 'body'}: {fault['msg'][:200]}"
             for fault in error.errors(include_input=False)[:3]
         )
-        raise Refusal("bad_request", f"The request is not valid. {'; '.join(faults)}") from None
+        raise RequestRefused(
+            "bad_request", f"The request is not valid. {'; '.join(faults)}"
+        ) from None
 
 
 def _has_more_values(json: bytes, most: int) -> bool:
-    """Counts the commas outside strings. To validate millions of values would stall the worker."""
+    """Estimate the number of values from the commas outside strings, because validating millions of
+    them would stall the worker.
+    """
     if json.count(b",") <= most:
         return False
     pieces = json.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * most)
@@ -92,33 +100,34 @@ def _has_more_values(json: bytes, most: int) -> bool:
 
 
 async def prompt_of(
-    parts: Sequence[Part], session: Session, limits: GatewayLimits
+    parts: Sequence[InputPart], session: Session, limits: GatewayLimits
 ) -> list[str | Media | Asset]:
+    """A message's parts as the inputs of a turn, after checking their number and length."""
     if len(parts) > limits.max_parts:
-        raise Refusal(
+        raise RequestRefused(
             "too_large",
             f"A message holds up to {limits.max_parts} parts (GatewayLimits.max_parts). Send fewer.",
         )
     if sum(len(part.text) for part in parts if part.type == "text") > limits.max_text:
-        raise Refusal(
+        raise RequestRefused(
             "too_large",
             f"A message holds up to {limits.max_text:,} characters (GatewayLimits.max_text). "
             "Upload a longer text as a file.",
         )
     if not any(part.type != "text" or part.text.strip() for part in parts):
-        raise Refusal("bad_request", "The message is empty. Give text, media or both.")
+        raise RequestRefused("bad_request", "The message is empty. Give text, media or both.")
     return [await _input(part, session) for part in parts]
 
 
-async def _input(part: Part, session: Session) -> str | Media | Asset:
+async def _input(part: InputPart, session: Session) -> str | Media | Asset:
     match part:
-        case Text():
+        case TextInput():
             return part.text
-        case Key():
+        case KeyInput():
             return await session.assets.get(part.key)
-        case Url():
+        case UrlInput():
             return Media.from_url(part.url, filename=part.filename)
-        case Base64():
+        case Base64Input():
             # A browser's FileReader gives the data: URL already.
             url = part.data if part.data.startswith("data:") else f"data:;base64,{part.data}"
             return Media.from_url(url, filename=part.filename, mime_type=part.mime_type)

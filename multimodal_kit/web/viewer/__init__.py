@@ -1,4 +1,8 @@
-"""The trace viewer. Notebooks share its markup, so importing the package needs no extra."""
+"""The trace viewer: web pages that show what each model call was sent.
+
+Pages are built on the server, with no template engine or front-end build. Notebooks share `html`
+and `rendering`, so those two and this package can be imported without the web extra.
+"""
 
 import lazy_loader
 

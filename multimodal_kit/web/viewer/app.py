@@ -1,19 +1,17 @@
-"""The viewer as an ASGI application."""
+"""The viewer as an ASGI app: its routes, its access check, and the frame around every page.
 
-import asyncio
+The pages show text and files that strangers wrote. So besides escaping all text, each is sent with
+a policy that lets no script run but the viewer's own.
+"""
+
 import os
 from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from hashlib import sha256
-from io import BytesIO
 
-from starlette.responses import HTMLResponse, Response
-
-from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import maybe_await
-from multimodal_kit.assets import Asset
 from multimodal_kit.errors import (
     AssetNotFoundError,
     ConfigurationError,
@@ -23,49 +21,90 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.limits import ADDRESS_SECONDS
 from multimodal_kit.sessions import Store
-from multimodal_kit.web.serving import Signer, bytes_response, media_response
-from multimodal_kit.web.viewer.context import Access, Page, Refusal, ViewerRequest, link
-from multimodal_kit.web.viewer.gallery import SIDES, Gallery, measured
+from multimodal_kit.web.serving import Signer
+from multimodal_kit.web.viewer.context import Access, ErrorPage, HtmlPage, ViewerRequest, link
+from multimodal_kit.web.viewer.gallery import serve_media
 from multimodal_kit.web.viewer.html import Html, bundled, tag
 from multimodal_kit.web.viewer.lists import sessions_page, traces_page
 from multimodal_kit.web.viewer.session import lineage_page, session_page
 from multimodal_kit.web.viewer.trace import trace_page
 
+with needs_extra("web", "The viewer"):
+    from starlette.requests import Request
+    from starlette.responses import HTMLResponse, Response
+    from starlette.routing import Route, Router
+    from starlette.types import Receive, Scope, Send
 
-async def serve_media(visit: ViewerRequest) -> Response:
-    """The visitor's access is checked again, so an address is of no use to anyone else."""
-    claims = visit.signer.verify(visit.asked("token") or "")
-    if claims is None or len(claims) != 6:
-        raise Refusal(410, "Expired", "This address has expired. Reload the page.")
-    user, session_id, trace_id, key, rendition, piece = claims
-    session = visit.store.session(session_id, user=visit.user(user))
-    asset = await (await Gallery.of(visit, session, trace_id)).session.assets.get(key)
-    if not visit.access.media(asset):
-        raise Refusal(403, "Not permitted", "You may not see this file.")
-    side, page = SIDES.get(visit.asked("side") or ""), visit.number("page", 1)
-    if rendition:
-        return await _piece(visit, asset, rendition, int(piece), side, page)
-    return await media_response(visit.request, asset, thumbnail=side, page=page)
-
-
-async def _piece(
-    visit: ViewerRequest, asset: Asset, name: str, number: int, side: int | None, page: int
-) -> Response:
-    kept = await asset.derived(name)
-    file = kept.pieces[number] if kept and number < len(kept.pieces) else None
-    if file and side:
-        file = await asyncio.to_thread(
-            media.thumbnail, BytesIO(file.data), await measured(file), max_side=side, page=page
-        )
-    if file is None:
-        raise Refusal(404, "Not captured", "The store no longer holds what was sent.")
-    return bytes_response(visit.request, file.data, file.mime_type)
-
-
+AccessRule = Callable[[Request], Access | Awaitable[Access | None] | None]
+_View = Callable[[ViewerRequest], Awaitable[HtmlPage | Response]]
+_VIEWS: dict[str, _View] = {
+    "/": sessions_page,
+    "/traces": traces_page,
+    "/session": session_page,
+    "/lineage": lineage_page,
+    "/trace": trace_page,
+    "/media": serve_media,
+}
 _ZOOM_BUTTONS = {"+": "Zoom in", "-": "Zoom out", "0": "Fit", "1": "1:1", "Escape": "Close"}
 
 
-def respond(page: Page, status: int = 200) -> HTMLResponse:
+class Viewer:
+    """A store's sessions and traces as web pages: `app.mount("/traces", Viewer(store, access=rule))`.
+
+    `access` is asked on every request, for media too, and refuses by giving `None`. The addresses
+    of media last `address_seconds`. Workers that share the traffic need the same `secret`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        access: AccessRule,
+        secret: str | bytes | None = None,
+        address_seconds: float = ADDRESS_SECONDS,
+    ) -> None:
+        self._store, self._rule, self._seconds = store, access, address_seconds
+        self._signer = Signer(os.urandom(32) if secret is None else secret)
+        self._router = Router([Route(path, partial(self._answer, v)) for path, v in _VIEWS.items()])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._router(scope, receive, send)
+
+    async def _answer(self, view: _View, request: Request) -> Response:
+        try:
+            access = await self._access(request)
+            answer = await view(
+                ViewerRequest(request, self._store, access, self._signer, self._seconds)
+            )
+        except (ErrorPage, MultimodalKitError) as error:
+            failure = error if isinstance(error, ErrorPage) else _error_page(error)
+            words = tag("div.panel.empty", tag("h1", failure.title), tag("p", failure.detail))
+            return respond(HtmlPage(failure.title, words), failure.status)
+        return respond(answer) if isinstance(answer, HtmlPage) else answer
+
+    async def _access(self, request: Request) -> Access:
+        access: object = await maybe_await(self._rule(request))
+        if not access:
+            raise RefusedError("You may not use this viewer.")
+        if not isinstance(access, Access):
+            raise TypeError(f"An access rule gives an Access or None, not {type(access).__name__}.")
+        return access
+
+
+def _error_page(error: MultimodalKitError) -> ErrorPage:
+    if isinstance(error, RefusedError):
+        return ErrorPage(403, "Not permitted", str(error))
+    if isinstance(error, AssetNotFoundError):  # its message names other keys
+        return ErrorPage(404, "Deleted", "This file was deleted or has expired.")
+    status = 400 if isinstance(error, ConfigurationError) else 502
+    return ErrorPage(status, "Cannot be shown", redact(str(error)))
+
+
+# The frame around every page.
+
+
+def respond(page: HtmlPage, status: int = 200) -> HTMLResponse:
+    """A page's body as a whole document, with its styles and script inline."""
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -75,12 +114,12 @@ def respond(page: Page, status: int = 200) -> HTMLResponse:
         tag("style", bundled("parts.css"), bundled("viewer.css")),
         tag("script", bundled("viewer.js")),
     )
-    body = tag("body.mk", _bar(page.section), tag("main", page.body), _zoom_dialog())
+    body = tag("body.mk", _top_bar(page.section), tag("main", page.body), _zoom_dialog())
     document = f"<!doctype html>{tag('html', head, body, lang='en')}"
     return HTMLResponse(document.encode(errors="replace"), status, _headers())
 
 
-def _bar(section: str) -> Html:
+def _top_bar(section: str) -> Html:
     places = (
         tag("a", name.title(), href=link(page), aria_current=name == section and "page")
         for name, page in (("sessions", ""), ("traces", "traces"))
@@ -115,74 +154,3 @@ def _headers() -> dict[str, str]:
         "referrer-policy": "no-referrer",
         "x-content-type-options": "nosniff",
     }
-
-
-with needs_extra("web", "The viewer"):
-    from starlette.requests import Request
-    from starlette.responses import Response
-    from starlette.routing import Route, Router
-    from starlette.types import Receive, Scope, Send
-
-
-Rule = Callable[[Request], Access | Awaitable[Access | None] | None]
-_View = Callable[[ViewerRequest], Awaitable[Page | Response]]
-_VIEWS: dict[str, _View] = {
-    "/": sessions_page,
-    "/traces": traces_page,
-    "/session": session_page,
-    "/lineage": lineage_page,
-    "/trace": trace_page,
-    "/media": serve_media,
-}
-
-
-class Viewer:
-    """A store's sessions and traces as web pages: `app.mount("/traces", Viewer(store, access=rule))`.
-
-    `access` is asked on every request, for media too, and refuses by giving `None`. The addresses
-    of media last `address_seconds`. Workers that share the traffic need the same `secret`.
-    """
-
-    def __init__(
-        self,
-        store: Store,
-        *,
-        access: Rule,
-        secret: str | bytes | None = None,
-        address_seconds: float = ADDRESS_SECONDS,
-    ) -> None:
-        self._store, self._rule, self._seconds = store, access, address_seconds
-        self._signer = Signer(os.urandom(32) if secret is None else secret)
-        self._router = Router([Route(path, partial(self._answer, v)) for path, v in _VIEWS.items()])
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._router(scope, receive, send)
-
-    async def _answer(self, view: _View, request: Request) -> Response:
-        try:
-            access = await self._access(request)
-            answer = await view(
-                ViewerRequest(request, self._store, access, self._signer, self._seconds)
-            )
-        except (Refusal, MultimodalKitError) as error:
-            refusal = error if isinstance(error, Refusal) else _refusal(error)
-            words = tag("div.panel.empty", tag("h1", refusal.title), tag("p", refusal.detail))
-            return respond(Page(refusal.title, words), refusal.status)
-        return respond(answer) if isinstance(answer, Page) else answer
-
-    async def _access(self, request: Request) -> Access:
-        access: object = await maybe_await(self._rule(request))
-        if not access:
-            raise RefusedError("You may not use this viewer.")
-        if not isinstance(access, Access):
-            raise TypeError(f"An access rule gives an Access or None, not {type(access).__name__}.")
-        return access
-
-
-def _refusal(error: MultimodalKitError) -> Refusal:
-    if isinstance(error, RefusedError):
-        return Refusal(403, "Not permitted", str(error))
-    if isinstance(error, AssetNotFoundError):  # its message names other keys
-        return Refusal(404, "Deleted", "This file was deleted or has expired.")
-    status = 400 if isinstance(error, ConfigurationError) else 502
-    return Refusal(status, "Cannot be shown", redact(str(error)))

@@ -1,4 +1,8 @@
-"""One request: who asks, for what, and the addresses that its page holds."""
+"""What every page of the viewer is given and gives back: the request, its access, and the page.
+
+A user id from a URL passes through `ViewerRequest.user`, which refuses one that the visitor's
+`Access` does not cover.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +10,15 @@ from enum import Enum
 from typing import Final, NamedTuple
 from urllib.parse import urlencode
 
-from starlette.requests import Request
-
+from multimodal_kit._imports import needs_extra
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.web.serving import Signer
 from multimodal_kit.web.viewer.html import Child
+
+with needs_extra("web", "The viewer"):
+    from starlette.requests import Request
 
 
 class _Everyone(Enum):
@@ -42,53 +48,64 @@ class Access:
 
     @property
     def only(self) -> str | None:
-        """The one user to whom it is limited."""
+        """The one user whose data may be seen, or `None` for everyone's."""
         return self.user if isinstance(self.user, str) else None
 
     def covers(self, user: str) -> bool:
         return self.only in (None, user)
 
 
-class Page(NamedTuple):
+class HtmlPage(NamedTuple):
+    """A page without its frame. `section` is the tab to highlight."""
+
     title: str
     body: Child
     section: str = ""
 
 
-class Refusal(Exception):
+class ErrorPage(Exception):
+    """Raise it to answer with this status and explanation in place of the page."""
+
     def __init__(self, status: int, title: str, detail: str) -> None:
         self.status, self.title, self.detail = status, title, detail
 
 
 @dataclass(frozen=True)
 class ViewerRequest:
-    request: Request
+    """One request, from a visitor whom the application's rule has let in."""
+
+    http: Request
     store: Store
     access: Access
     signer: Signer
     address_seconds: float
 
-    def asked(self, name: str) -> str | None:
-        return self.request.query_params.get(name) or None
+    def param(self, name: str) -> str | None:
+        """A query parameter, or `None` if it is missing or empty."""
+        return self.http.query_params.get(name) or None
 
     def number(self, name: str, default: int) -> int:
-        text = self.asked(name) or str(default)
+        text = self.param(name) or str(default)
         if not (text.isascii() and text.isdigit() and len(text) < 10):
             raise ConfigurationError(f"{name}= takes a whole number.")
         return int(text)
 
     def session(self) -> Session:
         """The session that the address names."""
-        return self.store.session(self.asked("session") or "", user=self.user(self.asked("user")))
+        return self.store.session(self.param("session") or "", user=self.user(self.param("user")))
 
     def user(self, user: str | None) -> str:
+        """Return this user id if the visitor may see that user's data."""
         if not self.access.covers(user or ""):
-            raise Refusal(403, "Not permitted", "You may not see this user's sessions.")
+            raise ErrorPage(403, "Not permitted", "You may not see this user's sessions.")
         return user or ""
 
 
 def link(page: str, session: Session | None = None, /, **query: str | int | None) -> str:
-    """Relative, and every page is at the top, so the viewer works wherever it is mounted."""
+    """The URL of a page.
+
+    It is relative, and all pages are siblings, so the viewer can be mounted anywhere.
+    """
     named = {"user": session.user, "session": session.id} if session else {}
     given = urlencode({name: value for name, value in {**named, **query}.items() if value})
     return f"./{page}?{given}" if given else f"./{page}"

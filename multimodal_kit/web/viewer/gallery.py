@@ -1,97 +1,56 @@
-"""Assets and renditions as a page shows them."""
+"""Assets and renditions on the viewer's pages, and the route that serves their bytes.
+
+A page holds a signed address for each file. The address names the trace too, because a library's
+key may have stood for another file in another turn.
+"""
 
 import asyncio
-import json
-from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from io import BytesIO
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from multimodal_kit import media
-from multimodal_kit.agent import find_references
-from multimodal_kit.assets import Asset, AssetRegistry
+from multimodal_kit.assets import Asset
 from multimodal_kit.assets._ingest import LIBRARY_PREFIX
-from multimodal_kit.messages import Attachment, ContentPart, Kind, Measures, Message
+from multimodal_kit.messages import Attachment, Kind, Measures
 from multimodal_kit.sessions import Session
+from multimodal_kit.web.serving import bytes_response, media_response
 from multimodal_kit.web.viewer import html
-from multimodal_kit.web.viewer.context import ViewerRequest, link
-from multimodal_kit.web.viewer.html import Child, Html, absent, badge, tag
+from multimodal_kit.web.viewer.context import ErrorPage, ViewerRequest, link
+from multimodal_kit.web.viewer.html import Child, Html, absent, tag
+from multimodal_kit.web.viewer.rendering import MessageRenderer
 
+if TYPE_CHECKING:
+    from starlette.responses import Response
 
-@dataclass(frozen=True)
-class Transcript:
-    show: Callable[[str], Awaitable[Html]]
-    """Gives the markup for a key."""
-    assets: AssetRegistry | None
-    """Where references in text are looked up."""
-    max_characters: int | None = None
-
-    async def messages(self, messages: Iterable[Message]) -> list[Html]:
-        return [await self.message(message) for message in messages]
-
-    async def message(self, message: Message) -> Html:
-        marks = badge("interrupted", "cancelled") if message.interrupted else None
-        return tag(
-            "article.message",
-            tag("header", message.role, " ", marks),
-            tag("div.parts", [await self.part(part) for part in message.parts]),
-            data_role=message.role,
-        )
-
-    async def part(self, part: ContentPart) -> Child:
-        if part.type == "text":
-            return await self.text(part.text)
-        if part.type == "reasoning":
-            words = self._prose(part.text or "The provider keeps it private.")
-            return tag("details", tag("summary", "Reasoning"), words)
-        if part.type == "tool_call":
-            arguments = part.malformed or json.dumps(part.arguments, ensure_ascii=False)
-            return tag("pre.call", tag("b", part.name), " ", self._clipped(arguments))
-        if part.type == "tool_result":
-            failed = badge("error", "error") if part.is_error else None
-            title = tag("p.result", tag("code", part.name), " returned ", failed)
-            return [title, *[await self.part(inner) for inner in part.content]]
-        return await self.show(part.key)
-
-    async def text(self, text: str) -> list[Child]:
-        pieces, done = list[Child](), 0
-        for found in await find_references(text, self.assets) if self.assets else ():
-            pieces += [self._prose(text[done : found.start]), await self.show(found.asset.key)]
-            done = found.end
-        return [*pieces, self._prose(text[done:])]
-
-    def _prose(self, text: str) -> Html | None:
-        return tag("p.prose", self._clipped(text.strip()), dir="auto") if text.strip() else None
-
-    def _clipped(self, text: str) -> str:
-        shown = text[: self.max_characters]
-        return text if shown == text else f"{shown}… ({len(text) - len(shown):,} more characters)"
-
-
-SIDES = {"small": 256, "medium": 1024, "large": 4096}
-"""Of thumbnails. Each is kept with its asset, so there are few."""
-_PLAYED_OR_DRAWN: tuple[Kind, ...] = ("image", "audio", "video")
+THUMBNAIL_SIDES = {"small": 256, "medium": 1024, "large": 4096}
+"""There are few sizes, because each thumbnail that is made is stored with its asset."""
+_NATIVE_KINDS: tuple[Kind, ...] = ("image", "audio", "video")
 _BROWSERS_SHOW = ("image/jpeg", "image/png", "image/webp", "image/gif")
+
+
+# Putting media on a page.
 
 
 @dataclass(frozen=True)
 class Gallery:
-    """The assets as one turn saw them. A library's keys mean what they did in that turn."""
+    """Shows a session's assets as the turn `trace_id` saw them, if the visitor may see them."""
 
-    visit: ViewerRequest
+    request: ViewerRequest
     session: Session
     trace_id: str | None
 
     @classmethod
-    async def of(cls, visit: ViewerRequest, session: Session, trace_id: str | None) -> Self:
-        traced = await visit.store.session_of(trace_id) if trace_id else None
+    async def of(cls, request: ViewerRequest, session: Session, trace_id: str | None) -> Self:
+        """The gallery of a turn. Without a saved trace, the turn's library is not known."""
+        traced = await request.store.session_of(trace_id) if trace_id else None
         if traced is None or (traced.user, traced.id) != (session.user, session.id):
-            return cls(visit, session, None)
-        return cls(visit, traced, trace_id)
+            return cls(request, session, None)
+        return cls(request, traced, trace_id)
 
     @property
-    def transcript(self) -> Transcript:
-        return Transcript(self.show, self.session.assets)
+    def renderer(self) -> MessageRenderer:
+        return MessageRenderer(self.show, self.session.assets)
 
     async def find(self, key: str) -> Asset | Html:
         """The asset, or the notice that stands in its place."""
@@ -101,10 +60,10 @@ class Gallery:
             return absent(
                 "not-captured", "No trace says which library held ", tag("code", key), "."
             )
-        return html.gone(key)
+        return html.deleted_notice(key)
 
     def permitted(self, asset: Asset) -> Asset | Html:
-        if self.visit.access.media(asset):
+        if self.request.access.media(asset):
             return asset
         return absent("not-permitted", "You may not see ", tag("code", asset.key), ".")
 
@@ -114,31 +73,32 @@ class Gallery:
 
     def original(self, asset: Asset) -> Html:
         address = self.address(asset)
-        shown = _shown(asset.info, address, asset.key, exact=False)
+        shown = _player_or_picture(asset.info, address, asset.key, exact=False)
         return tag("figure", shown, html.caption(asset.info, _download(address, asset.key)))
 
     async def piece(self, asset: Asset, name: str, number: int, file: Attachment) -> Html:
-        """One of the files of a rendition."""
+        """The figure for one of a rendition's files."""
         address, label = self.address(asset, name, str(number)), f"{asset.key} as sent"
-        shown = _shown(await measured(file), address, label, exact=True)
+        shown = _player_or_picture(await measured(file), address, label, exact=True)
         facts = tag("small", html.measures(file), _download(address, label))
         return tag("figure", shown, tag("figcaption", facts))
 
     def address(self, asset: Asset, rendition: str = "", piece: str = "") -> str:
-        session, visit = self.session, self.visit
+        session, request = self.session, self.request
         claims = session.user, session.id, self.trace_id or "", asset.key, rendition, piece
-        return link("media", token=visit.signer.sign(claims, visit.address_seconds))
+        return link("media", token=request.signer.sign(claims, request.address_seconds))
 
 
 async def measured(file: Attachment) -> Measures:
-    kind = next((kind for kind in _PLAYED_OR_DRAWN if file.mime_type.startswith(kind)), None)
+    """The kind and size of a rendition's file. Only a document has to be opened for that."""
+    kind = next((kind for kind in _NATIVE_KINDS if file.mime_type.startswith(kind)), None)
     if kind is None:
         return await asyncio.to_thread(media.inspect, BytesIO(file.data))
     return Measures(kind=kind, mime_type=file.mime_type, width=file.width, height=file.height)
 
 
-def _shown(info: Measures, address: str, name: str, *, exact: bool) -> Child:
-    """With `exact`, a picture is these very bytes and not a thumbnail of them."""
+def _player_or_picture(info: Measures, address: str, name: str, *, exact: bool) -> Child:
+    """The element that shows a file. With `exact`, a picture is the file itself and not a thumbnail."""
     small, large = f"{address}&side=medium", f"{address}&side=large"
     if info.kind in ("audio", "video"):
         poster = small if info.kind == "video" and not exact else None
@@ -172,3 +132,36 @@ def _zoomable(small: str, large: str, name: str, info: Measures) -> Html:
     return tag(
         "a.zoom", picture, href=large, style=f"--ratio:{width / height:.4f};--width:{width}px"
     )
+
+
+# Serving the addresses that a gallery gave out.
+
+
+async def serve_media(request: ViewerRequest) -> "Response":
+    """Serve a signed address. The visitor's access is checked again, so a leaked one is of no use."""
+    claims = request.signer.verify(request.param("token") or "")
+    if claims is None or len(claims) != 6:
+        raise ErrorPage(410, "Expired", "This address has expired. Reload the page.")
+    user, session_id, trace_id, key, rendition, piece = claims
+    session = request.store.session(session_id, user=request.user(user))
+    asset = await (await Gallery.of(request, session, trace_id)).session.assets.get(key)
+    if not request.access.media(asset):
+        raise ErrorPage(403, "Not permitted", "You may not see this file.")
+    side, page = THUMBNAIL_SIDES.get(request.param("side") or ""), request.number("page", 1)
+    if rendition:
+        return await _serve_rendition(request, asset, rendition, int(piece), side, page)
+    return await media_response(request.http, asset, thumbnail=side, page=page)
+
+
+async def _serve_rendition(
+    request: ViewerRequest, asset: Asset, name: str, number: int, side: int | None, page: int
+) -> "Response":
+    kept = await asset.derived(name)
+    file = kept.pieces[number] if kept and number < len(kept.pieces) else None
+    if file and side:
+        file = await asyncio.to_thread(
+            media.thumbnail, BytesIO(file.data), await measured(file), max_side=side, page=page
+        )
+    if file is None:
+        raise ErrorPage(404, "Not captured", "The store no longer holds what was sent.")
+    return bytes_response(request.http, file.data, file.mime_type)

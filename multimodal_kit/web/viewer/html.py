@@ -1,4 +1,8 @@
-"""HTML in which every string is text, unless `tag` made it."""
+"""Building HTML safely, and the small pieces of it that all pages share.
+
+Every string is escaped unless it is an `Html`, which only this module makes. So text from a user or
+a model cannot become markup through a forgotten call to `escape`.
+"""
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -23,7 +27,10 @@ Child: TypeAlias = "str | Iterable[Child] | None"
 
 
 def tag(selector: str, *children: Child, **attributes: str | float | None) -> Html:
-    """`tag("p.note", text, aria_label=...)`. Attributes that are `None` or `False` are left out."""
+    """An element, as in `tag("p.note", text, aria_label=...)`.
+
+    Attributes that are `None` or `False` are left out.
+    """
     name, *classes = selector.split(".")
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{"" if value is True else escape(str(value))}"'
@@ -45,6 +52,8 @@ def bundled(name: str) -> Html:
     """A style sheet or script of this package."""
     return Html(files(__package__).joinpath(name).read_text("utf-8"))
 
+
+# Figures, badges and notices.
 
 UNKNOWN = "–"
 Absence = Literal["not-sent", "not-captured", "deleted", "not-permitted", "unreadable"]
@@ -82,7 +91,7 @@ def moment(time: datetime) -> Html:
     return tag("time", f"{time:%Y-%m-%d %H:%M:%S}", datetime=time.isoformat())
 
 
-def used(usage: Mapping[str, Any] | None) -> list[str]:
+def usage_facts(usage: Mapping[str, Any] | None) -> list[str]:
     if not usage:
         return []
     count = tokens(usage.get("input_tokens"), usage.get("output_tokens"))
@@ -119,16 +128,16 @@ def facts(items: Iterable[Child]) -> Html:
 
 
 def absent(why: Absence, *detail: Child) -> Html:
-    """Stands where media would. Each cause has its own words, sign, colour and border."""
+    """A notice in place of media. Each cause has its own words, sign, colour and border."""
     sign = tag("i", _SIGNS.get(why, "!"), aria_hidden="true")
     title = tag("b", why.replace("-", " ").capitalize())
     return tag("div.absent", sign, tag("div", title, tag("p", detail)), data_why=why)
 
 
-def gone(key: str) -> Html:
+def deleted_notice(key: str) -> Html:
     return absent("deleted", tag("code", key), " was deleted or has expired.")
 
 
-def altered() -> Html:
+def altered_notice() -> Html:
     cause = "The application changed this request's media after it was prepared."
     return absent("not-captured", cause, " What it sent instead is not kept.")

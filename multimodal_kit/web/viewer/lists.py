@@ -1,4 +1,7 @@
-"""The lists of sessions and of traces."""
+"""The viewer's lists of sessions and of traces, with their filters and paging.
+
+They read only the summary columns, and page by cursor, so they stay quick in a large store.
+"""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -10,7 +13,7 @@ from multimodal_kit.sessions.listing import SessionSummary, TraceSummary
 from multimodal_kit.storage.trace_sql import Filters
 from multimodal_kit.tracing.spans import Status
 from multimodal_kit.web.viewer import html
-from multimodal_kit.web.viewer.context import Page, ViewerRequest, link
+from multimodal_kit.web.viewer.context import HtmlPage, ViewerRequest, link
 from multimodal_kit.web.viewer.html import Child, Html, badge, moment, tag
 from multimodal_kit.web.viewer.session import session_heading
 
@@ -19,8 +22,8 @@ _COLUMNS = ("User", "Status", "Media", "Model")
 _NUMBERS = ("Time", "Tokens in → out", "Cost")
 
 
-async def sessions_page(visit: ViewerRequest) -> Page:
-    page = await visit.store.maintenance.sessions(**_filters(visit))
+async def sessions_page(request: ViewerRequest) -> HtmlPage:
+    page = await request.store.maintenance.sessions(**_filters(request))
     rows = [
         _row(
             tag("a", s.id, href=link("session", user=s.user, session=s.id), data_step=True),
@@ -31,13 +34,13 @@ async def sessions_page(visit: ViewerRequest) -> Page:
         for s in page.items
     ]
     table = _table(("Session", *_COLUMNS, "Last used (UTC)"), ("Turns", *_NUMBERS), rows)
-    body = [tag("h1", "Sessions"), _form(visit, ""), table, _pager(visit, "", page.next)]
-    return Page("Sessions", body, "sessions")
+    body = [tag("h1", "Sessions"), _form(request, ""), table, _pager(request, "", page.next)]
+    return HtmlPage("Sessions", body, "sessions")
 
 
-async def traces_page(visit: ViewerRequest) -> Page:
-    session = visit.session() if visit.asked("session") else None
-    page = await visit.store.traces.summaries(session=session, **_filters(visit))
+async def traces_page(request: ViewerRequest) -> HtmlPage:
+    session = request.session() if request.param("session") else None
+    page = await request.store.traces.summaries(session=session, **_filters(request))
     rows = [
         _row(
             tag("a", tag("code", t.id[:12]), href=link("trace", id=t.id), data_step=True),
@@ -55,43 +58,43 @@ async def traces_page(visit: ViewerRequest) -> Page:
     ]
     table = _table(("Trace", *_COLUMNS, "Session", "Ended (UTC)"), _NUMBERS, rows)
     heading = session_heading(session, "traces") if session else tag("h1", "Traces")
-    body = [heading, _form(visit, "traces"), table, _pager(visit, "traces", page.next)]
-    return Page("Traces", body, "sessions" if session else "traces")
+    body = [heading, _form(request, "traces"), table, _pager(request, "traces", page.next)]
+    return HtmlPage("Traces", body, "sessions" if session else "traces")
 
 
-def _filters(visit: ViewerRequest) -> Filters:
-    user, kind = visit.asked("user"), visit.asked("kind")
+def _filters(request: ViewerRequest) -> Filters:
+    user, kind = request.param("user"), request.param("kind")
     return Filters(
-        user=visit.user(user) if user else visit.access.only,
-        status=cast(Status | None, visit.asked("status")),
-        model=visit.asked("model"),
+        user=request.user(user) if user else request.access.only,
+        status=cast(Status | None, request.param("status")),
+        model=request.param("model"),
         kinds=[cast(Kind, kind)] if kind else None,
-        since=_time(visit, "since"),
-        until=_time(visit, "until"),
-        after=visit.asked("after"),
+        since=_time(request, "since"),
+        until=_time(request, "until"),
+        after=request.param("after"),
     )
 
 
-def _time(visit: ViewerRequest, name: str) -> datetime | None:
+def _time(request: ViewerRequest, name: str) -> datetime | None:
     try:
-        time = datetime.fromisoformat(text) if (text := visit.asked(name)) else None
+        time = datetime.fromisoformat(text) if (text := request.param(name)) else None
     except ValueError:
         raise ConfigurationError(f"{name}= takes a time such as 2026-03-14T09:30.") from None
     return time and time.replace(tzinfo=time.tzinfo or UTC)
 
 
-def _form(visit: ViewerRequest, page: str) -> Html:
+def _form(request: ViewerRequest, page: str) -> Html:
     def field(label: str, name: str, type: str = "text") -> Html:
-        given = tag("input", name=name, type=type, value=visit.asked(name), size=14)
+        given = tag("input", name=name, type=type, value=request.param(name), size=14)
         return given if type == "hidden" else tag("label", label, given)
 
     def choice(label: str, name: str, values: Iterable[str]) -> Html:
-        options = (tag("option", value, selected=value == visit.asked(name)) for value in values)
+        options = (tag("option", value, selected=value == request.param(name)) for value in values)
         return tag(
             "label", label, tag("select", tag("option", "any", value=""), options, name=name)
         )
 
-    fixed = visit.asked("session") or visit.access.only
+    fixed = request.param("session") or request.access.only
     return tag(
         "form.filters",
         field("User", "user", "hidden" if fixed else "text"),
@@ -134,8 +137,8 @@ def _table(words: Sequence[str], numbers: Sequence[str], rows: Sequence[Html]) -
     return tag("div.panel.table", tag("table", tag("thead", head), tag("tbody", rows)))
 
 
-def _pager(visit: ViewerRequest, page: str, following: str | None) -> Html:
-    kept = {name: visit.asked(name) for name in _FILTERS}
+def _pager(request: ViewerRequest, page: str, following: str | None) -> Html:
+    kept = {name: request.param(name) for name in _FILTERS}
     newest = tag("a.button", "← Newest", href=link(page, **kept))
     older = tag("a.button", "Older →", href=link(page, **kept, after=following), rel="next")
-    return tag("p.pager", newest if visit.asked("after") else None, older if following else None)
+    return tag("p.pager", newest if request.param("after") else None, older if following else None)

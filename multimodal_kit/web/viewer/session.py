@@ -1,4 +1,8 @@
-"""A session, turn by turn."""
+"""The pages of one session: its replay turn by turn, and the lineage of its assets.
+
+The replay comes from history, so it is whole even where traces were off or have expired. The
+lineage graph is laid out here, so the browser needs no library to draw it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,27 +13,27 @@ from multimodal_kit import media
 from multimodal_kit.assets import Asset
 from multimodal_kit.sessions import HistoryMessage, Session
 from multimodal_kit.tracing import Trace
-from multimodal_kit.web.viewer.context import Page, ViewerRequest, link
+from multimodal_kit.web.viewer.context import HtmlPage, ViewerRequest, link
 from multimodal_kit.web.viewer.gallery import Gallery
 from multimodal_kit.web.viewer.html import Child, Html, badge, counted, facts, moment, tag
-from multimodal_kit.web.viewer.trace import media_badges, outcome, side_by_side
+from multimodal_kit.web.viewer.rendering import media_badges, outcome, side_by_side
 
-_TURNS = 20
+_TURNS_A_PAGE = 20
 _TABS = {"session": "Replay", "lineage": "Lineage", "traces": "Traces"}
 
 
-async def session_page(visit: ViewerRequest) -> Page:
-    session = visit.session()
+async def session_page(request: ViewerRequest) -> HtmlPage:
+    session = request.session()
     rows = (await session.history()).rows
     turns = [list(turn) for _, turn in groupby(rows, lambda row: row.trace_id or row.turn)]
-    wanted = visit.asked("turn")
+    wanted = request.param("turn")
     at = next((n for n, turn in enumerate(turns) if wanted and turn[0].trace_id == wanted), 0)
-    last = max(len(turns) - 1, 0) // _TURNS + 1
-    page = min(max(visit.number("page", at // _TURNS + 1), 1), last)
-    first = (page - 1) * _TURNS
+    last = max(len(turns) - 1, 0) // _TURNS_A_PAGE + 1
+    page = min(max(request.number("page", at // _TURNS_A_PAGE + 1), 1), last)
+    first = (page - 1) * _TURNS_A_PAGE
     shown = [
-        await _turn(visit, session, number, turn)
-        for number, turn in enumerate(turns[first : first + _TURNS], first + 1)
+        await _turn(request, session, number, turn)
+        for number, turn in enumerate(turns[first : first + _TURNS_A_PAGE], first + 1)
     ]
     steps = ("« First", 1), ("← Earlier", page - 1), ("Later →", page + 1), ("Last »", last)
     pager = tag(
@@ -43,7 +47,7 @@ async def session_page(visit: ViewerRequest) -> Page:
     )
     empty = tag("p.panel.empty", "This session has no messages.")
     body = [session_heading(session, "session"), shown or empty, pager]
-    return Page(session.id, body, "sessions")
+    return HtmlPage(session.id, body, "sessions")
 
 
 def session_heading(session: Session, current: str) -> Child:
@@ -58,17 +62,17 @@ def session_heading(session: Session, current: str) -> Child:
 
 
 async def _turn(
-    visit: ViewerRequest, session: Session, number: int, rows: Sequence[HistoryMessage]
+    request: ViewerRequest, session: Session, number: int, rows: Sequence[HistoryMessage]
 ) -> Html:
     trace_id = rows[0].trace_id
-    trace = await visit.store.traces.get(trace_id) if trace_id else None
-    gallery = await Gallery.of(visit, session, trace_id)
+    trace = await request.store.traces.get(trace_id) if trace_id else None
+    gallery = await Gallery.of(request, session, trace_id)
     began = moment(rows[0].message.created_at)
     about = _traced(trace, began) if trace else facts([began, badge("trace not captured")])
     return tag(
         "section.panel.turn",
         tag("header", tag("h2", f"Turn {number}"), about),
-        await gallery.transcript.messages(row.message for row in rows),
+        await gallery.renderer.messages(row.message for row in rows),
         id=trace_id and f"turn-{trace_id}",
         tabindex=-1,
         data_step=True,
@@ -85,6 +89,8 @@ def _traced(trace: Trace, began: Html) -> Child:
     ]
 
 
+# Lineage.
+
 _WIDTH, _HEIGHT, _ACROSS, _DOWN = 160, 136, 216, 152  # a node, and the grid, in pixels
 
 
@@ -94,41 +100,43 @@ class _Node(NamedTuple):
     parents: tuple[str, ...] = ()
 
 
-async def lineage_page(visit: ViewerRequest) -> Page:
-    session = visit.session()
-    nodes = await _nodes(visit, session)
+async def lineage_page(request: ViewerRequest) -> HtmlPage:
+    session = request.session()
+    nodes = await _nodes(request, session)
     heading = session_heading(session, "lineage")
     if not nodes:
-        return Page(session.id, [heading, tag("p.panel.empty", "It has no assets.")], "sessions")
+        return HtmlPage(
+            session.id, [heading, tag("p.panel.empty", "It has no assets.")], "sessions"
+        )
     made = [key for key, node in nodes.items() if node.parents] or list(nodes)
-    chosen = asked if (asked := visit.asked("key")) in nodes and asked else made[-1]
-    graph = tag("div.panel.graph", _graph(session, nodes, chosen, focus=chosen == asked))
+    chosen = requested if (requested := request.param("key")) in nodes and requested else made[-1]
+    graph = tag("div.panel.graph", _graph(session, nodes, chosen, focus=chosen == requested))
     comparison = tag("section.panel.detail", _before_and_after(nodes, chosen))
-    return Page(session.id, [heading, tag("div.split.even", graph, comparison)], "sessions")
+    return HtmlPage(session.id, [heading, tag("div.split.even", graph, comparison)], "sessions")
 
 
-async def _nodes(visit: ViewerRequest, session: Session) -> dict[str, _Node]:
-    """Parents come before their children. Those that are gone, or the library's, are among them."""
+async def _nodes(request: ViewerRequest, session: Session) -> dict[str, _Node]:
+    """The graph's nodes, parents before children. Deleted parents and the library's are included."""
     rows = (await session.history()).rows
-    born = {ref.key: row.trace_id for row in reversed(rows) for ref in row.refs}
-    own, nodes = Gallery(visit, session, None), dict[str, _Node]()
+    first_trace = {ref.key: row.trace_id for row in reversed(rows) for ref in row.refs}
+    own, nodes = Gallery(request, session, None), dict[str, _Node]()
 
     async def add_foreign(keys: Iterable[str], seen_with: str) -> None:
         for key in keys:
             if key not in nodes:
-                gallery = await Gallery.of(visit, session, born.get(seen_with))
+                gallery = await Gallery.of(request, session, first_trace.get(seen_with))
                 nodes[key] = _Node(await gallery.find(key), gallery)
 
     for asset in await session.assets.list():
         await add_foreign(asset.parents, asset.key)
         nodes[asset.key] = _Node(own.permitted(asset), own, asset.parents)
-    for key in reversed(born):
+    for key in reversed(first_trace):
         await add_foreign([key], key)
     return nodes
 
 
-def _places(nodes: Mapping[str, _Node]) -> dict[str, tuple[int, int]]:
-    """Each node goes right of all its parents, in the rows of the one that is furthest right."""
+def _layout(nodes: Mapping[str, _Node]) -> dict[str, tuple[int, int]]:
+    """Each node's position: right of all its parents, and in the rows of the rightmost one."""
     columns, children = dict[str, int](), defaultdict[str | None, list[str]](list)
     for key, node in nodes.items():
         parent = max(node.parents, key=columns.__getitem__, default=None)
@@ -144,7 +152,7 @@ def _places(nodes: Mapping[str, _Node]) -> dict[str, tuple[int, int]]:
 
 
 def _graph(session: Session, nodes: Mapping[str, _Node], chosen: str, focus: bool) -> Html:
-    places = _places(nodes)
+    places = _layout(nodes)
     edges = [
         tag("path", d=_curve(places[parent], places[key]), data_chosen=key == chosen)
         for key, node in nodes.items()
@@ -153,7 +161,7 @@ def _graph(session: Session, nodes: Mapping[str, _Node], chosen: str, focus: boo
     boxes = [
         tag(
             "a.node",
-            _face(key, node),
+            _thumbnail(key, node),
             href=link("lineage", session, key=key),
             style="left:{}px;top:{}px;width:{}px;height:{}px".format(*places[key], _WIDTH, _HEIGHT),
             aria_current=key == chosen and "true",
@@ -169,12 +177,12 @@ def _graph(session: Session, nodes: Mapping[str, _Node], chosen: str, focus: boo
 
 
 def _curve(start: tuple[int, int], end: tuple[int, int]) -> str:
-    """It ends in an arrow's head."""
+    """The SVG path of an arrow from one node to another."""
     x1, y1, x2, y2 = start[0] + _WIDTH, start[1] + _HEIGHT // 2, end[0] - 2, end[1] + _HEIGHT // 2
     return f"M{x1} {y1}C{x1 + 40} {y1} {x2 - 40} {y2} {x2} {y2}m-6 -5l6 5l-6 5"
 
 
-def _face(key: str, node: _Node) -> Child:
+def _thumbnail(key: str, node: _Node) -> Child:
     asset = node.found
     if not isinstance(asset, Asset):
         return asset

@@ -167,7 +167,7 @@ async function start() {
     let last;
     await run(...JSON.parse(sessionStorage[unfinished]), (event) => (last = event));
     log.show((record = await json("GET", here)));
-    if (last?.type === "turn_error") log.event(last);
+    if (last?.type === "turn_error" || (last?.type === "turn_end" && last.finish_reason !== "abort")) log.event(last);
   }
   approve(record.pending);
 }

@@ -1,6 +1,11 @@
 // The conversation on screen. Whatever users, models and tools wrote goes in as text, never as HTML.
 
 const REFERENCE = /!?\[[^\[\]\n]{0,300}\]\(asset:(?:\/\/)?([\w-]+)\)/g;
+const ENDINGS = {
+  abort: "Interrupted.",
+  length: "The answer was cut off at its length limit.",
+  refusal: "The model declined to answer.",
+};
 
 export function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -54,7 +59,13 @@ export class Log {
     else if (event.type === "asset_added" && event.asset.tool) this.made(event.asset.key);
     else if (event.type === "degraded") this.note(event.degradation.reason);
     else if (event.type === "turn_error") this.note(event.message, "error");
-    else if (event.type === "turn_end" && event.finish_reason === "abort") this.note("Interrupted.");
+    else if (event.type === "turn_end") this.ended(event.finish_reason);
+  }
+
+  ended(reason) {
+    if (reason === "stop" || reason === "approval") return;
+    if (reason in ENDINGS) this.note(ENDINGS[reason]);
+    else this.note("The model stopped for an unknown reason, so its answer may be incomplete.", "error");
   }
 
   made(key) {

@@ -1,18 +1,39 @@
-"""The trace and the speech usage of one exchange: what the user says, and the reply to it."""
+"""What listening, turn-taking and speaking all work with: the set-up and the current exchange.
 
+An exchange is what the user says together with the reply to it. It starts before the agent's turn
+and plays on after it, so it has a trace and speech costs of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from multimodal_kit._value import new_id
+from multimodal_kit.agent import Agent, RunOptions
+from multimodal_kit.protocols import Speaker
+from multimodal_kit.protocols.voice import Recognizer
 from multimodal_kit.sessions import Session
 from multimodal_kit.tracing import Span, Trace
 from multimodal_kit.usage import Usage
 
 
-class ExchangeTrace:
-    """An exchange starts before its turn and plays on after it, so it has a trace of its own.
+@dataclass(frozen=True, kw_only=True)
+class VoiceSetup:
+    """What stays the same for a whole conversation."""
 
-    That trace holds nothing of what was said.
-    """
+    agent: Agent[Any]
+    session: Session
+    recognizer: Recognizer
+    speakers: Sequence[Speaker]
+    language: str | None
+    voice: str | None
+    output_rate: int | None
+    keep_audio: bool
+    options: RunOptions
+
+
+class ExchangeTrace:
+    """The trace and the speech usage of one exchange. It holds nothing of what was said."""
 
     def __init__(self, session: Session) -> None:
         self.id, self._session = new_id(), session
@@ -40,6 +61,7 @@ class ExchangeTrace:
         return self.in_history and await self._session.is_empty()
 
     async def save(self) -> None:
+        """End the trace, and save it and the usage to the session."""
         session = self._session
         self.root.attributes["usage"] = usage = Usage.sum(self.used)
         for span in reversed(self._trace.spans):
