@@ -1,4 +1,8 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages API.
+
+Most of what is particular here concerns thinking. Its blocks are signed and must come back exactly
+as they were written, and the newer models also tie each block to all that came before it.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -7,15 +11,8 @@ from typing import Any, ClassVar
 from multimodal_kit.adapters.catalog import PDF, is_model
 from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.chat.decoder import Decoder
-from multimodal_kit.adapters.chat.encoder import (
-    Encoder,
-    Json,
-    Rules,
-    Turn,
-    arrange,
-    call_id,
-    present,
-)
+from multimodal_kit.adapters.chat.encoder import Encoder, Json, present
+from multimodal_kit.adapters.chat.history import HistoryRules, WireMessage, arrange, call_id
 from multimodal_kit.events import Delta
 from multimodal_kit.messages import IMAGE_TYPES, AnyMediaPart, Attachment, FinishReason
 from multimodal_kit.net import Base64, Call
@@ -23,10 +20,16 @@ from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
 _REASONS: dict[str, FinishReason] = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "refusal": "refusal",
 }
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_CACHE = {"type": "ephemeral"}
 
 
 class MessagesDecoder(Decoder):
@@ -38,6 +41,7 @@ class MessagesDecoder(Decoder):
                 return self._block(data["index"], data["content_block"])
             case "message_start":
                 self._note_usage(data["message"])
+                self.draft.response_id = data["message"].get("id")
             case "message_delta":
                 self._note_usage(data)
                 if data["delta"].get("stop_reason"):
@@ -48,6 +52,7 @@ class MessagesDecoder(Decoder):
 
     def body(self, data: Json) -> Iterator[Delta]:
         self._note_usage(data)
+        self.draft.response_id = data.get("id")
         for index, block in enumerate(data["content"]):
             yield from self._block(index, block)
         yield from self._stop(data)
@@ -76,6 +81,8 @@ class MessagesDecoder(Decoder):
             self.draft.block(index, "reasoning").echo["data"] = block["data"]
         elif block["type"] in ("text", "thinking"):
             return self._delta(index, block)
+        else:
+            self.draft.drop(block["type"])
         return ()
 
     def _delta(self, index: int, delta: Json) -> Iterable[Delta]:
@@ -92,24 +99,34 @@ class MessagesDecoder(Decoder):
         return ()
 
     def _stop(self, data: Json) -> Iterable[Delta]:
-        self.draft.finish_reason = _REASONS.get(data.get("stop_reason") or "", "stop")
+        self.draft.end(data.get("stop_reason") or "end_turn", _REASONS)
+        self._unsign_joined_thinking()
         explanation = (data.get("stop_details") or {}).get("explanation")
         said = any(block.kind == "text" for block in self.draft.blocks.values())
         return (self.draft.text("refusal", explanation),) if explanation and not said else ()
 
+    def _unsign_joined_thinking(self) -> None:
+        """Keep thinking from going back if what parted it from earlier thinking was not kept.
 
-_ADAPTIVE = r"claude-[a-z]+-(4[-.][6-9]|[5-9])"
-_NO_TEMPERATURE = r"claude-[a-z]+-(4[-.][7-9]|[5-9])"
-_ALWAYS_THINKS = r"claude-(fable|mythos)"
-_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
-_BINDING_BETA = "thinking-binding-controls-2026-08-01"
-_CACHE = {"type": "ephemeral"}
+        The API refuses thinking blocks that are side by side unless it wrote them so.
+        """
+        last_index, last_kind = -1, ""
+        for index, block in self.draft.blocks.items():
+            if block.kind == last_kind == "reasoning" and index != last_index + 1:
+                block.echo = {}
+            elif isinstance(index, int):
+                last_index, last_kind = index, block.kind
 
 
 class MessagesEncoder(Encoder):
     def encode(self, *, stream: bool) -> Call:
         settings = self.settings
-        rules = Rules(self.target.provider_id, strict_turns=True, in_result=lambda part: True)
+        rules = HistoryRules(
+            self.target.provider_id,
+            strict_turns=True,
+            in_result=lambda part: True,
+            checks_reasoning_layout=True,
+        )
         system, turns = arrange(self.request, rules, self.note)
         messages = self._messages(turns)
         max_tokens = settings.max_output_tokens or self.target.capabilities.max_output_tokens
@@ -123,7 +140,7 @@ class MessagesEncoder(Encoder):
             **self._tools(),
             thinking=thinking,
             output_config=present(effort=effort, format=schema) or None,
-            temperature=self._temperature(thinking),
+            temperature=settings.temperature,
             stop_sequences=list(settings.stop) or None,
             stream=stream or None,
         )
@@ -132,45 +149,54 @@ class MessagesEncoder(Encoder):
             for blocks in (body.get("system") or body.get("tools"), messages[-1]["content"]):
                 if blocks:
                     blocks[-1]["cache_control"] = _CACHE
-        bound = thinking and "block_binding" in thinking
-        return Call(
-            "messages", json=body, headers={"anthropic-beta": _BINDING_BETA} if bound else {}
-        )
+        return Call("messages", json=body)
+
+    def call(self, *, stream: bool) -> Call:
+        """The beta header follows the finished body, from which an edit may have taken its field."""
+        call = super().call(stream=stream)
+        if "block_binding" in call.json.get("thinking", ()):
+            call.headers = {"anthropic-beta": _BINDING_BETA}
+        return call
 
     def enforceable(
         self, schema: Mapping[str, Any], *, with_tools: bool
     ) -> Mapping[str, Any] | None:
-        from multimodal_kit.adapters.chat.encoder import closed_schema, is_recursive
+        from multimodal_kit.adapters.chat import schemas
 
         # Another vendor's server may take the field and ignore it.
-        if not is_model("claude", self.target.model) or is_recursive(schema):
+        if not is_model("claude", self.target.model) or schemas.is_recursive(schema):
             return None
-        return closed_schema(schema, all_required=False)
+        if (closed := schemas.closed_schema(schema, all_required=False)) is None:
+            return None
+        unions, optionals = schemas.count_unions_and_optionals(closed)
+        profile = self.target.profile
+        too_many_unions = unions > (profile.max_schema_unions or unions)
+        too_many_optionals = optionals > (profile.max_schema_optionals or optionals)
+        return None if too_many_unions or too_many_optionals else closed
 
     def _thinking(self, max_tokens: int, messages: list[Json]) -> tuple[Json | None, str | None]:
         """The `thinking` object and the effort."""
-        effort, model = self.settings.reasoning_effort, self.target.model
-        binds = self.target.capabilities.binds_reasoning
+        effort, binds = self.settings.reasoning_effort, self.target.capabilities.binds_reasoning
         if effort is None and not binds:
             return None, None
-        if effort == "none" and not (binds or is_model(_ALWAYS_THINKS, model)):
+        if effort == "none" and not binds:
             return {"type": "disabled"}, None
-        if binds or is_model(_ADAPTIVE, model):
+        if binds or self.target.profile.adaptive_thinking:
             thinking: Json = {"type": "adaptive", "display": "summarized"}
             if binds:  # the media window edits earlier messages, which would otherwise be a 400
                 thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}
             return thinking, "low" if effort in ("none", "minimal") else effort
         budget = min(_BUDGETS.get(effort or "", _BUDGETS["high"]), max_tokens * 3 // 4)
-        forced = self.request.tools and self.settings.tool_choice not in (None, "auto", "none")
-        if budget < _BUDGETS["minimal"] or forced or _in_unreasoned_loop(messages):
-            return None, None
-        return {"type": "enabled", "budget_tokens": budget}, None
-
-    def _temperature(self, thinking: Json | None) -> float | None:
-        temperature = self.settings.temperature
-        if temperature is None or (thinking and thinking["type"] != "disabled"):
-            return None
-        return None if is_model(_NO_TEMPERATURE, self.target.model) else min(temperature, 1)
+        if budget < _BUDGETS["minimal"]:
+            obstacle = "within so few output tokens"
+        elif self.request.tools and self.settings.tool_choice not in (None, "auto", "none"):
+            obstacle = "when a tool call is forced"
+        elif _in_unreasoned_loop(messages):
+            obstacle = "in a tool loop that began without thinking"
+        else:
+            return {"type": "enabled", "budget_tokens": budget}, None
+        self.changes.append(f"reasoning_effort was left out: the model cannot think {obstacle}.")
+        return None, None
 
     def _tools(self) -> Json:
         tools = self.functions("input_schema")
@@ -180,7 +206,7 @@ class MessagesEncoder(Encoder):
         chosen = {"type": kind} if kind else {"type": "tool", "name": choice}
         return {"tools": tools, "tool_choice": chosen}
 
-    def _messages(self, turns: list[Turn]) -> list[Json]:
+    def _messages(self, turns: list[WireMessage]) -> list[Json]:
         messages: list[Json] = []
         for role, parts in turns:
             speaker, blocks = "user" if role == "tool" else role, [self._block(p) for p in parts]

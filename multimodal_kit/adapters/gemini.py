@@ -1,4 +1,8 @@
-"""The Gemini API's generateContent."""
+"""The Gemini API's generateContent, and its Files API.
+
+A streamed event has the shape of a whole answer, so one method reads both. The adapters for Gemini's
+images and speech use this module's decoder too.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,25 +13,48 @@ from urllib.parse import quote
 from multimodal_kit.adapters.catalog import OLD_GEMINI, is_model
 from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.chat.decoder import Decoder
-from multimodal_kit.adapters.chat.encoder import Encoder, Json, Rules, Turn, arrange, present
+from multimodal_kit.adapters.chat.encoder import Encoder, Json, present
+from multimodal_kit.adapters.chat.history import HistoryRules, WireMessage, arrange
 from multimodal_kit.adapters.hosted import HostedAdapter
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import MediaRejectedError, ProviderError
 from multimodal_kit.events import Delta
-from multimodal_kit.messages import AnyMediaPart, Attachment, ToolResultPart
+from multimodal_kit.messages import AnyMediaPart, Attachment, FinishReason, ToolResultPart
 from multimodal_kit.net import Base64, Call, Response
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
-_REFUSED = r"SAFETY|RECITATION|PROHIBITED|BLOCKLIST|SPII|LANGUAGE|NO_IMAGE"
+DEFAULT_VOICE = "Kore"
+_IN_RESULTS = ("image/png", "image/jpeg", "image/webp", "application/pdf")
+_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24576}
+_UNSIGNED = "skip_thought_signature_validator"
+_FILE_LIFETIME = timedelta(hours=48)
+_REASONS: dict[str, FinishReason] = {
+    "STOP": "stop",
+    "MAX_TOKENS": "length",
+    "CONTINUATION": "length",
+}
+_REFUSED = (
+    r"SAFETY|RECITATION|PROHIBITED|BLOCKLIST|SPII|LANGUAGE|NO_IMAGE|ARMOR|ESCALATION|PUP_|JAILBREAK"
+)
 _FAILED = r"MALFORMED|UNEXPECTED|TOO_MANY|MISSING|OTHER"
+# The fields of a part that are read, or that only describe the others.
+_KNOWN_FIELDS = {
+    "text",
+    "thought",
+    "thoughtSignature",
+    "functionCall",
+    "inlineData",
+    "partMetadata",
+}
 
 
 class GeminiDecoder(Decoder):
     def event(self, data: Json) -> Iterator[Delta]:
         self.reported = data.get("usageMetadata") or self.reported
-        if (data.get("promptFeedback") or {}).get("blockReason"):
-            self.draft.finish_reason = "refusal"
+        self.draft.response_id = data.get("responseId") or self.draft.response_id
+        if reason := (data.get("promptFeedback") or {}).get("blockReason"):
+            self._refuse(reason)
         for candidate in (data.get("candidates") or ())[:1]:
             for part in (candidate.get("content") or {}).get("parts") or ():
                 yield from self._part(part)
@@ -79,21 +106,27 @@ class GeminiDecoder(Decoder):
             if last and last.kind == kind and not (signature or last.echo):
                 key -= 1
             deltas = (draft.text(key, text) if kind == "text" else draft.reasoning(key, text),)
+        elif unknown := part.keys() - _KNOWN_FIELDS:
+            draft.drop(min(unknown))
         if signature:
             draft.block(key, kind).echo["thoughtSignature"] = signature
         return deltas
 
     def _finish(self, reason: str, words: str | None) -> None:
         if re.search(_REFUSED, reason):
-            self.draft.finish_reason = "refusal"
+            self._refuse(reason)
         elif re.search(_FAILED, reason):
             raise ProviderError(
                 f"{self.name} gave up its answer ({reason}): {(words or 'no details')[:1000]}",
                 retryable="MISSING" not in reason,
             )
-        else:
-            cut = reason in ("MAX_TOKENS", "CONTINUATION")
-            self.draft.finish_reason = "length" if cut else "stop"
+        elif self.draft.finish_reason != "refusal":
+            self.draft.end(reason, _REASONS)
+
+    def _refuse(self, reason: str) -> None:
+        """Gemini's filters leave no words, so the reason is all that the caller can be told."""
+        self.draft.finish_reason = "refusal"
+        self.draft.losses.append(f"The provider blocked the answer ({reason}).")
 
 
 def _pcm_rate(mime_type: str) -> int | None:
@@ -101,13 +134,6 @@ def _pcm_rate(mime_type: str) -> int | None:
         return None
     rate = re.search(r"rate=(\d+)", mime_type)
     return int(rate[1]) if rate else 24_000
-
-
-DEFAULT_VOICE = "Kore"
-_IN_RESULTS = ("image/png", "image/jpeg", "image/webp", "application/pdf")
-_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24576}
-_NEVER_THINKS = r"gemini-(1|2\.0|2\.5.*image)|.*tts|gemma-[1-3]"
-_UNSIGNED = "skip_thought_signature_validator"
 
 
 def model_path(model: str, method: str) -> str:
@@ -125,7 +151,7 @@ def speech_config(voice: str) -> Json:
 class GeminiEncoder(Encoder):
     def encode(self, *, stream: bool) -> Call:
         self._old = is_model(OLD_GEMINI, self.target.model)
-        rules = Rules(
+        rules = HistoryRules(
             self.target.provider_id,
             strict_turns=True,
             in_result=self._in_result,
@@ -145,7 +171,11 @@ class GeminiEncoder(Encoder):
     def enforceable(
         self, schema: Mapping[str, Any], *, with_tools: bool
     ) -> Mapping[str, Any] | None:
-        return None if with_tools and is_model(OLD_GEMINI, self.target.model) else schema
+        from multimodal_kit.adapters.chat.schemas import rewritten
+
+        if with_tools and is_model(OLD_GEMINI, self.target.model):
+            return None
+        return rewritten(schema, "gemini")
 
     def _config(self) -> Json:
         settings, wanted = self.settings, set(self.request.output_modalities)
@@ -170,16 +200,12 @@ class GeminiEncoder(Encoder):
         )
 
     def _thinking(self) -> Json | None:
-        effort, model = self.settings.reasoning_effort, self.target.model
-        if effort is None or is_model(_NEVER_THINKS, model):
+        if (effort := self.settings.reasoning_effort) is None:
             return None
-        shown, pro = {"includeThoughts": effort != "none"}, "-pro" in model
-        if is_model(r"gemini-2", model):
-            budget = _BUDGETS.get(effort, _BUDGETS["high"])
-            return {**shown, "thinkingBudget": max(budget, 128) if pro else budget}
-        if effort in ("none", "minimal"):  # a Pro model cannot think less than "low"
-            effort = "low" if pro else "minimal"
-        return {**shown, "thinkingLevel": effort.upper()}
+        shown = {"includeThoughts": effort != "none"}
+        if is_model(r"gemini-2", self.target.model):
+            return {**shown, "thinkingBudget": _BUDGETS.get(effort, _BUDGETS["high"])}
+        return {**shown, "thinkingLevel": "MINIMAL" if effort == "none" else effort.upper()}
 
     def _tools(self) -> Json:
         declarations = self.functions("parametersJsonSchema")
@@ -192,7 +218,7 @@ class GeminiEncoder(Encoder):
             fields["toolConfig"] = {"functionCallingConfig": config}
         return fields
 
-    def _content(self, turn: Turn) -> Json:
+    def _content(self, turn: WireMessage) -> Json:
         role, parts = turn
         if role == "tool":
             return {"role": "user", "parts": [self._result(result) for result in parts]}
@@ -235,9 +261,6 @@ class GeminiEncoder(Encoder):
         return bool(self.own(part)) and part.key not in self.files
 
 
-_FILE_LIFETIME = timedelta(hours=48)
-
-
 class GeminiService(HostedAdapter):
     """What the adapters for chat, images and speech share."""
 
@@ -261,7 +284,7 @@ class Gemini(GeminiService, ChatAdapter):
         return True
 
     async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile:
-        """The provider decides how long a file lasts."""
+        """Gemini keeps every file for 48 hours, whatever the `lifetime`."""
         expires_at = datetime.now(UTC) + _FILE_LIFETIME
         finalize = {"x-goog-upload-command": "upload, finalize", "x-goog-upload-offset": "0"}
         address = await self._start_upload(attachment)

@@ -1,4 +1,8 @@
-"""What every adapter of an HTTP service shares: its endpoint, connections and price."""
+"""What every adapter of an HTTP service shares: its address, its key, and its price.
+
+A key from the environment is sent only to its provider's own address. Otherwise a `base_url` that
+points at a proxy, or at a mistyped host, would be handed a key that was never meant for it.
+"""
 
 import os
 import re
@@ -6,7 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, ClassVar, Self, TypedDict, Unpack
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack
 from urllib.parse import SplitResult, urlsplit
 
 from multimodal_kit.adapters.presets import PRESETS, Preset
@@ -22,6 +27,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where calls go, and the key that may go with them."""
+
     preset: Preset
     base_url: str = field(repr=False)
     key: str = field(repr=False)
@@ -62,7 +69,13 @@ def find_preset(provider: str | Preset) -> Preset:
     return PRESETS[provider]
 
 
+def adapter_class(name: str) -> Any:
+    """The class that a preset or another adapter refers to by name. It is imported on first use."""
+    return getattr(import_module("multimodal_kit.adapters"), name)
+
+
 def _versioned(url: str, version_path: str) -> str:
+    """The address with the API's version added, unless it already has one."""
     parts = _parts(url)
     if not version_path or re.search(r"/(v\d|deployments/)", parts.path):
         return url
@@ -70,7 +83,10 @@ def _versioned(url: str, version_path: str) -> str:
 
 
 def _is_home(preset: Preset, url: str) -> bool:
-    """A port on localhost does not say which server is behind it."""
+    """Whether the address is the provider's own.
+
+    Never so for a server that users run, as a port on localhost does not say what is behind it.
+    """
     fixed = preset.base_url if preset.url_variable is None else None
     return fixed is not None and _parts(url)[:2] == _parts(fixed)[:2]
 
@@ -180,7 +196,7 @@ class HostedAdapter:
 
 @contextmanager
 def spending() -> Iterator[list[Usage]]:
-    """A list for what each of several requests used. If one fails, its error has the sum."""
+    """Collects the usage of several requests, so that if one fails its error reports them all."""
     used: list[Usage] = []
     try:
         yield used

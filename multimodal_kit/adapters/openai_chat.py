@@ -1,4 +1,8 @@
-"""Chat Completions: OpenAI's, and that of the many services that copy it."""
+"""Chat Completions: OpenAI's, and that of the many services that copy it.
+
+Each copy differs a little. A `Preset` says how to write for one. The decoder has no presets, and
+accepts every dialect at once, because a reseller answers in that of whoever served the call.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -7,15 +11,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from multimodal_kit.adapters.catalog import PDF, WAV_AND_MP3, is_model
-from multimodal_kit.adapters.chat.decoder import SPEECH, Block, Decoder
-from multimodal_kit.adapters.chat.encoder import (
-    Json,
-    Rules,
-    Turn,
-    arguments_text,
+from multimodal_kit.adapters.chat.decoder import SPEECH, Decoder, DraftPart
+from multimodal_kit.adapters.chat.encoder import Json, arguments_text, present
+from multimodal_kit.adapters.chat.history import (
+    HistoryRules,
+    WireMessage,
     arrange,
     call_id,
-    present,
     result_text,
 )
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
@@ -25,9 +27,10 @@ from multimodal_kit.net import Base64, Call, Service
 from multimodal_kit.usage import Usage
 
 _REASONS: dict[str, FinishReason] = {
-    "length": "length",
-    "model_length": "length",
-    "content_filter": "refusal",
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "tool_calls"),
+    **dict.fromkeys(("length", "model_length", "max_tokens"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "sensitive", "safety"), "refusal"),
 }
 _FAILURES = ("error", "abort", "insufficient_system_resource")
 _SAMPLE_RATE = 24_000
@@ -36,11 +39,13 @@ _SAMPLE_RATE = 24_000
 class ChatDecoder(Decoder):
     def __init__(self, service: Service) -> None:
         super().__init__(service)
-        self._calls: dict[int | None, Block] = {}
+        self._calls: dict[int | None, DraftPart] = {}
         self._refused = False
 
     def event(self, data: Json) -> Iterable[Delta]:
         self._note_usage(data)
+        if not self.draft.response_id:
+            self.draft.response_id = data.get("id") or None
         if not (choices := data.get("choices")):
             return ()
         choice = choices[0]
@@ -55,11 +60,14 @@ class ChatDecoder(Decoder):
 
     def body(self, data: Json) -> Iterable[Delta]:
         self._note_usage(data)
+        self.draft.response_id = data.get("id") or None
         choice = data["choices"][0]
         return self._choice(choice, choice["message"], streamed=False)
 
     def closed(self) -> None:
         self.ended = bool(self.draft.blocks or self.draft.finish_reason)
+        if self._refused and not self.draft.finish_reason:
+            self.draft.finish_reason = "refusal"
 
     def failed(self, data: Json) -> None:
         self._note_usage(data)
@@ -115,14 +123,17 @@ class ChatDecoder(Decoder):
         reason = choice.get("finish_reason")
         if choice.get("error") or reason in _FAILURES:
             raise self.failure(choice.get("error") or f"the answer ended with {reason!r}")
-        if reason or not streamed:
-            usual: FinishReason = "refusal" if self._refused else "stop"
-            self.draft.finish_reason = _REASONS.get(reason or "", usual)
+        # Some servers follow the real reason with "stop", on the chunk that brings the usage.
+        if (reason or not streamed) and self.draft.finish_reason in (None, "stop", "tool_calls"):
+            refused = self._refused and reason != "length"  # a refusal's own reason is "stop"
+            self.draft.end("refusal" if refused else (reason or "stop").lower(), _REASONS)
 
     def _content(self, content: Any) -> Iterator[Delta]:
         if isinstance(content, str):
             content = [{"text": content}]
         for chunk in content or ():
+            if "text" not in chunk and "thinking" not in chunk:
+                self.draft.drop(chunk.get("type"))
             if text := chunk.get("text"):
                 yield self.draft.text("text", text)
             for thought in chunk.get("thinking") or ():
@@ -144,7 +155,7 @@ class ChatDecoder(Decoder):
     def _echoed(self) -> Json:
         """Fields that go back on the assistant message as they came."""
         if "reasoning" not in self.draft.blocks:  # it leads, even if it is told of last
-            self.draft.blocks = {"reasoning": Block("reasoning"), **self.draft.blocks}
+            self.draft.blocks = {"reasoning": DraftPart("reasoning"), **self.draft.blocks}
         fields: Json = self.draft.blocks["reasoning"].echo.setdefault("fields", {})
         return fields
 
@@ -177,7 +188,8 @@ class ChatDecoder(Decoder):
             block.echo["extra_content"] = extra
 
 
-def _is_another(call: Block, new_id: str | None) -> bool:
+def _is_another(call: DraftPart, new_id: str | None) -> bool:
+    """Whether a piece that gives a name again starts a new call, or goes on with `call`."""
     if new_id and new_id == call.id:
         return False
     if call.arguments is not None or (new_id and not any(call.pieces)):
@@ -210,7 +222,7 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 class ChatEncoder(OpenAIEncoder):
     def encode(self, *, stream: bool) -> Call:
         preset, settings = self.target.preset, self.settings
-        rules = Rules(
+        rules = HistoryRules(
             self.target.provider_id,
             preset.late_system,
             preset.strict_turns,
@@ -219,9 +231,9 @@ class ChatEncoder(OpenAIEncoder):
         body = present(
             model=self.target.model,
             messages=self._messages(*arrange(self.request, rules, self.note)),
-            temperature=self.temperature(),
+            temperature=settings.temperature,
             stop=list(settings.stop) or None,
-            reasoning_effort=self.effort(),
+            reasoning_effort=settings.reasoning_effort,
             **{preset.max_tokens_field: settings.max_output_tokens},
         )
         body |= {**preset.body, **self._tools(), **self._output(stream)}
@@ -253,7 +265,7 @@ class ChatEncoder(OpenAIEncoder):
             fields["modalities"] = ["text", "image"]
         return fields
 
-    def _messages(self, system: str, turns: list[Turn]) -> list[Json]:
+    def _messages(self, system: str, turns: list[WireMessage]) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for role, parts in turns:
             if role == "tool":
@@ -315,9 +327,9 @@ class ChatEncoder(OpenAIEncoder):
     def _part(self, part: TextPart | AnyMediaPart) -> Json:
         if part.type == "text":
             return {"type": "text", "text": part.text}
-        if file := self.files.get(part.key):
-            return {"type": "file", "file": {"file_id": file.id}}
         media = self.attachment(part)
+        if media.mime_type in PDF and (file := self.files.get(part.key)):
+            return {"type": "file", "file": {"file_id": file.id}}
         url, kind = Base64(media.data, media.mime_type), media.mime_type.partition("/")[0]
         if kind == "image":
             detail = {"detail": "high"} if self.detail() == "high" else {}
@@ -342,6 +354,7 @@ class OpenAIChat(OpenAIAdapter):
     """A model behind Chat Completions. Name a `provider`, or give any server's `base_url`."""
 
     api = "openai-chat"
+    sibling = "OpenAIResponses"
     encoder = ChatEncoder
     decoder = ChatDecoder
 

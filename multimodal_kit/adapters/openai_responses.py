@@ -1,34 +1,44 @@
-"""OpenAI's Responses API, used without any state on the server."""
+"""OpenAI's Responses API, used without any state on the server.
 
-from collections.abc import Iterable, Iterator
+Every request says `store: false` and carries the whole conversation, with the model's reasoning in
+encrypted form. So the session stays the only copy, and can move to another provider at any turn.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
 from multimodal_kit.adapters.catalog import OPENAI_MODELS, PDF, is_model
-from multimodal_kit.adapters.chat.decoder import Answer, Decoder
-from multimodal_kit.adapters.chat.encoder import (
-    Json,
-    Rules,
-    Turn,
-    arguments_text,
+from multimodal_kit.adapters.chat.decoder import DecodedMessage, Decoder
+from multimodal_kit.adapters.chat.encoder import Json, arguments_text, present
+from multimodal_kit.adapters.chat.history import (
+    HistoryRules,
+    WireMessage,
     arrange,
     call_id,
-    present,
     result_text,
-    schema_note,
 )
-from multimodal_kit.adapters.chat.openai import NEVER_REASONS, OpenAIAdapter, OpenAIEncoder, billed
-from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
 from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
 from multimodal_kit.messages import (
     IMAGE_TYPES,
     AnyMediaPart,
+    FinishReason,
     GenerateRequest,
     TextPart,
     ToolResultPart,
 )
 from multimodal_kit.net import Base64, Call, Service
 from multimodal_kit.usage import Usage
+
+# A response's status or, if that is "incomplete", the reason for it.
+_REASONS: dict[str, FinishReason] = {
+    "completed": "stop",
+    "incomplete": "length",
+    "max_output_tokens": "length",
+    "max_tokens": "length",
+    "content_filter": "refusal",
+}
 
 
 class ResponsesDecoder(Decoder):
@@ -62,14 +72,13 @@ class ResponsesDecoder(Decoder):
         self.reported = data.get("usage") or {}
         if data.get("error") or data.get("status") in ("failed", "cancelled"):
             raise self.failure(data.get("error") or f"the response {data['status']}")
-        self.draft.finish_reason = "stop"
+        self.draft.response_id = data.get("id")
+        why = (data.get("incomplete_details") or {}).get("reason")
+        self.draft.end(why or data.get("status") or "completed", _REASONS)
         items = data.get("output") or ()
         for index, item in enumerate(items if len(items) > len(self._items) else self._items):
             yield from self._item(index, item)
-        if data.get("status") == "incomplete":
-            filtered = (data.get("incomplete_details") or {}).get("reason") == "content_filter"
-            self.draft.finish_reason = "refusal" if filtered else "length"
-        elif "output" not in data and not self._items:
+        if "output" not in data and not self._items and data.get("status") != "incomplete":
             raise KeyError("output")
 
     def usage(self) -> Usage:
@@ -85,12 +94,14 @@ class ResponsesDecoder(Decoder):
             reasoning_tokens=outputs.get("reasoning_tokens") or 0,
         )
 
-    async def finish(self, request: GenerateRequest, provider_id: str) -> tuple[Answer, Usage]:
-        (message, media, reason), usage = await super().finish(request, provider_id)
+    async def finish(
+        self, request: GenerateRequest, provider_id: str
+    ) -> tuple[DecodedMessage, Usage]:
         cap = request.settings.max_output_tokens
         # llama.cpp calls an answer complete even when the cap has cut it.
-        cut = cap is not None and usage.output_tokens == cap
-        return (message, media, "length" if cut else reason), usage
+        if cap and self.reported.get("output_tokens") == cap and self.draft.finish_reason == "stop":
+            self.draft.finish_reason = "length"
+        return await super().finish(request, provider_id)
 
     def _item(self, index: int, item: Json) -> Iterator[Delta]:
         echo = present(id=item.get("id"), phase=item.get("phase"))
@@ -102,6 +113,8 @@ class ResponsesDecoder(Decoder):
             for part in item["content"]:
                 if part["type"] == "refusal":
                     self.draft.finish_reason = "refusal"
+                elif "text" not in part:
+                    self.draft.drop(part["type"])
                 if text := part.get("text") or part.get("refusal"):
                     yield self.draft.text(index, text)
                     self.draft.blocks[index].echo = echo
@@ -116,24 +129,28 @@ class ResponsesDecoder(Decoder):
                     content=content,
                     encrypted_content=item.get("encrypted_content") or None,
                 )
+        else:
+            self.draft.drop(item["type"])
 
 
 class ResponsesEncoder(OpenAIEncoder):
+    has_stop_sequences = False
+
+    def hides(self, schema: Mapping[str, Any]) -> bool:
+        """Some other vendors' servers take `text.format` and ignore it."""
+        return not is_model(OPENAI_MODELS, self.target.model)
+
     def encode(self, *, stream: bool) -> Call:
         settings, model = self.settings, self.target.model
-        if settings.stop:
-            raise ConfigurationError(
-                "The Responses API has no stop sequences. Leave out ModelSettings.stop, or use "
-                "OpenAIChat."
-            )
         native = is_model(OPENAI_MODELS, model)  # other servers take only text in a result
-        rules = Rules(
+        rules = HistoryRules(
             self.target.provider_id, self.target.preset.late_system, in_result=lambda part: native
         )
-        if self.schema is not None and not native:  # some take `text.format` and ignore it
-            self.note = schema_note(self.schema)
         system, turns = arrange(self.request, rules, self.note)
-        effort, reasons = self.effort(), not is_model(NEVER_REASONS, model)
+        profile, effort = self.target.profile, settings.reasoning_effort
+        if system and not profile.caches_instructions:
+            turns.insert(0, ("system", [TextPart(text=system)]))
+            system = ""
         summary = None if effort == "none" else "auto"
         schema = None if self.schema is None else self.named_schema(self.schema)
         body = present(
@@ -141,12 +158,12 @@ class ResponsesEncoder(OpenAIEncoder):
             instructions=system or None,
             input=[item for turn in turns for item in self._items(turn)],
             **self._tools(),
-            temperature=self.temperature(),
+            temperature=settings.temperature,
             max_output_tokens=settings.max_output_tokens,
             reasoning=present(effort=effort, summary=summary) if effort else None,
             text=schema and {"format": {"type": "json_schema", **schema}},
             store=False,
-            include=["reasoning.encrypted_content"] if reasons else None,
+            include=None if profile.efforts == () else ["reasoning.encrypted_content"],
             stream=stream or None,
         )
         return Call("responses", json=body)
@@ -159,7 +176,7 @@ class ResponsesEncoder(OpenAIEncoder):
             choice = {"type": "function", "name": choice}
         return {"tools": tools, "tool_choice": choice} if tools else {}
 
-    def _items(self, turn: Turn) -> list[Json]:
+    def _items(self, turn: WireMessage) -> list[Json]:
         role, parts = turn
         if role == "tool":
             return [self._output(result) for result in parts]
@@ -225,6 +242,7 @@ class OpenAIResponses(OpenAIAdapter):
     """A model behind the Responses API. Its reasoning carries over from call to call."""
 
     api = "openai-responses"
+    sibling = "OpenAIChat"
     encoder = ResponsesEncoder
     decoder = ResponsesDecoder
 

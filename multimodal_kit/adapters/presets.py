@@ -1,4 +1,7 @@
-"""Where each provider is and how its API differs, as data. Add to `PRESETS`, or change it."""
+"""Where each provider is, and how its API differs from the one that it copies.
+
+What differs between models is in `catalog`. Applications may add to `PRESETS`, or change it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -47,6 +50,8 @@ class Preset:
     """Whether a PDF goes as a `document_url` part."""
     cache_marked_models: tuple[str, ...] = ()
     """Prefixes of the models whose prompts are cached only when asked."""
+    hides_schema: bool = False
+    """Whether it enforces an output schema without showing it, or its descriptions, to the model."""
 
 
 _OPENAI_DIALECT: dict[str, Any] = {
@@ -103,7 +108,13 @@ PRESETS: dict[str, Preset] = {
             ("ARK_API_KEY",),
             video=True,
         ),
-        Preset("cerebras", "https://api.cerebras.ai/v1", ("CEREBRAS_API_KEY",), prices="cerebras"),
+        Preset(
+            "cerebras",
+            "https://api.cerebras.ai/v1",
+            ("CEREBRAS_API_KEY",),
+            prices="cerebras",
+            capabilities={"input_types": frozenset({"image/jpeg", "image/png"})},
+        ),
         Preset(
             "deepinfra",
             "https://api.deepinfra.com/v1/openai",
@@ -156,6 +167,7 @@ PRESETS: dict[str, Preset] = {
             "LLAMACPP_BASE_URL",
             version_path="/v1",
             needs_key=False,
+            hides_schema=True,
             capabilities={"input_types": frozenset({"image/jpeg", "image/png"})},
         ),
         Preset(
@@ -165,6 +177,7 @@ PRESETS: dict[str, Preset] = {
             "OLLAMA_BASE_URL",
             version_path="/v1",
             needs_key=False,
+            hides_schema=True,
             capabilities={"input_types": frozenset({"image/jpeg", "image/png", "image/webp"})},
         ),
         Preset(
@@ -174,7 +187,16 @@ PRESETS: dict[str, Preset] = {
             "VLLM_BASE_URL",
             version_path="/v1",
             needs_key=False,
+            hides_schema=True,
             video=True,
         ),
     )
 }
+
+
+def split_prefix(prefix: str) -> tuple[str, str | None]:
+    """The provider in a prefix such as `"azure-responses"`, and the API if the prefix names one."""
+    provider, _, suffix = prefix.rpartition("-")
+    if suffix in ("chat", "responses") and prefix not in PRESETS:
+        return split_prefix(provider)[0], f"openai-{suffix}"
+    return "gemini" if prefix == "google" else prefix, None

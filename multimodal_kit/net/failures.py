@@ -59,7 +59,7 @@ _STATUS_BY_NAME = {
     r"authentication": 401,
     r"invalid_|context_length|unsupported_": 400,
 }
-_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-tt-logid")
+_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-tt-logid", "dg-request-id")
 
 
 def provider_request_id(headers: Mapping[str, str]) -> str | None:
@@ -116,6 +116,9 @@ def _error_object(payload: Any) -> Mapping[str, Any]:
     if isinstance(payload, list) and payload:
         payload = payload[0]
     if isinstance(payload, dict):
+        gateway = payload.get("ResponseMetadata")  # Volcengine's, in front of Jimeng
+        if isinstance(gateway, dict) and isinstance(gateway.get("Error"), dict):
+            return {name.lower(): value for name, value in gateway["Error"].items()}
         payload = payload.get("error") or payload
     return payload if isinstance(payload, dict) else {"message": payload}
 
@@ -126,9 +129,14 @@ def _message(body: Mapping[str, Any]) -> str:
         return _message(words)
     if isinstance(words, list):
         words = "; ".join(map(_validation_problem, words))
-    metadata = body.get("metadata")
-    upstream = metadata.get("raw") if isinstance(metadata, dict) else None
-    return f"{words}: {upstream}" if upstream else str(words)
+    # The real cause may be elsewhere: at OpenRouter, at Azure and at Deepgram, in that order.
+    holders = (
+        (body.get("metadata"), "raw"),
+        (body.get("innererror"), "message"),
+        (body, "details"),
+    )
+    causes = [holder.get(name) for holder, name in holders if isinstance(holder, dict)]
+    return ": ".join([str(words), *(cause for cause in causes if cause and isinstance(cause, str))])
 
 
 def _validation_problem(problem: Any) -> str:

@@ -1,1 +1,5 @@
-"""What the chat APIs share. Each API adds a codec, which does no I/O."""
+"""What the adapters for hosted chat models share.
+
+An API is an `Encoder`, which writes a request, and a `Decoder`, which reads the answer. Neither does
+any I/O: `ChatAdapter` moves the bytes, retries, and mends a request that the provider has rejected.
+"""

@@ -1,31 +1,49 @@
-"""The I/O of every chat adapter."""
+"""The I/O of every hosted chat model: sending, retrying, mending and counting the cost.
 
-import asyncio
-from collections.abc import AsyncGenerator, Mapping
+`generate` and `stream` run the same loop, `_ChatCall.events`. Each pass through it encodes the
+request afresh, because a rejection may have taught it to write the request differently.
+"""
+
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Unpack
+from typing import ClassVar, Unpack
 from urllib.parse import quote, urlsplit
-from weakref import WeakValueDictionary
 
-from multimodal_kit.adapters.catalog import known_capabilities
+from multimodal_kit.adapters.catalog import look_up
+from multimodal_kit.adapters.chat.adjustments import (
+    Adjustment,
+    Workaround,
+    has_memories,
+    remember,
+    remembered,
+)
 from multimodal_kit.adapters.chat.decoder import LARGE, Decoder
-from multimodal_kit.adapters.chat.encoder import Encoder
+from multimodal_kit.adapters.chat.encoder import Encoder, Recipient
+from multimodal_kit.adapters.chat.text_filter import TextFilter
+from multimodal_kit.adapters.chat.uploads import Uploads
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
-from multimodal_kit.errors import ProviderError
-from multimodal_kit.events import ResponseEnd, StreamEvent
-from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest, GenerateResponse
-from multimodal_kit.net import Base64
+from multimodal_kit.errors import ProviderConnectionError, ProviderError, ProviderTimeoutError
+from multimodal_kit.events import Delta, ReasoningDelta, ResponseEnd, StreamEvent, TextDelta
+from multimodal_kit.messages import (
+    Attachment,
+    Capabilities,
+    Degradation,
+    GenerateRequest,
+    GenerateResponse,
+    Message,
+)
+from multimodal_kit.net import retrying
 from multimodal_kit.net.calls import SHAPE_ERRORS, Call
 from multimodal_kit.net.failures import provider_request_id
-from multimodal_kit.net.service import Retries
-from multimodal_kit.protocols import ProviderFile, UploadCache
+from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
-if TYPE_CHECKING:
-    from multimodal_kit.protocols import ProviderFile
+_MAX_MENDS = 5
+_SLOW_MODEL = 128_000 / 3600  # tokens a second: the rate by which Anthropic's SDK judges a call
+_OTHER_API = Workaround("other_api")
 
 
 class ChatAdapter(HostedAdapter):
@@ -51,53 +69,32 @@ class ChatAdapter(HostedAdapter):
     ) -> None:
         super().__init__(model, **options)
         self.upload, self.cache = upload, cache
-        self.capabilities = capabilities or self._default_capabilities()
-        host = urlsplit(self.endpoint.base_url).hostname
-        self.provider_id = f"{self.api}:{model}@{host}"
-        """The `Echo.provider` of its signatures: only the same model at the same host takes them."""
+        known, self._profile = look_up(self.preset.name, model)
+        self.capabilities = capabilities or self._through_this_api(known)
+        self._address = f"{model}@{urlsplit(self.endpoint.base_url).hostname}"
 
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
-        uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
-        wasted = None
-        while True:
-            call, decoder = self._call(request, uploads, stream=False), self.decoder(self.service)
-            try:
-                async with self.service.open(call, streamed=False) as attempt:
-                    response = await attempt.whole()
-                await decoder.read(response)
-                return await self._response(request, decoder, response.headers, wasted)
-            except ProviderError as error:
-                wasted = error.usage = await self._add_reported(wasted, decoder)
-                if not (uploads and await uploads.replace_missing(error)):
-                    await retries.wait_or_raise(error)
+        """The whole answer. One that could outlast `timeout` is streamed underneath."""
+        call = _ChatCall(self, request, live=False)
+        async for _ in call.events():
+            pass
+        return call.response
 
-    async def stream(self, request: GenerateRequest) -> AsyncGenerator[StreamEvent, None]:
+    def stream(self, request: GenerateRequest) -> AsyncGenerator[StreamEvent, None]:
         """Yield deltas and then one `ResponseEnd`. Nothing is retried after the first delta."""
-        uploads, retries = await self._uploads(request), Retries(self.service.max_retries)
-        wasted, delivered = None, False
-        while True:
-            call, decoder = self._call(request, uploads, stream=True), self.decoder(self.service)
-            try:
-                async with self.service.open(call) as attempt:
-                    chunk = b"?"
-                    while chunk and not decoder.ended:
-                        chunk = await attempt.read()
-                        small = len(chunk) + decoder.parser.held < LARGE
-                        for delta in (
-                            decoder.feed(chunk) if small else await decoder.feed_large(chunk)
-                        ):
-                            delivered = True
-                            yield delta
-                    await attempt.drain()
-                answer = await self._response(request, decoder, attempt.headers, wasted)
-                break
-            except ProviderError as error:
-                wasted = error.usage = await self._add_reported(wasted, decoder)
-                if delivered:
-                    raise
-                if not (uploads and await uploads.replace_missing(error)):
-                    await retries.wait_or_raise(error)
-        yield ResponseEnd(answer)
+        return _ChatCall(self, request, live=True).events()
+
+    def recipient(self, api: str) -> Recipient:
+        """What an encoder must know of this model, when it is reached through `api`."""
+        # Only the same model, at the same host and through the same API, takes its signatures back.
+        provider_id = f"{api}:{self._address}"
+        return Recipient(
+            api, self.model, provider_id, self.preset, self.capabilities, self._profile, self.cache
+        )
+
+    def other_api(self, request: GenerateRequest) -> "type[ChatAdapter] | None":
+        """The class for another API of the provider, if it has one that can carry this request."""
+        return None
 
     def carries(self, mime_type: str) -> bool:
         """Whether the API has a way to send this type."""
@@ -107,23 +104,21 @@ class ChatAdapter(HostedAdapter):
         """Whether a request can name a file of this type in the Files API."""
         return False
 
-    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> "ProviderFile":
+    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile:
         """Copy media to the Files API. Needed only where `can_upload` says yes."""
         raise NotImplementedError
 
     async def post_file(
         self, attachment: Attachment, form: Mapping[str, object], lifetime: timedelta
-    ) -> "ProviderFile":
+    ) -> ProviderFile:
         """Upload as a multipart form, under a name that says only what type it is."""
-        from multimodal_kit.protocols import ProviderFile
-
         expires_at = datetime.now(UTC) + lifetime
         file = replace(attachment, filename=f"file.{attachment.mime_type.rpartition('/')[2]}")
         response = await self.service.send(Call("files", form=form, files=[("file", file)]))
         with response.reading() as data:
             return ProviderFile(account=self.account, id=data["id"], expires_at=expires_at)
 
-    async def delete_file(self, file: "ProviderFile") -> None:
+    async def delete_file(self, file: ProviderFile) -> None:
         """Remove a copy from the Files API. One that is already gone is no error."""
         path = f"files/{quote(file.id.removeprefix('files/'), safe='')}"
         try:
@@ -141,8 +136,8 @@ class ChatAdapter(HostedAdapter):
         identity = f"{self.endpoint.base_url.rstrip('/')} {self.endpoint.key} {self.extra_headers}"
         return f"{self.preset.name}:{sha256(identity.encode()).hexdigest()[:24]}"
 
-    def _default_capabilities(self) -> Capabilities:
-        known = known_capabilities(self.model)
+    def _through_this_api(self, known: Capabilities) -> Capabilities:
+        """The model's capabilities, less what this provider and this API cannot carry."""
         fields = dict(self.preset.capabilities)
         types = known.input_types & fields.get("input_types", known.input_types)
         fields["input_types"] = frozenset(filter(self.carries, types))
@@ -150,47 +145,200 @@ class ChatAdapter(HostedAdapter):
             fields["max_upload_bytes"] = 0
         return replace(known, **fields)
 
-    async def _uploads(self, request: GenerateRequest) -> "Uploads | None":
-        wanted = self.upload or self.capabilities.max_upload_bytes
-        if not (request.media and self.preset.files and wanted):
-            return None
 
-        uploads = Uploads(self, request)
-        await uploads.prepare()
-        return uploads
+class _ChatCall:
+    """One call of `generate` or, if `live`, of `stream`, through all its attempts."""
 
-    def _call(self, request: GenerateRequest, uploads: "Uploads | None", *, stream: bool) -> Call:
-        return self.encoder(self, request, uploads.files if uploads else {}).call(stream=stream)
+    response: GenerateResponse
 
-    async def _response(
-        self,
-        request: GenerateRequest,
-        decoder: Decoder,
-        headers: Mapping[str, str],
-        wasted: Usage | None,
-    ) -> GenerateResponse:
-        (message, media, reason), usage = await decoder.finish(request, self.provider_id)
+    def __init__(self, adapter: ChatAdapter, request: GenerateRequest, *, live: bool) -> None:
+        self._adapter, self._request, self._live = adapter, request, live
+        self._uploads: Uploads | None = None
+        self._remembered = remembered(self._memory_key) if has_memories() else []
+        self._mends: list[Adjustment] = []
+        self._abandoned: list[Adjustment] = []
+        self._reminded = self._delivered = False
+        self._wasted: Usage | None = None
+        """What the failed attempts have used."""
+
+    async def events(self) -> AsyncGenerator[StreamEvent, None]:
+        adapter, service = self._adapter, self._adapter.service
+        may_upload = adapter.upload or adapter.capabilities.max_upload_bytes
+        if self._request.media and adapter.preset.files and may_upload:
+            self._uploads = Uploads(adapter, self._request)
+            await self._uploads.prepare()
+        # A caller who waits for the whole answer has `timeout` as their patience.
+        patience = None if self._live else service.timeout
+        async for retry in retrying(service.max_retries):
+            with retry:
+                encoder, decoder = self._codec()
+                streamed = self._should_stream(encoder)
+                call, text_filter = encoder.call(stream=streamed), TextFilter(encoder.local_stop)
+                # An answer that may have to be asked for again is not passed on as it comes.
+                passing_on = self._live and streamed and not encoder.choice_in_words
+                unseen_characters = 0
+                try:
+                    async with service.open(
+                        call, streamed=streamed, stall_timeout=patience
+                    ) as attempt:
+                        whole, chunk = None if streamed else await attempt.whole(), b"?"
+                        while streamed and chunk and not decoder.ended:
+                            chunk = await attempt.read()
+                            small = len(chunk) + decoder.parser.held < LARGE
+                            deltas = (
+                                decoder.feed(chunk) if small else await decoder.feed_large(chunk)
+                            )
+                            if not passing_on:
+                                unseen_characters += sum(
+                                    len(getattr(d, "text", "")) for d in deltas
+                                )
+                                continue
+                            for delta in (
+                                text_filter.apply(deltas) if text_filter.active else deltas
+                            ):
+                                self._delivered = True
+                                yield delta
+                        if streamed:
+                            await attempt.drain()
+                    if whole:
+                        await decoder.read(whole)
+                    await self._finish(encoder, decoder, attempt.headers)
+                except ProviderError as error:
+                    await self._count_failed(error, decoder, unseen_characters)
+                    # What timed out may still be running, and would most likely time out again.
+                    too_slow = isinstance(error, ProviderTimeoutError) and error.sent
+                    if self._delivered or (too_slow and not self._live):
+                        retry.commit()
+                        raise
+                    if not await self._mend(error, encoder, call):
+                        raise
+                    retry.repeat_now()
+                else:
+                    if self._must_ask_again(encoder.choice_in_words):
+                        retry.repeat_now()
+        if self._live:
+            for delta in text_filter.flush() if passing_on else _as_deltas(self.response.message):
+                yield delta
+            yield ResponseEnd(self.response)
+
+    @property
+    def _memory_key(self) -> str:
+        return f"{self._adapter.account} {self._adapter.api} {self._adapter.model}"
+
+    def _codec(self) -> tuple[Encoder, Decoder]:
+        """The encoder and the decoder for the next attempt."""
+        adapter, request = self._adapter, self._request
+        adjustments = self._remembered + self._mends
+        other = adapter.other_api(request) if _OTHER_API in adjustments else None
+        kind, files = other or type(adapter), self._uploads.files if self._uploads else {}
+        encoder = kind.encoder(adapter.recipient(kind.api), request, files, adjustments)
+        if other:
+            encoder.changes.append(f"The call used {other.api}, because {adapter.api} refused it.")
+        return encoder, kind.decoder(adapter.service)
+
+    def _should_stream(self, encoder: Encoder) -> bool:
+        """A long answer is streamed for any caller, since gateways drop a silent connection."""
+        adapter = self._adapter
+        cap = encoder.settings.max_output_tokens or adapter.capabilities.max_output_tokens
+        wanted = self._live or cap / _SLOW_MODEL > adapter.service.timeout
+        if wanted and encoder.works_around("no_streaming"):
+            encoder.changes.append("The provider refused to stream, so the answer came whole.")
+            return False
+        return wanted
+
+    async def _finish(self, encoder: Encoder, decoder: Decoder, headers: Mapping[str, str]) -> None:
+        adapter, request, draft = self._adapter, self._request, decoder.draft
+        draft.filter_text(encoder.local_stop)
+        (message, media, reason), usage = await decoder.finish(request, encoder.target.provider_id)
         if request.media or media:
             counts = _media_counts("input", request.media) | _media_counts("output", media)
             usage = usage.model_copy(update=counts)
-        usage = await self.priced(usage)
-        return GenerateResponse(
+        usage = await adapter.priced(usage)
+        degradations = [
+            *(Degradation(kind="adjusted", reason=r, model=adapter.id) for r in encoder.changes),
+            *(Degradation(kind="omitted", reason=r, model=adapter.id) for r in draft.losses),
+        ]
+        self.response = GenerateResponse(
             message,
             media,
             reason,
-            usage + wasted if wasted else usage,
-            self.id,
+            usage + self._wasted if self._wasted else usage,
+            adapter.id,
             provider_request_id(headers),
-            measures_request=not wasted,
+            provider_response_id=draft.response_id,
+            degradations=tuple(degradations),
+            measures_request=not self._wasted,
         )
+        if self._mends:
+            remember(self._memory_key, self._mends)
 
-    async def _add_reported(self, wasted: Usage | None, failed: Decoder) -> Usage | None:
-        """What the failed attempts have used, as far as the provider has said."""
+    async def _mend(self, error: ProviderError, encoder: Encoder, call: Call) -> bool:
+        """Remove the cause of an error if that can be done, and say whether it was."""
+        if self._uploads and await self._uploads.replace_missing(error):
+            return True
+        if error.retryable or len(self._mends) + len(self._abandoned) >= _MAX_MENDS:
+            return False
+        if self._mends[-1:] == [_OTHER_API] and error.status in (404, 405, 501):
+            self._abandoned.append(self._mends.pop())  # a proxy may serve only one of the two
+            return True
+        from multimodal_kit.adapters.chat.rejections import adjustment_for
+
+        tried = self._remembered + self._mends + self._abandoned
+        if self._adapter.other_api(self._request) is None:
+            tried.append(_OTHER_API)
+        if adjustment := adjustment_for(error, encoder, call.json, tried):
+            self._mends.append(adjustment)
+        return adjustment is not None
+
+    def _must_ask_again(self, choice: str | None) -> bool:
+        """Check a tool choice that was only asked for in words. The model gets one reminder."""
+        if choice is None or self.response.finish_reason not in ("stop", "tool_calls"):
+            return False
+        response, request = self.response, self._request
+        called = {call.name for call in response.message.tool_calls}
+        if {"none": not called, "required": bool(called)}.get(choice, called == {choice}):
+            return False
+        if self._reminded:
+            error = ProviderError(
+                f"{response.model} refuses tool_choice={choice!r}, and did not follow it when "
+                "asked twice in words. Say more in the prompt, or use another model."
+            )
+            error.usage = response.usage
+            raise error
+        self._reminded, self._wasted = True, response.usage
+        said = Message.assistant(response.message.text)
+        reminder = Message.user("That is not what is needed yet.")
+        self._request = replace(request, messages=[*request.messages, said, reminder])
+        return True
+
+    async def _count_failed(self, error: ProviderError, decoder: Decoder, characters: int) -> None:
+        """Add what a failed attempt used to the error, and to the usage of any later answer.
+
+        An attempt that timed out or broke off is billed but may never say for how much, so it is
+        estimated. The caller does that for a stream's only attempt, as it knows what it was given.
+        """
+        usage = Usage()
         with suppress(*SHAPE_ERRORS):
-            if (usage := failed.usage()).input_tokens is not None:
-                usage = await self.priced(usage)
-                return usage + wasted if wasted else usage
-        return wasted
+            usage = decoder.usage()
+        cut_off = isinstance(error, ProviderConnectionError) and error.sent
+        ran = characters or self._delivered or isinstance(error, ProviderTimeoutError)
+        sent = usage.input_tokens or self._request.estimated_tokens
+        if cut_off and ran and sent and (self._wasted or not self._delivered):
+            written = max(usage.output_tokens or 0, characters // 4)
+            estimate = {"input_tokens": sent, "output_tokens": written, "estimated_calls": 1}
+            usage = usage.model_copy(update=estimate)
+        if usage.input_tokens is not None:
+            usage = await self._adapter.priced(usage)
+            self._wasted = usage + self._wasted if self._wasted else usage
+        error.usage = self._wasted
+
+
+def _as_deltas(message: Message) -> Iterator[Delta]:
+    for part in message.parts:
+        if part.type == "reasoning" and part.text:
+            yield ReasoningDelta(text=part.text)
+        elif part.type == "text" and part.text:
+            yield TextDelta(text=part.text)
 
 
 def _media_counts(side: str, media: Mapping[str, Attachment]) -> dict[str, float]:
@@ -199,85 +347,3 @@ def _media_counts(side: str, media: Mapping[str, Attachment]) -> dict[str, float
         f"{side}_images": sum(item.mime_type.startswith("image/") for item in media.values()),
         f"{side}_audio_seconds": float(sum(item.duration or 0 for item in sounds)),
     }
-
-
-# Every copy expires, so that one whose record is lost does not stay for ever.
-_REMEMBERED = timedelta(days=30)
-_USED_ONCE = timedelta(hours=1)
-_MARGIN = timedelta(minutes=15)  # a copy must outlast the call that names it
-
-# Calls that may be about to upload the same file take turns.
-_turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
-
-
-class Uploads:
-    """The uploads of one call. `files` has them by key."""
-
-    def __init__(self, adapter: "ChatAdapter", request: GenerateRequest) -> None:
-        self._adapter, self._request = adapter, request
-        self.files: dict[str, ProviderFile] = {}
-        self._unproven: set[str] = set()
-
-    async def prepare(self) -> None:
-        for key in self._chosen():
-            attachment = self._request.media[key]
-            self.files[key], fresh = await self._copy(attachment, None)
-            if not fresh:
-                self._unproven.add(key)
-
-    async def replace_missing(self, error: ProviderError) -> bool:
-        """Upload again each remembered copy that `error` names, and say whether there was one."""
-        if error.status not in (400, 403, 404):
-            return False
-        gone = [key for key in self._unproven if self.files[key].id.split("/")[-1] in str(error)]
-        for key in gone:
-            self._unproven.remove(key)
-            self.files[key], _ = await self._copy(self._request.media[key], self.files[key].id)
-        return bool(gone)
-
-    def _chosen(self) -> list[str]:
-        """All that can go if the application opted in; else the largest, until the rest fits."""
-        adapter, request, limits = self._adapter, self._request, self._adapter.capabilities
-        sizes = {key: len(Base64(media.data)) for key, media in request.media.items()}
-        inline = sum(sizes.values()) + sum(len(message.text) for message in request.messages)
-        chosen = []
-        for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            mime_type = request.media[key].mime_type
-            too_big = inline > limits.max_request_bytes or (
-                mime_type.startswith("image/") and sizes[key] > limits.max_image_bytes
-            )
-            if (adapter.upload or too_big) and adapter.can_upload(mime_type):
-                chosen.append(key)
-                inline -= sizes[key]
-        return chosen
-
-    async def _copy(self, attachment: Attachment, missing: str | None) -> tuple[ProviderFile, bool]:
-        """A usable copy other than `missing`, and whether it was made just now."""
-        adapter, cache = self._adapter, attachment.uploads
-        if cache is None:
-            return await adapter.upload_file(attachment, _USED_ONCE), True
-        likeness = asyncio.get_running_loop(), adapter.account, len(attachment.data)
-        async with _turns.setdefault(likeness, asyncio.Lock()):
-            known = await cache.get(adapter)
-            ending = known and known.expires_at and known.expires_at < datetime.now(UTC) + _MARGIN
-            if known and known.id != missing and not ending:
-                return known, False
-            file = await adapter.upload_file(attachment, _REMEMBERED)
-            return await self._remember(cache, file, known), True
-
-    async def _remember(
-        self, cache: UploadCache, file: ProviderFile, stale: ProviderFile | None
-    ) -> ProviderFile:
-        """Only a remembered copy can be erased later, so any other is deleted now."""
-        spare: ProviderFile | None = file
-        try:
-            rival = await cache.get(self._adapter)
-            if rival and (stale is None or rival.id != stale.id):  # another process was quicker
-                return rival
-            await cache.put(self._adapter, file)
-            spare = stale
-            return file
-        finally:
-            if spare:
-                with suppress(ProviderError):
-                    await self._adapter.delete_file(spare)

@@ -1,16 +1,23 @@
-"""The half of a codec that reads an answer, whole or as it streams."""
+"""Reads a provider's answer, whole or as it streams.
+
+A `Decoder` turns its API's JSON into deltas, and meanwhile fills a `ResponseDraft`, which becomes
+the final message in the same way for every API. Nothing doubtful passes for success there: a stream
+that stops early is an error, a finish reason that we do not know is `"unknown"`, and whatever cannot
+be kept is reported.
+"""
 
 import asyncio
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
 from multimodal_kit import media, net
 from multimodal_kit.adapters.chat.encoder import Json
+from multimodal_kit.adapters.chat.text_filter import TextFilter
 from multimodal_kit.errors import ProviderConnectionError, ProviderError
 from multimodal_kit.events import AudioDelta, Delta, ReasoningDelta, TextDelta
 from multimodal_kit.limits import MB
@@ -30,13 +37,18 @@ from multimodal_kit.net import Response, Service, SseParser
 from multimodal_kit.net.calls import SHAPE_ERRORS
 from multimodal_kit.usage import Usage
 
-Answer = tuple[Message, dict[str, Attachment], FinishReason]
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.speech.base import PcmAligner
+
+DecodedMessage = tuple[Message, dict[str, Attachment], FinishReason]
 SPEECH = "speech"
 """The key of the block that an answer's audio goes in."""
+LARGE = MB
+"""An answer or an event of this many bytes holds media, and is decoded off the event loop."""
 
 
-class Block:
-    """One part in the making. `kind` is text, reasoning, call, file or pcm."""
+class DraftPart:
+    """One part of an answer, as it arrives. `kind` is text, reasoning, call, file or pcm."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -50,16 +62,30 @@ class Block:
         self.sample_rate = 0
 
 
-class Draft:
-    """Blocks in order of arrival, under any keys that suit the API."""
+class ResponseDraft:
+    """An answer as it is put together: `blocks` in order of arrival, under any keys."""
 
     def __init__(self) -> None:
-        self.blocks: dict[Hashable, Block] = {}
+        self.blocks: dict[Hashable, DraftPart] = {}
         self.finish_reason: FinishReason | None = None
-        self._half_sample = b""
+        self.response_id: str | None = None
+        self.losses: list[str] = []
+        """What could not be kept of the answer, in sentences for the caller."""
+        self._provider_reason = ""
+        self._aligner: PcmAligner | None = None
 
-    def block(self, key: Hashable, kind: str) -> Block:
-        return self.blocks.get(key) or self.blocks.setdefault(key, Block(kind))
+    def end(self, reason: str, known: Mapping[str, FinishReason]) -> None:
+        """Note why the provider says that the answer ended. `known` has its words for ours."""
+        self._provider_reason, self.finish_reason = reason, known.get(reason, "unknown")
+
+    def drop(self, kind: object) -> None:
+        """Note a block of a kind that a `Message` has no part for."""
+        loss = f"The answer had a block of the type {kind!r}, which was left out."
+        if loss not in self.losses:
+            self.losses.append(loss)
+
+    def block(self, key: Hashable, kind: str) -> DraftPart:
+        return self.blocks.get(key) or self.blocks.setdefault(key, DraftPart(kind))
 
     def text(self, key: Hashable, text: str) -> Delta:
         self.block(key, "text").pieces.append(text)
@@ -69,7 +95,7 @@ class Draft:
         self.block(key, "reasoning").pieces.append(text)
         return ReasoningDelta(text=text)
 
-    def file(self, key: Hashable, mime_type: str, encoded: str, start: int = 0) -> Block:
+    def file(self, key: Hashable, mime_type: str, encoded: str, start: int = 0) -> DraftPart:
         """Add a whole file, whose base64 is `encoded[start:]`."""
         block = self.block(key, "file")
         block.mime_type, block.data = mime_type, [net.from_base64(encoded, start)]
@@ -77,15 +103,41 @@ class Draft:
 
     def pcm(self, encoded: str, sample_rate: int) -> list[Delta]:
         """Add the base64 of 16-bit mono audio. Half a sample waits for its other half."""
-        data = self._half_sample + net.from_base64(encoded)
-        whole = len(data) & ~1
-        samples, self._half_sample = data[:whole], data[whole:]
+        from multimodal_kit.adapters.speech.base import PcmAligner
+
+        self._aligner = self._aligner or PcmAligner()
+        samples = self._aligner.feed(net.from_base64(encoded))
         block = self.block(SPEECH, "pcm")
         block.sample_rate = sample_rate
         block.data.append(samples)
         return [AudioDelta(data=samples, sample_rate=sample_rate)] if samples else []
 
-    def finish(self, request: GenerateRequest, provider_id: str) -> Answer:
+    def filter_text(self, stop: Sequence[str]) -> None:
+        """Do to the whole text what a `TextFilter` has done, or would do, to its deltas."""
+        texts = {key: "".join(b.pieces) for key, b in self.blocks.items() if b.kind == "text"}
+        whole = "".join(texts.values())
+        if not stop and "<think>" not in whole:
+            return
+        text_filter = TextFilter(stop)
+        deltas = [*text_filter.feed(whole), *text_filter.flush()]
+        start = text_filter.skipped
+        end = start + sum(len(delta.text) for delta in deltas if delta.type == "text_delta")
+        blocks, self.blocks, offset = self.blocks, {}, 0
+        for key, block in blocks.items():
+            if key in texts:
+                block.pieces = [texts[key][max(start - offset, 0) : max(end - offset, 0)]]
+                offset += len(texts[key])
+                while deltas and deltas[0].type == "reasoning_delta":
+                    self.reasoning("think", deltas.pop(0).text)
+            self.blocks[key] = block
+            if text_filter.stopped and offset > end:  # the model would have written no more
+                self.finish_reason = "stop"
+                break
+        if text_filter.thinking and self.finish_reason == "stop":
+            self.end("an unclosed <think>", {})
+
+    def finish(self, request: GenerateRequest, provider_id: str) -> DecodedMessage:
+        reason = self._settle_reason()
         parts: list[ContentPart] = []
         made: dict[str, Attachment] = {}
         taken: set[str] | None = None
@@ -104,15 +156,28 @@ class Draft:
             elif block.kind == "reasoning" and (text or echo):
                 parts.append(ReasoningPart(text=text, echo=echo))
             elif text or echo:
-                bare = text if request.output_schema is None else _unfenced(text)
+                bare = text if request.output_schema is None else _bare_json(text)
                 parts.append(TextPart(text=bare, echo=echo))
-        reason = self.finish_reason or "stop"
-        if taken and reason != "length":
-            reason = "tool_calls"
         return Message(role="assistant", parts=tuple(parts)), made, reason
 
+    def _settle_reason(self) -> FinishReason:
+        """The finish reason, given what arrived. Calls are dropped if it is not safe to run them."""
+        reason = self.finish_reason or "stop"
+        calls = [key for key, block in self.blocks.items() if block.kind == "call"]
+        if reason in ("stop", "tool_calls") and calls:
+            return "tool_calls"  # many servers say "stop" beside their calls
+        if reason == "tool_calls":  # a call was announced and did not come
+            spoke = any(b.kind == "text" and any(b.pieces) for b in self.blocks.values())
+            reason = "stop" if spoke else "unknown"
+        if reason == "unknown":
+            self.losses.append(f"The provider ended the answer with {self._provider_reason!r}.")
+        if calls and reason != "length":
+            names = ", ".join(self.blocks.pop(key).name for key in calls)
+            self.losses.append(f"The answer did not end well, so its calls were not run: {names}.")
+        return reason
 
-def _call(block: Block, text: str, echo: Echo | None, taken: set[str]) -> ToolCallPart:
+
+def _call(block: DraftPart, text: str, echo: Echo | None, taken: set[str]) -> ToolCallPart:
     unique = block.id if block.id and block.id not in taken else f"call_{os.urandom(12).hex()}"
     taken.add(unique)
     arguments = block.arguments or {}
@@ -126,7 +191,7 @@ def _call(block: Block, text: str, echo: Echo | None, taken: set[str]) -> ToolCa
     return ToolCallPart(id=unique, name=block.name, malformed=text or str(arguments), echo=echo)
 
 
-def _attachment(block: Block) -> Attachment:
+def _attachment(block: DraftPart) -> Attachment:
     data = b"".join(block.data)
     if block.kind == "file":
         return Attachment(data, block.mime_type)
@@ -134,22 +199,23 @@ def _attachment(block: Block) -> Attachment:
     return Attachment(media.wav(data, rate), "audio/wav", duration=len(data) / 2 / rate)
 
 
-def _unfenced(text: str) -> str:
-    """A model that is asked for JSON in words tends to put it in a Markdown fence."""
+def _bare_json(text: str) -> str:
+    """The JSON of a typed answer, without what a model that was asked in words puts around it.
+
+    That is a Markdown fence, or reasoning whose opening tag was part of the server's prompt.
+    """
+    if not text.lstrip().startswith(("{", "```")) and "</think>" in text:
+        text = text.partition("</think>")[2].strip()
     fenced = re.fullmatch(r"```(?:json)?(.*)```", text.strip(), re.S)
     return fenced[1].strip() if fenced else text
 
 
-LARGE = MB
-"""An answer or an event of this many bytes holds media, and is decoded off the event loop."""
-
-
 class Decoder(ABC):
-    """Reads one answer of `service` into `draft`. `failure` makes the error for an error payload."""
+    """Reads one answer of `service` into `draft`. A subclass supplies the three abstract methods."""
 
     def __init__(self, service: Service) -> None:
         self.name, self.failure = service.name, service.failure
-        self.draft = Draft()
+        self.draft = ResponseDraft()
         self.reported: Json = {}
         """The provider's usage object."""
         self.ended = False
@@ -198,14 +264,16 @@ class Decoder(ABC):
             yield from self._remainder()
 
     async def feed_large(self, chunk: bytes) -> list[Delta]:
-        """`feed`, for an event that may be `LARGE`. The work comes with the end of its line."""
+        """Like `feed`, but a chunk that may complete a `LARGE` event is decoded in a thread."""
         deltas = self.feed(chunk)
         return (
             await asyncio.to_thread(list, deltas) if b"\n" in chunk or not chunk else list(deltas)
         )
 
-    async def finish(self, request: GenerateRequest, provider_id: str) -> tuple[Answer, Usage]:
-        """All that was taken in. `provider_id` is the `Echo.provider` for its signatures."""
+    async def finish(
+        self, request: GenerateRequest, provider_id: str
+    ) -> tuple[DecodedMessage, Usage]:
+        """The finished message and its usage. Its signatures are marked with `provider_id`."""
         try:
             if SPEECH in self.draft.blocks:
                 made = await asyncio.to_thread(self.draft.finish, request, provider_id)
@@ -220,6 +288,7 @@ class Decoder(ABC):
         return
 
     def failed(self, data: Json) -> None:
+        """Take in an error event."""
         raise self.failure(data)
 
     def _whole(self, data: Any) -> list[Delta]:

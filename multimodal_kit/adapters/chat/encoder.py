@@ -1,188 +1,92 @@
-"""The half of a codec that writes a request."""
+"""Writes a request in a provider's format.
 
-import re
+`Encoder` does what is the same for every API. It fits the settings and schemas to what the model
+accepts, applies what the provider's earlier rejections have taught, and notes each such change for
+the caller. A subclass then only has to spell the result in its API's JSON.
+"""
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from pydantic_core import to_json
 
+from multimodal_kit.adapters.catalog import EFFORTS, ModelProfile, When, nearest_effort
+from multimodal_kit.adapters.chat.adjustments import (
+    Adjustment,
+    FieldEdit,
+    Workaround,
+    WorkaroundKind,
+)
+from multimodal_kit.adapters.chat.history import echoed
+from multimodal_kit.adapters.presets import PRESETS, Preset, split_prefix
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
 from multimodal_kit.messages import (
-    AnyMediaPart,
     Attachment,
-    ContentPart,
+    Capabilities,
     GenerateRequest,
     MediaPart,
-    Role,
-    TextPart,
+    Message,
+    ModelSettings,
     ToolCallPart,
-    ToolResultPart,
+    ToolSpec,
 )
 from multimodal_kit.net import Call
-
-if TYPE_CHECKING:
-    from multimodal_kit.adapters.chat.adapter import ChatAdapter
-    from multimodal_kit.protocols import ProviderFile
-
-
-Turn = tuple[Role, list[Any]]
-"""A role and its parts. A tool turn holds all the results of one round."""
-
-
-def _never(part: AnyMediaPart) -> bool:
-    return False
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What one API allows."""
-
-    provider_id: str
-    """The `Echo.provider` of this model's own signatures."""
-    late_system: bool = False
-    strict_turns: bool = False
-    in_result: Callable[[AnyMediaPart], bool] = _never
-    """Whether a tool's result can hold this media."""
-    in_answer: Callable[[AnyMediaPart], bool] = _never
-    """Whether an assistant message can."""
-
-
-def echoed(part: Any, provider_id: str) -> dict[str, Any]:
-    """What this maker asked to have back with the part. Empty for anyone else's part."""
-    echo = part.echo
-    return echo.data if echo and echo.provider == provider_id else {}
-
-
-def arrange(request: GenerateRequest, rules: Rules, note: str | None) -> tuple[str, list[Turn]]:
-    """The system text, which ends with `note`, and the turns.
-
-    Neighbours of one role are merged, and blank text and foreign reasoning are left out. Media
-    that cannot stay where it is moves to a user turn, after every result of its round.
-    """
-    system: list[str] = []
-    turns: list[Turn] = []
-    waiting: list[Turn] = []  # what must not come between a call and its results
-    for message in request.messages:
-        role, parts = message.role, message.parts
-        if role == "system":
-            if turns and rules.late_system and message.text.strip():
-                waiting.append((role, [TextPart(text=message.text)]))
-            else:
-                system.append(message.text)
-        elif role == "tool":
-            _add(turns, role, [_result(part, rules, waiting) for part in message.tool_results])
-        else:
-            while waiting:
-                _add(turns, *waiting.pop(0))
-            first = parts[0] if len(parts) == 1 else None
-            if type(first) is TextPart and first.text.strip():  # nearly every message
-                _add(turns, role, [first])
-            elif role == "user":
-                _add(turns, role, [part for part in parts if _is_content(part)])
-            else:
-                _add(turns, role, _answer(parts, rules, waiting))
-    for turn in waiting:
-        _add(turns, *turn)
-    _order_results(turns)
-    if not turns or (rules.strict_turns and turns[0][0] != "user"):
-        turns.insert(0, ("user", [TextPart(text="Begin.")]))
-    if rules.strict_turns and turns[-1][0] == "assistant":
-        turns.append(("user", [TextPart(text="Continue.")]))
-    return "\n\n".join([text for text in (*system, note) if text and text.strip()]), turns
-
-
-def call_id(original: str, *, short: bool = False) -> str:
-    """An id that every API takes, and always the same one for the same call."""
-    if re.fullmatch(r"[a-zA-Z0-9]{9}" if short else r"[a-zA-Z0-9_-]{1,40}", original):
-        return original
-    from hashlib import sha256
-
-    return sha256(original.encode()).hexdigest()[: 9 if short else 24]
-
-
-def result_text(result: ToolResultPart) -> str:
-    """For APIs that have no flag for a failed tool."""
-    text = result.text
-    if result.is_error and not text.lower().startswith("error"):
-        return f"Error: {text}"
-    return text or "(no output)"
-
-
-def _add(turns: list[Turn], role: Role, parts: list[Any]) -> None:
-    if not parts:
-        return
-    if not turns or turns[-1][0] != role:
-        turns.append((role, parts))
-        return
-    earlier = turns[-1][1]
-    if role == "assistant" and earlier[-1].type == parts[0].type == "text" and not parts[0].echo:
-        parts[0] = TextPart(text=f"\n\n{parts[0].text}")  # an answer's texts are joined as they are
-    earlier += parts
-
-
-def _is_content(part: ContentPart) -> bool:
-    return bool(part.text.strip()) if part.type == "text" else isinstance(part, MediaPart)
-
-
-def _answer(parts: tuple[ContentPart, ...], rules: Rules, waiting: list[Turn]) -> list[Any]:
-    kept: list[Any] = []
-    for part in parts:
-        if isinstance(part, MediaPart) and not rules.in_answer(part):
-            waiting.append(("user", [TextPart(text=f"Your output {part.key}:"), part]))
-        elif part.type == "tool_call" or _is_content(part) or echoed(part, rules.provider_id):
-            kept.append(part)
-    while kept and kept[-1].type == "reasoning":  # reasoning must lead to something
-        kept.pop()
-    return kept if any(part.type == "tool_call" or _is_content(part) for part in kept) else []
-
-
-def _result(result: ToolResultPart, rules: Rules, waiting: list[Turn]) -> ToolResultPart:
-    kept = []
-    for part in result.content:
-        if part.type != "text" and not rules.in_result(part):
-            waiting.append(("user", [TextPart(text=f"Tool result {part.key}:"), part]))
-        elif _is_content(part):
-            kept.append(part)
-    if len(kept) == len(result.content):
-        return result
-    return result.model_copy(update={"content": tuple(kept)})
-
-
-def _order_results(turns: list[Turn]) -> None:
-    """Results go in the order of their calls, which is how some models pair them."""
-    for index, (role, results) in enumerate(turns):
-        if role == "tool" and len(results) > 1:
-            calls = [part for part in turns[index - 1][1] if part.type == "tool_call"]
-            order = {call.id: place for place, call in enumerate(calls)}
-            results[:] = sorted(results, key=lambda result: order.get(result.call_id, 0))
-
+from multimodal_kit.protocols import ProviderFile
 
 Json = dict[str, Any]
+_NO_TOOLS = "Answer in words now, and call no tool."
+
+
+@dataclass(slots=True)
+class Recipient:
+    """The model that a request is written for, and the API through which it is reached."""
+
+    api: str
+    model: str
+    provider_id: str
+    """The `Echo.provider` of this model's own signatures."""
+    preset: Preset
+    capabilities: Capabilities
+    profile: ModelProfile
+    cache: bool
 
 
 class Encoder(ABC):
-    """Writes one request for the model of `target`.
+    """Writes one attempt at a request. `files` has, by key, the media that is in the Files API.
 
-    `files` holds the media, by key, that is in the Files API.
+    `request` and `settings` are already fitted to the model, so a subclass sends them as they are.
     """
 
+    has_stop_sequences = True
+    """Whether the API has a field for them."""
+
     def __init__(
-        self, target: "ChatAdapter", request: GenerateRequest, files: "Mapping[str, ProviderFile]"
+        self,
+        target: Recipient,
+        request: GenerateRequest,
+        files: Mapping[str, ProviderFile],
+        adjustments: Sequence[Adjustment] = (),
     ) -> None:
         self.target, self.request, self.files = target, request, files
-        self.settings = request.settings
+        self._adjustments = adjustments
+        self.changes: list[str] = []
+        """What was changed, in sentences for the caller."""
+        self.local_stop: Sequence[str] = ()
+        """The stop sequences that the provider does not take, at which the adapter must cut."""
+        self.choice_in_words: str | None = None
+        """The tool choice that is only asked for in words, which the adapter must check."""
         self.schema: Mapping[str, Any] | None = None
         """The output schema, where the API enforces it."""
         self.note: str | None = None
-        """Otherwise, the words that ask for it."""
+        """Words for the end of the system prompt that give the output schema."""
+        self.settings = self._fit_settings(request.settings)
         if request.output_schema is not None:
-            may_call = bool(request.tools) and self.settings.tool_choice != "none"
-            if target.capabilities.structured_output:
-                self.schema = self.enforceable(request.output_schema, with_tools=may_call)
-            if self.schema is None:
-                self.note = schema_note(request.output_schema)
+            self._place_output_schema(request.output_schema)
+        if adjustments or self.choice_in_words:
+            self.request = replace(request, messages=self._reworded(request.messages))
 
     @abstractmethod
     def encode(self, *, stream: bool) -> Call: ...
@@ -191,23 +95,61 @@ class Encoder(ABC):
     def enforceable(
         self, schema: Mapping[str, Any], *, with_tools: bool
     ) -> Mapping[str, Any] | None:
-        """The schema as the API takes it, or `None` if it must go in the prompt."""
+        """The output schema as the API takes it, or `None` if it must go in the prompt."""
+
+    def hides(self, schema: Mapping[str, Any]) -> bool:
+        """Whether the model needs to be told of a schema although the API has been given it."""
+        return self.target.preset.hides_schema and b'"description":' in fingerprint(schema)
 
     def call(self, *, stream: bool) -> Call:
-        """The encoded request with the caller's own options laid over it."""
+        """The encoded request, with the caller's own options and then any edits laid over it."""
         call = self.encode(stream=stream)
         call.request_id = self.request.request_id
-        if options := self.settings.provider_options.get(self.target.preset.name):
+        for options in self._provider_options():
             call.json = _merged(call.json, options)
+        for edit in self._adjustments:
+            if isinstance(edit, FieldEdit) and (edited := edit.apply(call.json)):
+                call.json = edited[0]
+                self.changes.append(f"{edited[1]}, because the provider refused it.")
         return call
 
+    def works_around(self, kind: WorkaroundKind, scope: frozenset[bytes] = frozenset()) -> bool:
+        return bool(self._adjustments) and Workaround(kind, scope) in self._adjustments
+
+    @property
+    def output_schema_scope(self) -> frozenset[bytes]:
+        """What a rejection of the output schema is remembered for. Tools may be its real cause."""
+        return frozenset(map(fingerprint, (self.request.output_schema, bool(self.request.tools))))
+
     def functions(self, schema_field: str = "parameters") -> list[Json]:
-        return [
-            {"name": tool.name, "description": tool.description, schema_field: tool.parameters}
-            for tool in self.request.tools
-        ]
+        """The tools, as every API declares them but for the name of the schema's field."""
+        functions, simplified = [], []
+        for tool in self.request.tools:
+            schema = self.tool_schema(tool)
+            functions.append(
+                {"name": tool.name, "description": tool.description, schema_field: schema}
+            )
+            simplified += [tool.name] if self._simplification(tool) else []
+        if simplified:
+            self.changes.append(
+                f"The provider refused a tool's schema, so the constraints of "
+                f"{', '.join(simplified)} were given in words."
+            )
+        return functions
+
+    def tool_schema(self, tool: ToolSpec) -> Json:
+        from multimodal_kit.adapters.chat.schemas import rewritten
+
+        if simplification := self._simplification(tool):
+            plain = simplification == "plain_tool_schema"
+            return rewritten(tool.parameters, "plain" if plain else "words")
+        if not self.target.profile.follows_refs:
+            return rewritten(tool.parameters, "inlined")
+        is_gemini = self.target.api == "gemini" or "gemini" in self.target.model
+        return rewritten(tool.parameters, "gemini" if is_gemini else "portable")
 
     def own(self, part: Any) -> Json:
+        """What this model asked to have back with the part, such as a signature."""
         return echoed(part, self.target.provider_id)
 
     def attachment(self, part: MediaPart) -> Attachment:
@@ -224,9 +166,114 @@ class Encoder(ABC):
             f"{self.target.model}. Session.prepare converts media to the adapter's input_types."
         )
 
+    def _fit_settings(self, settings: ModelSettings) -> ModelSettings:
+        """The settings without what the model would refuse."""
+        profile, fitted = self.target.profile, dict[str, Any]()
+        effort = wanted = settings.reasoning_effort
+        if wanted and profile.efforts is not None and wanted not in profile.efforts:
+            if wanted in EFFORTS or not profile.efforts:  # a word that we do not know goes as it is
+                effort = fitted["reasoning_effort"] = nearest_effort(wanted, profile.efforts)
+            if effort is None and wanted != "none":
+                self.changes.append("reasoning_effort was left out, because the model has none.")
+            elif effort not in (None, wanted):
+                self.changes.append(
+                    f"reasoning_effort was {effort!r}, the model's nearest to {wanted!r}."
+                )
+        reasoning = profile.reasons_by_default if effort is None else effort != "none"
+
+        if settings.temperature is not None:
+            if not _allows(profile.takes_temperature, reasoning):
+                fitted["temperature"] = None
+                when = "" if profile.takes_temperature == "never" else " while it reasons"
+                self.changes.append(f"temperature was left out: the model takes none{when}.")
+            elif profile.max_temperature and settings.temperature > profile.max_temperature:
+                fitted["temperature"] = most = profile.max_temperature
+                self.changes.append(f"temperature was {most}, the model's highest.")
+
+        takes_stop = self.has_stop_sequences and profile.takes_stop
+        if settings.stop and (not takes_stop or self.works_around("local_stop")):
+            self.local_stop, fitted["stop"] = settings.stop, ()
+            self.changes.append(
+                "The provider does not take these stop sequences, so the answer is cut here. "
+                "What the model writes after one is still billed."
+            )
+
+        if (choice := settings.tool_choice) and self.request.tools:
+            forced = choice not in ("auto", "none")
+            refused = self.works_around("tool_choice_in_words", frozenset({fingerprint(choice)}))
+            if refused or (forced and not _allows(profile.takes_forced_tool_choice, reasoning)):
+                fitted["tool_choice"] = None
+                self.choice_in_words = None if choice == "auto" else choice
+                how = "asked for in words" if self.choice_in_words else "left out"
+                self.changes.append(f"tool_choice={choice!r} was {how}: the model refuses it.")
+        return replace(settings, **fitted) if fitted else settings
+
+    def _place_output_schema(self, schema: Mapping[str, Any]) -> None:
+        from multimodal_kit.adapters.chat.schemas import schema_note
+
+        if self.works_around("output_schema_in_prompt", self.output_schema_scope):
+            self.changes.append("The provider refused the output schema, so it went in the prompt.")
+        elif self.target.capabilities.structured_output:
+            may_call = bool(self.request.tools) and self.settings.tool_choice != "none"
+            self.schema = self.enforceable(schema, with_tools=may_call)
+        if self.schema is None or self.hides(schema):
+            self.note = schema_note(schema)
+
+    def _reworded(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """The messages, with what the API has refused said in another way."""
+        if self.works_around("no_reasoning_replay"):
+            messages = [_unsigned(m) if m.role == "assistant" else m for m in messages]
+            self.changes.append("The model's earlier reasoning was refused, and so left out.")
+        has_system = self.note or any(message.role == "system" for message in messages)
+        if has_system and self.works_around("system_as_user"):
+            messages = [*([Message.system(self.note)] if self.note else []), *messages]
+            messages, self.note = _system_as_user(messages), None
+            self.changes.append("The model refuses system messages, so they went as the user's.")
+        if choice := self.choice_in_words:
+            # At the end, and not in the system prompt, so that the cached prefix stands.
+            tool = "one of your tools" if choice == "required" else f"the tool {choice}"
+            words = f"Call {tool} now. Do not answer in words first."
+            messages = [*messages, Message.user(_NO_TOOLS if choice == "none" else words)]
+        return messages
+
+    def _simplification(self, tool: ToolSpec) -> WorkaroundKind | None:
+        """The strongest workaround for this tool's schema. One holds for a set of tools, together."""
+        for kind in ("tool_schema_in_words", "plain_tool_schema") if self._adjustments else ():
+            for known in self._adjustments:
+                if not (isinstance(known, Workaround) and known.kind == kind):
+                    continue
+                if fingerprint(tool.parameters) in known.scope <= self._tool_fingerprints:
+                    return known.kind
+        return None
+
+    @cached_property
+    def _tool_fingerprints(self) -> frozenset[bytes]:
+        return frozenset(fingerprint(tool.parameters) for tool in self.request.tools)
+
+    def _provider_options(self) -> list[Mapping[str, Any]]:
+        """The caller's options for this provider, and after them those for this API of it."""
+        general: list[Mapping[str, Any]] = []
+        specific: list[Mapping[str, Any]] = []
+        for prefix, options in self.settings.provider_options.items():
+            provider, api = split_prefix(prefix)
+            if self.target.preset.name in (prefix, provider) and api in (None, self.target.api):
+                (specific if api else general).append(options)
+            elif provider == self.target.preset.name:
+                self.changes.append(
+                    f"provider_options[{prefix!r}] was not sent: the call used {self.target.api}."
+                )
+            elif provider not in PRESETS and provider != "local":
+                self.changes.append(f"provider_options[{prefix!r}] names no known provider.")
+        return general + specific
+
+
+def fingerprint(value: Any) -> bytes:
+    """A schema or a setting in a form that can be compared and kept in a set."""
+    return to_json(dict(value) if isinstance(value, Mapping) else value)
+
 
 def arguments_text(call: ToolCallPart) -> str:
-    """Malformed arguments go back as `{}`, because servers parse the calls in a history."""
+    """A call's arguments as JSON. Malformed ones go back as `{}`, because servers parse them."""
     return to_json(call.arguments, inf_nan_mode="null").decode()
 
 
@@ -235,76 +282,24 @@ def present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _allows(when: When, reasoning: bool) -> bool:
+    return when == "always" or (when == "unless_reasoning" and not reasoning)
+
+
+def _unsigned(message: Message) -> Message:
+    parts = tuple(part.model_copy(update={"echo": None}) for part in message.parts)
+    return message.model_copy(update={"parts": parts})
+
+
+def _system_as_user(messages: Sequence[Message]) -> list[Message]:
+    """System messages move to the front, since one in place might part a call from its result."""
+    system = [Message.user(message.text) for message in messages if message.role == "system"]
+    return system + [message for message in messages if message.role != "system"]
+
+
 def _merged(base: Any, over: Any) -> Any:
     """Objects merge field by field, and `None` takes a field out."""
     if not (isinstance(base, Mapping) and isinstance(over, Mapping)):
         return over
     merged = {**base, **{name: _merged(base.get(name), value) for name, value in over.items()}}
     return {name: value for name, value in merged.items() if over.get(name, ...) is not None}
-
-
-_KEPT = ("type", "enum", "const", "description", "required")
-_DROPPED = ("title", "discriminator", "additionalProperties", "$schema")
-
-
-class _OpenError(Exception):
-    """The schema allows values that the subset cannot express."""
-
-
-def schema_note(schema: Mapping[str, Any]) -> str:
-    return (
-        "Give your final answer as one JSON object, with no other text, that follows this "
-        f"JSON Schema:\n{to_json(dict(schema)).decode()}"
-    )
-
-
-def closed_schema(schema: Mapping[str, Any], *, all_required: bool) -> dict[str, Any] | None:
-    """The schema with closed objects and with its bounds put in words, if it can be so written.
-
-    Whatever follows the result has the original's shape. Free-form objects, tuples and values of
-    any type give `None`.
-    """
-    try:
-        return _close(schema, all_required)
-    except _OpenError:
-        return None
-
-
-def is_recursive(schema: Mapping[str, Any]) -> bool:
-    bodies = {name: to_json(body).decode() for name, body in schema.get("$defs", {}).items()}
-    while leaves := [
-        name for name, body in bodies.items() if not any(f'/{n}"' in body for n in bodies)
-    ]:
-        bodies = {name: body for name, body in bodies.items() if name not in leaves}
-    return bool(bodies) or b'"$ref":"#"' in to_json(dict(schema))
-
-
-def _close(node: Any, all_required: bool) -> dict[str, Any]:
-    if not isinstance(node, Mapping) or node.get("additionalProperties") or "prefixItems" in node:
-        raise _OpenError
-    closed: dict[str, Any] = {}
-    bounds = []
-    for key, value in node.items():
-        if key in ("properties", "$defs"):
-            closed[key] = {name: _close(inner, all_required) for name, inner in value.items()}
-        elif key in ("anyOf", "oneOf"):
-            closed["anyOf"] = [_close(inner, all_required) for inner in value]
-        elif key == "items":
-            closed[key] = _close(value, all_required)
-        elif key in _KEPT:
-            closed[key] = value
-        elif key not in _DROPPED:
-            bounds.append(f"{key}: {to_json(value).decode()}")
-    if "$ref" in node:  # it may have no siblings, but for the root's definitions
-        return {"$ref": node["$ref"], **{k: v for k, v in closed.items() if k == "$defs"}}
-    if closed.get("type") == "object":
-        if "properties" not in closed:
-            raise _OpenError
-        closed["additionalProperties"] = False
-        if all_required:
-            closed["required"] = list(closed["properties"])
-    elif not closed.keys() & {"type", "anyOf", "enum", "const"}:
-        raise _OpenError
-    if bounds:
-        closed["description"] = f"{closed.get('description', '')} ({', '.join(bounds)})".strip()
-    return closed

@@ -3,19 +3,15 @@
 from collections.abc import Mapping
 from datetime import timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
-from multimodal_kit.adapters.catalog import OPENAI_MODELS, is_model
+from multimodal_kit.adapters.catalog import OPENAI_MODELS, PDF, is_model
 from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.chat.encoder import Encoder, Json
+from multimodal_kit.adapters.hosted import adapter_class
 from multimodal_kit.adapters.presets import Preset
-from multimodal_kit.messages import Attachment
-
-if TYPE_CHECKING:
-    from multimodal_kit.protocols import ProviderFile
-
-
-NEVER_REASONS = r"gpt-([34]|audio|.*chat)|chatgpt"
+from multimodal_kit.messages import IMAGE_TYPES, Attachment, GenerateRequest
+from multimodal_kit.protocols import ProviderFile
 
 
 def billed(usage: Json) -> Decimal | None:
@@ -26,15 +22,23 @@ def billed(usage: Json) -> Decimal | None:
 
 class OpenAIAdapter(ChatAdapter):
     default_provider = "openai"
+    sibling: ClassVar[str]
+    """The name of the adapter for the other API. Some models are served by only one of the two."""
+
+    def other_api(self, request: GenerateRequest) -> type[ChatAdapter] | None:
+        media_fits = all(file.mime_type in IMAGE_TYPES | PDF for file in request.media.values())
+        fits = media_fits and set(request.output_modalities) == {"text"}
+        return adapter_class(self.sibling) if fits else None
 
     def dialect(self, preset: Preset) -> Preset:
         if preset.adapter != "OpenAIChat":  # another vendor's compatible endpoint
             return Preset(preset.name, prices=preset.prices)
         if preset.name != "openai" or self.endpoint.official or is_model(OPENAI_MODELS, self.model):
             return preset
-        return Preset(preset.name, body=preset.body)  # some other server, with its own models
+        # Some other server, with its own models.
+        return Preset(preset.name, body=preset.body, hides_schema=True)
 
-    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> "ProviderFile":
+    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile:
         form = {
             "purpose": "vision" if attachment.mime_type.startswith("image/") else "user_data",
             "expires_after[anchor]": "created_at",
@@ -51,7 +55,7 @@ class OpenAIEncoder(Encoder):
 
     def named_schema(self, schema: Mapping[str, Any]) -> Json:
         """OpenAI enforces a schema only in strict mode. Other servers take any as it is."""
-        from multimodal_kit.adapters.chat.encoder import closed_schema
+        from multimodal_kit.adapters.chat.schemas import closed_schema
 
         wants_strict = self.target.preset.schema_with_tools
         closed = closed_schema(schema, all_required=True) if wants_strict else None
@@ -59,24 +63,6 @@ class OpenAIEncoder(Encoder):
             return {"name": "answer", "schema": schema}
         return {"name": "answer", "schema": closed, "strict": True}
 
-    def effort(self) -> str | None:
-        """OpenAI's models refuse an effort below their lowest, and some refuse any."""
-        effort, model = self.settings.reasoning_effort, self.target.model
-        if effort is None or is_model(NEVER_REASONS, model):
-            return None
-        if effort in ("none", "minimal") and is_model(r"gpt-5($|-)", model):
-            return "minimal"
-        too_low = r"o\d" if effort == "none" else r"o\d|gpt-[5-9]"
-        return "low" if effort in ("none", "minimal") and is_model(too_low, model) else effort
-
-    def temperature(self) -> float | None:
-        """OpenAI's models refuse one while they reason."""
-        temperature, effort = self.settings.temperature, self.effort()
-        if temperature is None or effort == "none":
-            return temperature
-        reasoning = r"o\d|gpt-[5-9]" if effort else r"o\d|gpt-(5($|-)|5\.[5-9]|[6-9])"
-        return None if is_model(reasoning, self.target.model) else temperature
-
     def detail(self) -> str:
-        """`auto` means no shrinking on the newest models; the token formulas are for `high`."""
+        """An image's detail. OpenAI's token formulas are for `high`; its `auto` may cost far more."""
         return "high" if is_model(OPENAI_MODELS, self.target.model) else "auto"

@@ -73,7 +73,7 @@ class Fake:
         }
         self.check(body)
         calls, self.calls = self.calls, []
-        if re.search(r'"tool_choice":("required"|{"type":"any")|"mode":"ANY"', text):
+        if re.search(r'"tool_choice":("required"|{"type":"any")|"mode":"ANY"|Call .* now', text):
             calls = [("weather", {"city": "Oslo"})]
         calls = [(f"call_{next(_numbers)}", *call) for call in calls]
         words = (
@@ -104,7 +104,7 @@ class Fake:
 
 
 class Chat(Fake):
-    kind, model = "OpenAIChat", "gpt-5-mini"
+    kind, model = "OpenAIChat", "gpt-5.4-mini"
 
     def check(self, body):
         from openai.types.chat import completion_create_params as types
@@ -135,6 +135,7 @@ class Chat(Fake):
         ]
         message = {"content": None if calls else words, "tool_calls": tool_calls or None}
         return {
+            "id": "answer_1",
             "choices": [{"message": message, "finish_reason": "length" if cut else "stop"}],
             "usage": {"prompt_tokens": 1000, "completion_tokens": 100},
         }
@@ -149,12 +150,12 @@ class Chat(Fake):
             for piece in (call, *({"function": {"arguments": letter}} for letter in arguments)):
                 yield {"choices": [{"delta": {"tool_calls": [{"index": index, **piece}]}}]}
         yield {"choices": [{"delta": {}, "finish_reason": choice["finish_reason"]}]}
-        yield {"choices": [], "usage": whole["usage"]}
+        yield {"id": "answer_1", "choices": [], "usage": whole["usage"]}
         yield "[DONE]"
 
 
 class Responses(Fake):
-    kind, model = "OpenAIResponses", "gpt-5-mini"
+    kind, model = "OpenAIResponses", "gpt-5.4-mini"
 
     def check(self, body):
         from openai.types.responses import response_create_params as types
@@ -182,6 +183,7 @@ class Responses(Fake):
             for id, name, args in calls
         ] or [{"type": "message", "content": [{"type": "output_text", "text": words}]}]
         return {
+            "id": "answer_1",
             "status": "incomplete" if cut else "completed",
             "output": [{"id": f"item_{next(_numbers)}", **item} for item in output],
             "usage": {"input_tokens": 1000, "output_tokens": 100},
@@ -234,6 +236,7 @@ class Messages(Fake):
         ] or [{"type": "text", "text": words}]
         usage = {"input_tokens": 1000, "output_tokens": 100}
         return {
+            "id": "answer_1",
             "content": content,
             "stop_reason": "max_tokens" if cut else "end_turn",
             "usage": usage,
@@ -243,7 +246,7 @@ class Messages(Fake):
         whole = self.answer(words, calls, cut)
         yield {
             "type": "message_start",
-            "message": {"usage": {**whole["usage"], "output_tokens": 1}},
+            "message": {"id": whole.pop("id"), "usage": {**whole["usage"], "output_tokens": 1}},
         }
         for index, block in enumerate(whole.pop("content")):
             rest = {n: block.pop(n) for n in ("text", "thinking", "signature") if n in block}
@@ -293,6 +296,7 @@ class Google(Fake):
         parts[0 if calls else -1]["thoughtSignature"] = self.signature
         content = {"parts": [{"text": "Hmm.", "thought": True}, *parts]}
         return {
+            "responseId": "answer_1",
             "candidates": [{"content": content, "finishReason": "MAX_TOKENS" if cut else "STOP"}],
             "usageMetadata": {"promptTokenCount": 1000, "candidatesTokenCount": 100},
         }

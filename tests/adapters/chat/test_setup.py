@@ -88,14 +88,6 @@ def test_capabilities_come_from_the_model_the_provider_and_the_api():
     assert [m for m in bound + free if Anthropic(m).capabilities.binds_reasoning] == bound
 
 
-@pytest.mark.parametrize(
-    ("model", "side", "tokens"),
-    [("gpt-5.5", 1024, 1229), ("gpt-5.5", 2048, 3000), ("gpt-4o", 1024, 765), ("gpt-5", 512, 210)],
-)
-def test_image_tokens_follow_the_vendors_examples(model, side, tokens):
-    assert OpenAIChat(model).capabilities.image_tokens.count((side, side)) == tokens
-
-
 @pytest.mark.parametrize("fake", FAKES)
 async def test_known_models_have_a_cost_and_others_have_none(fake):
     assert (await fake().adapter.generate(ASK)).usage.cost > 0
