@@ -17,6 +17,10 @@ class Limits:
     """An image or a document, which is read whole; also an archive's unpacked size."""
     max_pixels: int = 210_000_000
     max_pages: int = 5_000
+    max_members: int = 200
+    """Files that are unpacked from one mail or archive, with those of any that it contains."""
+    max_nesting: int = 5
+    """Mails and archives inside one another, counting the outermost."""
     max_duration: float = 12 * 3600
     """Seconds of audio or video."""
     conversion_timeout: float = 300

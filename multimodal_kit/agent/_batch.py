@@ -43,7 +43,8 @@ from multimodal_kit.agent._run import AgentConfig
 from multimodal_kit.agent._schemas import children
 from multimodal_kit.agent.reply import Reply, plain
 from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.assets.source import Reference, Url, is_picture
+from multimodal_kit.assets.references import Reference
+from multimodal_kit.assets.source import Url, is_picture
 from multimodal_kit.errors import (
     AuthenticationError,
     ConfigurationError,

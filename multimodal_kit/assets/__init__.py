@@ -1,11 +1,23 @@
 """Assets by key: ingestion, the registry, and what is derived from them."""
 
-from multimodal_kit.assets._backend import Derived, Erasure, StorageBackend, UrlSigner
-from multimodal_kit.assets.asset import Asset, AudioAsset, DocumentAsset, ImageAsset, VideoAsset
+from multimodal_kit.assets._backend import Derived, Erasure, StorageBackend
+from multimodal_kit.assets._ingest import LIBRARY_PREFIX
+from multimodal_kit.assets.asset import (
+    INERT_TYPE,
+    Asset,
+    AudioAsset,
+    DocumentAsset,
+    ImageAsset,
+    UrlSigner,
+    VideoAsset,
+    file_name,
+)
 from multimodal_kit.assets.registry import AssetRegistry
-from multimodal_kit.assets.source import Media, MediaInput
+from multimodal_kit.assets.source import Media, MediaInput, is_url
 
 __all__ = [
+    "INERT_TYPE",
+    "LIBRARY_PREFIX",
     "Asset",
     "AssetRegistry",
     "AudioAsset",
@@ -18,4 +30,6 @@ __all__ = [
     "StorageBackend",
     "UrlSigner",
     "VideoAsset",
+    "file_name",
+    "is_url",
 ]

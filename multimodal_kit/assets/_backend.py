@@ -1,4 +1,9 @@
-"""What all the registries of one store share."""
+"""The storage that all the sessions and libraries of one store share.
+
+`StorageBackend` joins the database and the blobs with the two things that are kept beside each
+file: what was derived from it, and its copies at providers. Erasure goes through it, so that all
+four are removed together.
+"""
 
 import asyncio
 import io
@@ -8,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Concatenate
+from typing import Any, Concatenate
 from weakref import WeakValueDictionary
 
 from pydantic_core import from_json, to_json
@@ -25,10 +30,6 @@ from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.database import Connection, P
 from multimodal_kit.storage.erasure import Erased, erase_owner
 
-if TYPE_CHECKING:
-    from multimodal_kit.assets.asset import Asset
-
-
 _DESCRIBED = ("mime_type", "filename", "width", "height", "duration")
 _OVERHEAD = 500  # bytes that an empty value takes in the cache
 _NO_BLOB = Blob(None, 0, b"")
@@ -36,12 +37,17 @@ _NO_BLOB = Blob(None, 0, b"")
 
 @dataclass(frozen=True)
 class Derived:
+    """Something that was made from a file and is kept with it, such as a rendition or its OCR."""
+
     pieces: Sequence[Attachment] = ()
     text: str = ""
 
 
 class DerivedStore:
-    """Values by source and name. The pieces of one share a blob, and its row describes them."""
+    """Derived values, by the id of their source and a name, with the recent ones in memory.
+
+    All the pieces of one value share a blob, and the value's row gives their sizes and types.
+    """
 
     def __init__(self, db: Database, blobs: Blobs, cache_bytes: int) -> None:
         self._db, self._blobs = db, blobs
@@ -65,6 +71,7 @@ class DerivedStore:
     async def get_or_make(
         self, source: str, name: str, make: Callable[[], Awaitable[Derived]]
     ) -> Derived:
+        """Tasks that ask for the same value at once wait for the first, so it is paid for once."""
         if cached := self._cache.get((source, name)):
             return cached
         job = asyncio.get_running_loop(), source, name
@@ -112,6 +119,8 @@ _MARGIN = timedelta(minutes=10)  # a copy must outlast the call that names it
 
 
 class ProviderFiles:
+    """The record of files that were uploaded to providers, so that each can be reused and erased."""
+
     def __init__(self, db: Database) -> None:
         self.db = db
         self.hosts: dict[str, FileHost] = {}
@@ -126,7 +135,7 @@ class ProviderFiles:
         left = []
         for row, data in await self.db.read(asset_sql.pending_files):
             file = ProviderFile.model_validate_json(data)
-            if _lapsed(file, timedelta()) or await _removed(file, reachable):
+            if _has_expired(file, timedelta()) or await _removed(file, reachable):
                 await self.db.write(asset_sql.forget_file, row)
             else:
                 left.append(file)
@@ -135,6 +144,8 @@ class ProviderFiles:
 
 @dataclass(frozen=True)
 class _Copies:
+    """The `UploadCache` of one form of one file."""
+
     files: ProviderFiles
     source: str
     name: str
@@ -143,7 +154,7 @@ class _Copies:
         self.files.hosts[host.account] = host
         data = await self.files.db.read(asset_sql.find_file, self.source, self.name, host.account)
         file = ProviderFile.model_validate_json(data) if data else None
-        return None if file and _lapsed(file, _MARGIN) else file
+        return None if file and _has_expired(file, _MARGIN) else file
 
     async def put(self, host: FileHost, file: ProviderFile) -> None:
         self.files.hosts[host.account] = host
@@ -151,7 +162,7 @@ class _Copies:
         await self.files.db.write(asset_sql.insert_file, self.source, self.name, host.account, data)
 
 
-def _lapsed(file: ProviderFile, margin: timedelta) -> bool:
+def _has_expired(file: ProviderFile, margin: timedelta) -> bool:
     return file.expires_at is not None and file.expires_at <= datetime.now(UTC) + margin
 
 
@@ -166,9 +177,6 @@ async def _removed(file: ProviderFile, reachable: dict[str, FileHost]) -> bool:
         return False
     return True
 
-
-UrlSigner = Callable[["Asset", int], str | Awaitable[str]]
-"""Gives an address at which the application serves an asset for that many seconds."""
 
 _DEFAULT_LIMITS = Limits()
 _REMOVERS = 4
@@ -185,13 +193,15 @@ class Erasure:
 
 
 class StorageBackend:
+    """The database and the blobs of one store. Its arguments are those of `Store`."""
+
     def __init__(
         self,
         url: Location | None,
         database: Location | None,
         storage_options: Mapping[str, Any] | None,
         encryption_key: EncryptionKey | None,
-        url_signer: UrlSigner | None,
+        url_signer: Callable[[Any, int], str | Awaitable[str]] | None,
         limits: Limits | None,
     ) -> None:
         self.in_memory = url is None
@@ -266,7 +276,7 @@ class StorageBackend:
         return mended
 
     def is_intact(self, blob: Blob) -> bool:
-        """It blocks."""
+        """Whether the whole blob matches its checksums. This blocks while it is read."""
         try:
             with self.blobs.open(blob, "a file") as file:
                 while file.read(MB):

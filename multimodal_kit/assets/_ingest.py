@@ -1,6 +1,10 @@
-"""Adding files to a space, all or none: first their blobs, then their rows in one transaction."""
+"""How files get into a registry: checked, unpacked, stored and given keys, all of them or none.
 
-import asyncio
+Each file is first inspected and written to a blob of its own, which is slow and holds no lock. Then
+one short transaction gives all the files their keys and rows. If anything fails before it commits,
+the blobs are removed again.
+"""
+
 import io
 import os
 import re
@@ -9,16 +13,18 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from pydantic_core import to_json, to_jsonable_python
 
 from multimodal_kit import media, net
 from multimodal_kit._tasks import gather_or_cancel, uninterrupted
+from multimodal_kit.assets import references
 from multimodal_kit.assets._backend import StorageBackend
 from multimodal_kit.assets.asset import Asset
 from multimodal_kit.assets.pages import keep_pages
-from multimodal_kit.assets.source import Media, Reference, Url, is_picture, is_raw_media
+from multimodal_kit.assets.references import Reference
+from multimodal_kit.assets.source import Media, Url, is_picture, is_raw_media
 from multimodal_kit.errors import (
     AssetKeyError,
     ConfigurationError,
@@ -27,17 +33,14 @@ from multimodal_kit.errors import (
     SessionBusyError,
     StorageError,
 )
-from multimodal_kit.limits import MB
+from multimodal_kit.limits import MB, Limits
 from multimodal_kit.messages import AssetInfo, Kind, Measures
 from multimodal_kit.storage import Namespace, asset_sql
 from multimodal_kit.storage.asset_sql import AssetRow, Content, SweptError
 from multimodal_kit.storage.blobs import Blob, new_blob_name, off_loop
 from multimodal_kit.storage.database import Connection
+from multimodal_kit.storage.filesystems import failing_as
 from multimodal_kit.storage.namespaces import advance, claim
-
-if TYPE_CHECKING:
-    from multimodal_kit.assets._backend import StorageBackend
-
 
 LIBRARY_PREFIX = "asset_"
 KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
@@ -45,6 +48,7 @@ _MAX_CHOSEN = 80  # leaves room for a suffix
 
 
 def check_chosen(key: str, namespace: Namespace) -> None:
+    """Refuse a key that the application chose, if it is malformed or of the wrong kind."""
     if not KEY.fullmatch(key) or len(key) > _MAX_CHOSEN:
         raise AssetKeyError(
             f"{key[:100]!r} cannot be a key. Use up to {_MAX_CHOSEN} ASCII letters, digits, '_' "
@@ -60,7 +64,7 @@ def check_chosen(key: str, namespace: Namespace) -> None:
 
 
 def allocate(db: Connection, namespace: Namespace, chosen: str | None, tool: str | None) -> str:
-    """A key that this space has never given out."""
+    """A key that this session or library has never given out."""
     if chosen and not tool and asset_sql.is_taken(db, namespace, chosen):
         raise AssetKeyError(
             f"The key {chosen!r} is taken, and a key is never given out twice, even after its "
@@ -92,6 +96,7 @@ def nearest(key: str, known: Iterable[str]) -> list[str]:
 
 _CHUNK = 4 * MB
 _MAX_FILENAME = 255
+_ZIP, _UNKNOWN = "application/zip", "application/octet-stream"
 
 
 class Ingested(NamedTuple):
@@ -103,14 +108,18 @@ class Ingested(NamedTuple):
 
 
 class Ingestion:
-    """Writes one source to a new blob of this owner, or raises."""
+    """Checks one file and writes it to a new blob of its owner, or raises."""
 
-    def __init__(self, backend: "StorageBackend", owner_id: str) -> None:
+    def __init__(self, backend: StorageBackend, owner_id: str, *, as_file: bool = False) -> None:
+        """With `as_file` it is stored without being inspected, for tools alone to use."""
         self._backend, self._limits, self.name = backend, backend.limits, new_blob_name(owner_id)
+        self._as_file, self.is_archive = as_file, False
         self._keep: Callable[[BinaryIO, int], tuple[Blob, str]] | None = None
-        self._written = False
+        self._owner_id, self._written = owner_id, False
         self.pages: list[media.Page] = []
-        """What inspecting the file had to read, if that is worth keeping."""
+        """The pages that inspecting the file had to read, which are kept to save reading it again."""
+        self.members: list[media.Member] = []
+        """The files inside it, if it is a mail or an archive."""
 
     async def run(self, item: Media, source: Any) -> Ingested:
         if isinstance(source, Reference):
@@ -126,10 +135,7 @@ class Ingestion:
             )
 
     async def _refer(self, item: Media, reference: Reference) -> Ingested:
-        from multimodal_kit.assets import references
-        from multimodal_kit.storage.filesystems import failing_as
-
-        self._keep = references.tally
+        self._keep = references.checksums
         async with references.fetched(reference, self._backend) as (file, filename, mime_type):
             with failing_as(MediaError, f"Cannot read {reference.location}"):
                 found = await self._in_thread(
@@ -141,26 +147,43 @@ class Ingestion:
         self, source: Any, filename: str | None, mime_type: str | None
     ) -> Ingested:
         # A thread cannot be stopped, and the blob can be cleared away only after it has ended.
-        return await uninterrupted(asyncio.to_thread(self._store, source, filename, mime_type))
+        return await media.run_in_thread(
+            lambda: self._store(source, filename, mime_type),
+            user=self._owner_id,
+            limits=self._limits,
+            wait_on_cancel=True,
+        )
 
     def _store(self, source: Any, filename: str | None, mime_type: str | None) -> Ingested:
         with ExitStack() as stack:
             file = self._open(source, stack)
             filename = _base_name(getattr(file, "name", None) if filename is None else filename)
             size = file.seek(0, os.SEEK_END)
-            measures = media.inspect(
-                file,
-                filename=filename,
-                mime_type=mime_type,
-                limits=self._limits,
-                on_pages=self.pages.extend,
-            )
+            measures = self._inspect(file, filename, mime_type)
             blob, digest = (self._keep or self._put)(file, size)
             if file.seek(0, os.SEEK_END) != size:
                 raise MediaError(
                     "The file grew while it was being read. Add it once it is complete."
                 )
             return Ingested(measures, filename, digest, blob)
+
+    def _inspect(self, file: BinaryIO, filename: str | None, mime_type: str | None) -> Measures:
+        limits = self._limits
+        file.seek(0)
+        self.is_archive = file.read(4) == b"PK\3\4" and (filename or ".zip").lower().endswith(
+            ".zip"
+        )
+        if self._as_file:
+            media.check_limit(file.seek(0, os.SEEK_END), "bytes", limits, "max_bytes")
+            file.seek(0)
+            return Measures(kind="file", mime_type=_ZIP if self.is_archive else _UNKNOWN)
+        measures = media.inspect(
+            file, filename=filename, mime_type=mime_type, limits=limits, on_pages=self.pages.extend
+        )
+        if self.pages and self.pages[0].attachments:
+            self.members = media.container_members(file, measures.mime_type, limits)
+            file.seek(0)
+        return measures
 
     def _put(self, file: BinaryIO, size: int) -> tuple[Blob, str]:
         self._written = True
@@ -222,20 +245,42 @@ class Writer(Protocol):
     """The turn in which something is added."""
 
     holder: str
+    """The id under which the turn holds its session's lease."""
     has_own_media: bool
     """Whether it must erase anything when it ends."""
 
 
-class _New(NamedTuple):
-    """A file that is stored, and has no row yet."""
+class _Stored(NamedTuple):
+    """A file that has a blob, and no key or row yet."""
 
     ingestion: Ingestion
     found: Ingested
     info: AssetInfo
     this_turn_only: bool
+    members: "Sequence[_Stored]" = ()
+
+    def with_members(self) -> "list[_Stored]":
+        """Itself, and then all that came out of it at any depth."""
+        return [self, *(each for member in self.members for each in member.with_members())]
 
 
-class Adding:
+class _UnpackingBudget:
+    """What has come out of one mail or archive, counting those inside it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._files, self._bytes = limits, 0, 0
+
+    def spend(self, members: "Sequence[media.Member]", depth: int) -> None:
+        self._files += len(members)
+        self._bytes += sum(len(member.data) for member in members)
+        media.check_limit(depth, "levels of nested mails or archives", self._limits, "max_nesting")
+        media.check_limit(self._files, "files inside it", self._limits, "max_members")
+        media.check_limit(self._bytes, "bytes when unpacked", self._limits, "max_decoded_bytes")
+
+
+class Addition:
+    """One call of `AssetRegistry.add_all`."""
+
     def __init__(
         self, backend: StorageBackend, namespace: Namespace, writer: Writer | None
     ) -> None:
@@ -245,6 +290,7 @@ class Adding:
     async def run(
         self, items: Sequence[Media], parents: Sequence[Asset], tool: str | None
     ) -> list[AssetRow]:
+        """A row for each item. The members of a mail or an archive are added too."""
         if any(item.this_turn_only for item in items):
             if self._writer is None:
                 raise ConfigurationError(
@@ -253,69 +299,131 @@ class Adding:
                 )
             self._writer.has_own_media = True
         try:
-            new = [await self._ingest(item, parents, tool) for item in items]
+            stored = [await self._store_item(item, parents, tool) for item in items]
         except BaseException:
             await uninterrupted(self._discard())
             raise
-        return await uninterrupted(self._commit(new))
+        return await uninterrupted(self._commit(stored))
 
-    async def _ingest(self, item: Media, parents: Sequence[Asset], tool: str | None) -> _New:
-        self._ingestions.append(ingestion := Ingestion(self._backend, self._namespace.owner_id))
+    async def _store_item(self, item: Media, parents: Sequence[Asset], tool: str | None) -> _Stored:
+        start = len(self._ingestions)
+        try:
+            stored = await self._store(item, parents, tool)
+            return await self._unpack(stored, _UnpackingBudget(self._backend.limits), 1)
+        except MediaError:
+            # An archive that is locked or too large is still of use to tools. That will do for one
+            # that is only to be named, and for a tool's result, which may have been paid for.
+            if not ((tool or item.label_only) and self._ingestions[start].is_archive):
+                raise
+        await self._discard(start)
+        return await self._store(item, parents, tool, as_file=True)
+
+    async def _store(
+        self, item: Media, parents: Sequence[Asset], tool: str | None, *, as_file: bool = False
+    ) -> _Stored:
+        ingestion = Ingestion(self._backend, self._namespace.owner_id, as_file=as_file)
+        self._ingestions.append(ingestion)
         if isinstance(origin := item.source, Asset):
             item = _described_like(item, origin)
             async with origin.open() as file:
                 found = await ingestion.run(item, file)
         else:
             found = await ingestion.run(item, origin)
-        return _New(ingestion, found, _describe(item, found, parents, tool), item.this_turn_only)
+        return _Stored(ingestion, found, _describe(item, found, parents, tool), item.this_turn_only)
 
-    async def _commit(self, new: Sequence[_New]) -> list[AssetRow]:
+    async def _unpack(self, container: _Stored, budget: _UnpackingBudget, depth: int) -> _Stored:
+        files, container.ingestion.members = container.ingestion.members, []
+        if files:
+            budget.spend(files, depth)
+        members = []
+        for name, data, mime_type in files:
+            path = name if "/" in name else None  # which tells files of one name apart
+            item = Media(data, filename=name, mime_type=mime_type, description=path)
+            try:
+                member = await self._store(item, (), container.info.tool)
+            except MediaError as error:
+                if isinstance(error, LimitError):
+                    raise
+                unread = replace(item, description=f"It was not read. {error}")
+                member = await self._store(unread, (), container.info.tool, as_file=True)
+            info = member.info.model_copy(update={"expires_at": container.info.expires_at})
+            member = member._replace(info=info, this_turn_only=container.this_turn_only)
+            members.append(await self._unpack(member, budget, depth + 1))
+        return container._replace(members=members)
+
+    async def _commit(self, stored: Sequence[_Stored]) -> list[AssetRow]:
         try:
-            added = await self._backend.db.write(self._insert_all, new)
+            added = await self._backend.db.write(self._insert_all, stored)
         except _REFUSALS:  # after any other error, the rows may have committed
             await self._discard()
             raise
-        for each, (_, content) in zip(new, added, strict=True):
-            spare = each.found.blob.name
+        for each in (each for item in stored for each in item.with_members()):
+            spare, content = each.found.blob.name, added[each.ingestion][1]
             if spare != content.blob.name and not await self._backend.mend(content, spare):
-                await each.ingestion.discard()
+                await each.ingestion.discard()  # equal bytes were stored already
             if each.ingestion.pages:
-                await keep_pages(self._backend, content.id, each.ingestion.pages)
-        return [row for row, _ in added]
+                await keep_pages(
+                    self._backend, content.id, each.info.mime_type, each.ingestion.pages
+                )
+        return [added[item.ingestion][0] for item in stored]
 
-    def _insert_all(self, db: Connection, new: Sequence[_New]) -> list[tuple[AssetRow, Content]]:
+    def _insert_all(
+        self, db: Connection, stored: Sequence[_Stored]
+    ) -> dict[Ingestion, tuple[AssetRow, Content]]:
         holder = self._writer.holder if self._writer else None
         db.lock(self._namespace.owner_id)
         claim(db, self._namespace, holder)
-        added = [self._insert(db, each, holder) for each in new]
+        added = {}
+        for item in stored:
+            for each, info in self._with_keys(db, item):
+                added[each.ingestion] = self._insert(db, each, info, holder)
         asset_sql.check_quota(db, self._namespace.owner_id, self._backend.limits)
         return added
 
-    def _insert(self, db: Connection, new: _New, holder: str | None) -> tuple[AssetRow, Content]:
-        found, expiry = new.found, new.info.expires_at
-        key = allocate(db, self._namespace, new.info.key, new.info.tool)
+    def _with_keys(self, db: Connection, item: _Stored) -> Iterator[tuple[_Stored, AssetInfo]]:
+        """A container and its members name each other, so all get keys before any gets a row."""
+        files, keys = item.with_members(), dict[Ingestion, str]()
+        for each in files:
+            while (
+                key := allocate(db, self._namespace, each.info.key, each.info.tool)
+            ) in keys.values():
+                pass  # the application chose, for the container, a key that was next in line
+            keys[each.ingestion] = key
+        parents = {m.ingestion: (keys[each.ingestion],) for each in files for m in each.members}
+        for each in files:
+            links = {
+                "key": keys[each.ingestion],
+                "parents": parents.get(each.ingestion, each.info.parents),
+                "members": tuple(keys[member.ingestion] for member in each.with_members()[1:]),
+            }
+            yield each, each.info.model_copy(update=links)
+
+    def _insert(
+        self, db: Connection, file: _Stored, info: AssetInfo, holder: str | None
+    ) -> tuple[AssetRow, Content]:
+        found, expiry = file.found, info.expires_at.timestamp() if info.expires_at else None
         content = asset_sql.adopt_content(
             db, self._namespace.owner_id, found.blob, found.digest, found.location
         )
-        stored = new.info.model_copy(update={"key": key}).model_dump_json(exclude_none=True)
-        row = AssetRow(content.id, stored.encode(), found.location)
-        turn = holder if new.this_turn_only else None
-        asset_sql.insert(
-            db, self._namespace, key, row, expiry.timestamp() if expiry else None, turn
-        )
+        row = AssetRow(content.id, info.model_dump_json(exclude_none=True).encode(), found.location)
+        turn = holder if file.this_turn_only else None
+        asset_sql.insert(db, self._namespace, info.key, row, expiry, turn)
         return row, content
 
-    async def _discard(self) -> None:
-        await gather_or_cancel(ingestion.discard() for ingestion in self._ingestions)
+    async def _discard(self, start: int = 0) -> None:
+        await gather_or_cancel(ingestion.discard() for ingestion in self._ingestions[start:])
 
 
 def _described_like(item: Media, asset: Asset) -> Media:
+    """The options for a copy of an asset: the asset's own, except where `item` sets others."""
+    expiry, life = asset.info.expires_at, item.expires_in
     return replace(
         item,
         filename=item.filename or asset.filename or "",
         description=item.description or asset.description,
         mime_type=asset.mime_type,
         metadata=item.metadata or asset.metadata,
+        expires_in=expiry - datetime.now(UTC) if expiry and life is None else life,
     )
 
 
@@ -343,6 +451,7 @@ def _describe(
 
 
 def _replaced(item: Media, kind: Kind, parents: Sequence[Asset]) -> tuple[str, ...]:
+    """The keys whose place in the media window a tool's result takes."""
     chosen = item.replaces
     if chosen is True:
         first = next((parent for parent in parents if parent.kind == kind), None)

@@ -1,4 +1,8 @@
-"""Stored assets, as applications and tools receive them."""
+"""Stored assets, as applications and tools receive them.
+
+An `Asset` is a handle that holds a file's description and none of its bytes. Those are fetched on
+each read, after a check that the key still resolves, so a handle cannot outlive a deletion.
+"""
 
 import asyncio
 import mimetypes
@@ -12,29 +16,27 @@ from datetime import datetime
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 from pydantic_core import core_schema, from_json
 
 from multimodal_kit import media
 from multimodal_kit._tasks import maybe_await, run_sync, uninterrupted
-from multimodal_kit.assets._backend import Derived
+from multimodal_kit.assets import references
+from multimodal_kit.assets._backend import Derived, Erasure, StorageBackend
 from multimodal_kit.assets.redactions import register_address
-from multimodal_kit.assets.references import file_system_of, is_web
-from multimodal_kit.assets.source import Reference
+from multimodal_kit.assets.references import Reference, file_system_of, is_web
 from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, StorageError
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import AnyMediaPart, AssetInfo, Kind
 from multimodal_kit.protocols import UploadCache
-from multimodal_kit.storage import asset_sql
+from multimodal_kit.storage import Namespace, asset_sql
 from multimodal_kit.storage.asset_sql import AssetRow, Content
 from multimodal_kit.storage.blobs import off_loop
 from multimodal_kit.storage.filesystems import create_private, failing_as
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-    from multimodal_kit.assets.registry import AssetRegistry
 
 
 T = TypeVar("T")
@@ -44,6 +46,17 @@ _TRUSTED_SECONDS = 1  # a request derives from many assets straight after lookin
 
 def _reference(location: bytes) -> Reference:
     return Reference(*from_json(location))
+
+
+class Home(Protocol):
+    """The `AssetRegistry` that an asset came from, as far as an asset needs to know it."""
+
+    backend: StorageBackend
+    namespace: Namespace
+
+    async def get(self, key: str) -> "Asset": ...
+
+    async def delete(self, key: str) -> Erasure: ...
 
 
 class _FromInfo(Generic[T]):
@@ -79,11 +92,16 @@ class Asset:
     created_at = _FromInfo[datetime]()
     part = _FromInfo[AnyMediaPart]()
 
-    def __init__(self, info: AssetInfo, registry: "AssetRegistry", row: AssetRow) -> None:
+    def __init__(self, info: AssetInfo, registry: Home, row: AssetRow) -> None:
         self.info = info
         self.registry = registry
         self._backend, self._content, self._location = registry.backend, row.content, row.location
         self._seen_at = time.monotonic()
+
+    @property
+    def content_id(self) -> str:
+        """Internal: the id of its stored bytes, by which an erasure names them."""
+        return self._content
 
     @property
     def location(self) -> str | None:
@@ -115,7 +133,8 @@ class Asset:
                 return work(file)
 
         async with self._opener() as opener:
-            return await asyncio.to_thread(run)
+            user = self.registry.namespace.owner_id
+            return await media.run_in_thread(run, user=user, limits=self._backend.limits)
 
     def local_path(self) -> AbstractAsyncContextManager[Path]:
         """A private, temporary copy of the original, which lasts for an `async with` block."""
@@ -157,9 +176,8 @@ class Asset:
             if self._location is None:
                 yield partial(self._backend.blobs.open, blob, repr(self.key))
             else:
-                from multimodal_kit.assets.references import opener
-
-                async with opener(_reference(self._location), blob, self) as function:
+                reference = _reference(self._location)
+                async with references.opener(reference, blob, self.key, self._backend) as function:
                     yield function
         except StorageError:
             await self._locate()  # bytes that went with their key are no fault
@@ -239,6 +257,9 @@ ASSET_TYPES: dict[Kind, type[Asset]] = {
 }
 
 
+UrlSigner = Callable[[Asset, int], str | Awaitable[str]]
+"""Gives an address at which the application serves an asset for that many seconds."""
+
 _LONGEST = 7 * 24 * 3600  # the most that S3 signs for
 INERT_TYPE = re.compile(r"(image|audio|video)/[a-z0-9-]+|application/pdf")  # no +xml runs as a page
 
@@ -292,6 +313,7 @@ def _within_life(asset: Asset, seconds: int) -> int:
 
 
 def _direct(asset: Asset, content: Content, seconds: int) -> str | None:
+    """An address at the bucket or web server that holds the file, if that can serve it."""
     backend, location = asset.registry.backend, asset.location
     mime_type = (
         asset.mime_type if INERT_TYPE.fullmatch(asset.mime_type) else "application/octet-stream"

@@ -1,4 +1,8 @@
-"""The addresses that a turn has lent to its tools, kept out of its history and its trace."""
+"""Keeps signed URLs and temporary paths out of a turn's history and its trace.
+
+A tool may repeat such an address in its result, and anyone who read it there could fetch the file.
+So each one that is given out during a turn is noted, and is replaced by its asset's key.
+"""
 
 from contextvars import ContextVar
 
@@ -24,7 +28,7 @@ class UrlRedactions(dict[str, str]):
         return message if replaced == json else Message.model_validate_json(replaced)
 
 
-current_redactions: ContextVar[UrlRedactions | None] = ContextVar("loans", default=None)
+current_redactions: ContextVar[UrlRedactions | None] = ContextVar("redactions", default=None)
 
 
 def register_address(address: str, key: str) -> None:

@@ -1,28 +1,36 @@
-"""Bytes that stay in the application's own bucket, on its disk or at a public URL."""
+"""Files that are added by reference, and stay in the application's bucket, disk or public URL.
+
+The store keeps only the location and checksums. Every later read is checked against those, so a key
+never comes to mean other bytes.
+"""
 
 import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from multimodal_kit import net
 from multimodal_kit.assets._backend import StorageBackend
-from multimodal_kit.assets.source import Reference
 from multimodal_kit.errors import ConfigurationError, DamagedMediaError, MediaError
 from multimodal_kit.storage.blobs import Blob
 from multimodal_kit.storage.file_blobs import CHUNK, HashedChunks, checked_file
 from multimodal_kit.storage.filesystems import Bucket, FileSystem, Folder, failing_as, local_path
 
-if TYPE_CHECKING:
-    from multimodal_kit.assets.asset import Asset
-
 _CREDENTIAL = re.compile(r"(?:^|&)[\w.-]*(?:sig|signature|token|key|credential|secret)=", re.I)
 
 
+class Reference(NamedTuple):
+    """Where a file lives. This is a stored format."""
+
+    location: str
+    allow_private: bool
+
+
 def checked_location(location: str | os.PathLike[str]) -> str:
+    """The location as it is stored. One that holds a credential is refused."""
     text = os.fspath(location)
     if text.startswith("data:"):
         raise ConfigurationError("A data: URL lives nowhere else. Use Media.from_url(url).")
@@ -46,8 +54,8 @@ def file_system_of(location: str, backend: StorageBackend) -> FileSystem:
     return Folder(path) if path else Bucket(location, backend.options_for(location))
 
 
-def tally(file: BinaryIO, size: int) -> tuple[Blob, str]:
-    """Like `Blobs.put`, with no copy."""
+def checksums(file: BinaryIO, size: int) -> tuple[Blob, str]:
+    """What `Blobs.put` would return for the file, without storing it."""
     chunks = HashedChunks(file, size)
     for _ in chunks:
         pass
@@ -75,10 +83,13 @@ async def fetched(
 
 @asynccontextmanager
 async def opener(
-    reference: Reference, blob: Blob, asset: "Asset"
+    reference: Reference, blob: Blob, key: str, backend: StorageBackend
 ) -> AsyncIterator[Callable[[], BinaryIO]]:
-    """Errors here reach models and history, so they name the key and not the location."""
-    what = f"The file that {asset.key!r} refers to"
+    """A function that opens the file for checked reading.
+
+    Its errors reach models and history, so they name the key and not the location.
+    """
+    what = f"The file that {key!r} refers to"
     changed = DamagedMediaError(f"{what} has changed since it was added. Add it again.")
     unreadable = DamagedMediaError(f"{what} cannot be read. Check that it is still there.")
 
@@ -91,7 +102,7 @@ async def opener(
 
     async with AsyncExitStack() as stack:
         try:
-            file, _, _ = await stack.enter_async_context(fetched(reference, asset.registry.backend))
+            file, _, _ = await stack.enter_async_context(fetched(reference, backend))
         except MediaError as error:
             raise unreadable from error
         if file.seek(0, os.SEEK_END) != blob.size:

@@ -1,14 +1,18 @@
-"""Assets by key."""
+"""`AssetRegistry`: add files, and find, list and delete them by key.
+
+Each session and each library has one, over the storage that its store shares. Models, tools and
+clients name files only by key, and keys resolve only here, so this is also where access ends.
+"""
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from multimodal_kit.assets import _ingest
-from multimodal_kit.assets._backend import Erasure, StorageBackend, UrlSigner
-from multimodal_kit.assets._ingest import Adding, Writer
-from multimodal_kit.assets.asset import ASSET_TYPES, Asset
+from multimodal_kit.assets._backend import Erasure, StorageBackend
+from multimodal_kit.assets._ingest import Addition, Writer
+from multimodal_kit.assets.asset import ASSET_TYPES, Asset, Home, UrlSigner
 from multimodal_kit.assets.source import Media, MediaInput, as_media
 from multimodal_kit.errors import AssetKeyError, AssetNotFoundError
 from multimodal_kit.limits import Limits
@@ -18,6 +22,15 @@ from multimodal_kit.storage.asset_sql import AssetRow
 
 _STANDALONE = Namespace("default", "assets")
 _FindWriter = Callable[["AssetRegistry"], Writer | None]
+
+
+class _PlaceInStore(NamedTuple):
+    backend: StorageBackend
+    namespace: Namespace
+    library: "AssetRegistry | None" = None
+    """The library whose keys resolve here too."""
+    writer: _FindWriter | None = None
+    """Finds the turn that is under way in this session."""
 
 
 class AssetRegistry:
@@ -35,22 +48,11 @@ class AssetRegistry:
         encryption_key: EncryptionKey | None = None,
         url_signer: UrlSigner | None = None,
         limits: Limits | None = None,
+        _in_store: _PlaceInStore | None = None,
     ) -> None:
-        backend = StorageBackend(url, database, storage_options, encryption_key, url_signer, limits)
-        self._bind(backend, _STANDALONE, None, None)
-
-    def _bind(
-        self,
-        backend: StorageBackend,
-        namespace: Namespace,
-        library: "AssetRegistry | None",
-        writer: _FindWriter | None,
-    ) -> None:
-        self.backend, self.namespace, self.library, self._writer = (
-            backend,
-            namespace,
-            library,
-            writer,
+        self.backend, self.namespace, self.library, self._writer = _in_store or _PlaceInStore(
+            StorageBackend(url, database, storage_options, encryption_key, url_signer, limits),
+            _STANDALONE,
         )
 
     async def add(
@@ -63,6 +65,7 @@ class AssetRegistry:
     ) -> Asset:
         """Check and store a file; a `str` is a local path. An asset from elsewhere is copied.
 
+        The files inside a mail or a ZIP archive are added too, and `info.members` has their keys.
         With `tool` it is that tool's result, and a chosen key that is taken gets a suffix.
         """
         item = as_media(source) if key is None else replace(as_media(source), key=key)
@@ -79,10 +82,9 @@ class AssetRegistry:
         items = [as_media(source) for source in sources]
         kept = {item: asset for item in items if (asset := await self._already_here(item))}
         if new := [item for item in dict.fromkeys(items) if item not in kept]:
-            adding = Adding(
-                self.backend, self.namespace, self._writer(self) if self._writer else None
-            )
-            kept |= zip(new, map(self._asset, await adding.run(new, parents, tool)), strict=True)
+            writer = self._writer(self) if self._writer else None
+            rows = await Addition(self.backend, self.namespace, writer).run(new, parents, tool)
+            kept |= zip(new, map(self._asset, rows), strict=True)
         return [kept[item] for item in items]
 
     async def get(self, key: str) -> Asset:
@@ -110,14 +112,15 @@ class AssetRegistry:
         return [self._asset(row) for row in rows]
 
     async def delete(self, key: str) -> Erasure:
-        """Erase an asset and all that was derived from it. Its key is never given out again."""
+        """Erase an asset, what was derived from it and its members. No key is given out again."""
         if self.home_of(key) is not self:
             raise AssetKeyError(
                 f"{key!r} is the library's. Delete it through store.library(owner)."
             )
         if not await self._was_given(key):
             raise AssetNotFoundError(await self.explain_missing(key))
-        return await self.backend.erase(erasure.erase_keys, self.namespace.id, [key])
+        members = [m for asset in (await self.find([key])).values() for m in asset.info.members]
+        return await self.backend.erase(erasure.erase_keys, self.namespace.id, [key, *members])
 
     async def explain_missing(self, key: str, kind: Kind | None = None) -> str:
         """Why a key gives no asset of this kind, with the nearest keys that do."""
@@ -135,10 +138,11 @@ class AssetRegistry:
         return f"{cause} Nearest keys: {', '.join(nearest)}."
 
     def home_of(self, key: str) -> "AssetRegistry":
+        """Internal: the registry in which a key resolves, which is this one or its library."""
         return self.library if self.library and key.startswith(_ingest.LIBRARY_PREFIX) else self
 
-    def is_same(self, other: "AssetRegistry") -> bool:
-        """Whether both stand for one session or library of one store."""
+    def is_same(self, other: Home) -> bool:
+        """Internal: whether both stand for one session or library of one store."""
         return other is self or (
             other.backend is self.backend and other.namespace == self.namespace
         )
@@ -158,6 +162,7 @@ class AssetRegistry:
         return valid and await self.backend.db.read(asset_sql.is_taken, self.namespace, key)
 
     async def _already_here(self, item: Media) -> Asset | None:
+        """The asset itself, if the item is one that resolves here and needs no copy."""
         if item.key is not None:
             _ingest.check_chosen(item.key, self.namespace)
         old = item.source
@@ -180,6 +185,4 @@ def registry_in(
     writer: _FindWriter | None = None,
 ) -> AssetRegistry:
     """The registry of one of a store's sessions or libraries."""
-    registry = AssetRegistry.__new__(AssetRegistry)
-    registry._bind(backend, namespace, library, writer)
-    return registry
+    return AssetRegistry(_in_store=_PlaceInStore(backend, namespace, library, writer))

@@ -1,21 +1,24 @@
-"""Media that is not stored yet."""
+"""`Media`: a file that is not stored yet, with the options for storing and showing it.
+
+Making one reads nothing. Its path, bytes or URL is opened when a registry adds it.
+"""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from pydantic_core import core_schema
 
+from multimodal_kit.assets.asset import Asset
+from multimodal_kit.assets.references import Reference, checked_location
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import View
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-    from multimodal_kit.assets.asset import Asset
 
 RawMedia: TypeAlias = "os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image"
 MediaInput: TypeAlias = "RawMedia | Media | Asset"
@@ -23,14 +26,9 @@ MediaInput: TypeAlias = "RawMedia | Media | Asset"
 
 @dataclass(frozen=True, repr=False)
 class Url:
+    """An address to download. It may hold a signature, so it has no `repr` that shows it."""
+
     address: str
-    allow_private: bool
-
-
-class Reference(NamedTuple):
-    """Bytes that stay where their owner keeps them. This is a stored format."""
-
-    location: str
     allow_private: bool
 
 
@@ -87,8 +85,6 @@ class Media:
         It is read once when it is added, and never copied, changed or deleted. The library reads it
         with its own credentials, so never take `location` from a user.
         """
-        from multimodal_kit.assets.references import checked_location
-
         return cls(Reference(checked_location(location), allow_private), **options)
 
     @classmethod
@@ -98,7 +94,7 @@ class Media:
 
     @property
     def describes_anew(self) -> bool:
-        """Whether it sets anything that is stored. An asset never changes, so that takes a copy."""
+        """Whether it sets an option that is stored. An asset never changes, so it is then copied."""
         stored = self.key, self.filename, self.description, self.metadata, self.this_turn_only
         return any(stored) or self.expires_in is not None
 

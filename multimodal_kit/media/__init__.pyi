@@ -2,10 +2,14 @@ from ._audio import Resampler as Resampler
 from ._audio import decode_audio as decode_audio
 from ._audio import encode_audio as encode_audio
 from ._audio import split_audio as split_audio
+from ._documents import container_members as container_members
 from ._documents import document_pages as document_pages
+from ._documents import document_pictures as document_pictures
 from ._formats import PDF as PDF
 from ._formats import Cut as Cut
+from ._formats import Member as Member
 from ._formats import Page as Page
+from ._formats import check_limit as check_limit
 from ._images import encode_image as encode_image
 from ._images import open_image as open_image
 from ._images import render_image as render_image

@@ -23,7 +23,39 @@ UNKNOWN = "application/octet-stream"
 DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 PPTX = "application/vnd.openxmlformats-officedocument.presentationml.presentation"
-OFFICE = {DOCX: "word/document", XLSX: "xl/workbook", PPTX: "ppt/presentation"}
+XLSB = "application/vnd.ms-excel.sheet.binary.macroenabled.12"
+DOC = "application/msword"
+XLS = "application/vnd.ms-excel"
+PPT = "application/vnd.ms-powerpoint"
+RTF = "application/rtf"
+EPUB = "application/epub+zip"
+HTML = "text/html"
+NOTEBOOK = "application/x-ipynb+json"
+EML = "message/rfc822"
+MSG = "application/vnd.ms-outlook"
+ZIP = "application/zip"
+COMPOUND_FILE = "application/x-ole-storage"
+OFFICE = {DOCX, XLSX, PPTX}
+_OPENDOCUMENT = "application/vnd.oasis.opendocument."
+OPENDOCUMENT = {
+    _OPENDOCUMENT + kind for kind in ("text", "spreadsheet", "presentation", "graphics")
+}
+OTHER_OFFICE = {DOC, XLS, PPT, XLSB, RTF, EPUB, MSG, *OPENDOCUMENT}
+"""Documents that are stored as plain files where the `office` extra is not installed."""
+COMPOUND_STREAMS = {
+    "__properties_version1.0": MSG,
+    "WordDocument": DOC,
+    "Workbook": XLS,
+    "Book": XLS,
+    "PowerPoint Document": PPT,
+}
+_MAIN_PARTS = {
+    DOCX: r"word/document[^/]*\.xml",
+    XLSX: r"xl/workbook[^/]*\.xml",
+    XLSB: r"xl/workbook\.bin",
+    PPTX: r"ppt/presentation[^/]*\.xml",
+    EPUB: r"meta-inf/container\.xml",
+}
 IMAGES = {f"image/{name}" for name in ("jpeg", "png", "webp", "gif", "bmp", "tiff", "avif", "heic")}
 RECORDINGS = {
     *(f"audio/{name}" for name in ("wav", "mpeg", "mp4", "ogg", "flac", "aac", "aiff", "amr")),
@@ -59,6 +91,15 @@ _SPELLINGS = {
     "text/markdown": "text/x-markdown",
     "text/csv": "application/csv",
     "text/xml": "application/xml",
+    HTML: "application/xhtml+xml .xhtml",
+    DOCX: ".docm .dotx .dotm",
+    XLSX: ".xlsm .xltx .xltm",
+    PPTX: ".pptm .ppsx .ppsm .potx .potm",
+    XLSB: ".xlsb",
+    RTF: "text/rtf",
+    NOTEBOOK: ".ipynb",
+    EML: ".eml .mht .mhtml",
+    ZIP: "application/x-zip-compressed",
     PDF: "application/x-pdf",
     SVG: ".svg",
 }
@@ -71,6 +112,16 @@ _SVG_START = re.compile(
 )
 _HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 _WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # UTF-16 also looks like an MP3 frame
+_MAIL_HEADERS = re.compile(rb"(?:\xef\xbb\xbf)?(?:From .*\n)?(?:[!-9;-~]+:.*\n(?:[ \t].*\n?)*+)++")
+_ONLY_IN_MAIL = re.compile(rb"^(?:MIME-Version|Received|Message-ID|Return-Path):", re.I | re.M)
+_NOTEBOOK_START = re.compile(
+    rb'\s*\{\s*"(?:cells"\s*:\s*\[.*"cell_type"|nbformat(?:_minor)?")', re.S
+)
+_HTML_START = re.compile(
+    rb"(?:\xef\xbb\xbf|\xff\xfe|\s|<\?.*?\?>|<!--.*?-->)*+"
+    rb"<(?:!doctype html|html|head|body|meta|style|table)\b",
+    re.IGNORECASE | re.DOTALL,
+)
 HEAD_BYTES = 8192
 
 
@@ -98,8 +149,20 @@ class Page(NamedTuple):
     """Why its text cannot be trusted alone, as a sentence. It is then sent as an image too."""
     losses: tuple[str, ...] = ()
     """What a person sees on it that its text lacks or gets wrong, each as a sentence."""
-    pictures: tuple[str, ...] = ()
-    """For `document_picture`: the name of each picture whose place its text marks, in order."""
+    pictures: tuple[tuple[int, int], ...] = ()
+    """For each picture on it: its offset in `text`, and its number for `document_pictures`."""
+    attachments: int = 0
+    """On the first page of a mail or an archive: how many files `container_members` gives."""
+
+
+class Member(NamedTuple):
+    """A file inside a mail or an archive."""
+
+    name: str
+    """With its folders, if it is in an archive."""
+    data: bytes
+    mime_type: str | None = None
+    """What the mail calls it."""
 
 
 def check_limit(amount: float, unit: str, limits: Limits, setting: str) -> None:
@@ -109,6 +172,10 @@ def check_limit(amount: float, unit: str, limits: Limits, setting: str) -> None:
             f"The file has {amount:,.0f} {unit}; the limit is {allowed:,.0f}. "
             f"Use a smaller file, or raise Limits({setting}=...)."
         )
+
+
+def locked() -> MediaError:
+    return MediaError("The file is locked with a password. Save a copy that has none.")
 
 
 def check_page(page: int, pages: int) -> None:
@@ -172,7 +239,9 @@ def signature_type(head: bytes) -> str | None:
     if head[:4] == b"RF64":
         return "audio/wav"
     if head[:4] == b"PK\3\4":
-        return "application/zip"
+        return ZIP
+    if head[:4] == b"\xd0\xcf\x11\xe0":
+        return COMPOUND_FILE
     if head[:2] == b"BM" and not _BITMAP.match(head):
         return None
     found = filetype.guess_mime(head)
@@ -183,14 +252,46 @@ def content_type(file: BinaryIO) -> str | None:
     """`signature_type`, looking inside archives too. Leaves the file at its start."""
     file.seek(0)
     found = signature_type(file.read(HEAD_BYTES))
-    if found == "application/zip":
+    if found == ZIP:
         with decoding("archive or Office file"), zipfile.ZipFile(file) as archive:
-            names = [name for name in archive.namelist() if name.endswith(".xml")]
-        for office, main_part in OFFICE.items():
-            if any(name.startswith(main_part) for name in names):
-                found = office
+            found = _package_type(archive)
     file.seek(0)
     return found
+
+
+def marked_up_type(head: bytes) -> str | None:
+    """The type of a text file whose start shows that it is not meant to be read as it is written."""
+    if head.startswith(b"{\\rtf"):
+        return RTF
+    if _NOTEBOOK_START.match(head):
+        return NOTEBOOK
+    headers = _MAIL_HEADERS.match(head)
+    return EML if headers and _ONLY_IN_MAIL.search(headers[0]) else None
+
+
+def is_html(head: bytes) -> bool:
+    return bool(_HTML_START.match(head.replace(b"\0", b"")))
+
+
+def _package_type(archive: zipfile.ZipFile) -> str:
+    """Many formats are ZIP files, and differ in the parts that they have and declare."""
+
+    def start_of(name: str) -> str:
+        part = archive.getinfo(name) if name in archive.namelist() else None
+        # With other methods of compression, even a short read can inflate to gigabytes.
+        if not part or part.compress_type > zipfile.ZIP_DEFLATED or part.flag_bits & 1:
+            return ""
+        with archive.open(part) as file:
+            return file.read(2**20).decode("latin-1")
+
+    if (declared := start_of("mimetype").strip().removesuffix("-template")) in OPENDOCUMENT:
+        return declared
+    names = "\n".join(archive.namelist()).replace("\\", "/").lower()
+    for kind, main_part in _MAIN_PARTS.items():
+        if re.search(f"(?m)^/?{main_part}$", names):
+            return kind
+    types = start_of("[Content_Types].xml")  # some exporters choose other names for the parts
+    return next((kind for kind in sorted(OFFICE) if f"{kind}.main+xml" in types), ZIP)
 
 
 def _box_type(head: bytes) -> str | None:

@@ -10,7 +10,11 @@ from multimodal_kit.media import _formats
 from multimodal_kit.media._formats import Page, check_limit
 from multimodal_kit.messages import Measures
 
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # also the wrapper of a new Office file that has a password
+_CONVERTED = {
+    *_formats.OFFICE,
+    *_formats.OTHER_OFFICE,
+    *(_formats.HTML, _formats.NOTEBOOK, _formats.EML, _formats.ZIP, _formats.COMPOUND_FILE),
+}
 
 
 def inspect(
@@ -25,7 +29,8 @@ def inspect(
 
     Raises `MediaError` if it is empty, cut off, damaged or locked, and `MediaLimitError` if it is
     past one of `limits`. A type that the library cannot read has the kind `"file"`. The file is
-    left open, at its start. An Office file's pages take work to count, so `on_pages` gets them.
+    left open, at its start. Counting a document's pages can take reading them all, and then
+    `on_pages` gets them.
     """
     size = file.seek(0, os.SEEK_END)
     if not size:
@@ -33,7 +38,10 @@ def inspect(
     check_limit(size, "bytes", limits, "max_bytes")
     claimed = _formats.claimed_type(filename, mime_type)
     try:
-        found = _measure(file, size, _identify(file, claimed), limits, on_pages)
+        identified = _identify(file, claimed)
+        found = _measure_packed(file, size, identified, filename, limits, on_pages) or _measure(
+            file, size, identified, limits
+        )
     except MediaError as error:
         if isinstance(error, LimitError) or not _is_chance_frame(file, claimed):
             raise
@@ -58,34 +66,72 @@ def _identify(file: BinaryIO, claimed: str) -> str:
         return found
     head = file.read(_formats.HEAD_BYTES)
     file.seek(0)
-    if claimed in _formats.OFFICE and head.startswith(_OLD_OFFICE):
-        raise MediaError(
-            "The Office file is locked with a password, or is an old format under a new name. "
-            "Save a copy with no password, as DOCX, XLSX or PPTX."
-        )
     if found or claimed in _formats.RECORDINGS:  # some recordings start with no signature
         return found or claimed
     if claimed == _formats.PDF and b"%PDF-" in head[:1024]:  # viewers skip what a server put first
         return claimed
-    if claimed in _formats.READABLE:
+    is_cut_off = claimed in _formats.OTHER_OFFICE and not _formats.is_text(head)
+    if claimed in _formats.READABLE or is_cut_off:
         raise MediaError(
             f"The file is called {claimed}, but its content is not. It may be damaged, or an "
             "error page. Save or download it again."
         )
+    if marked_up := _marked_up_type(head, claimed):
+        return marked_up
     if _formats.is_text_type(claimed):
         head = head.replace(b"\0", b"")  # padding in an export, or UTF-16 with no mark
     if head and _formats.is_text(head):
         return claimed if claimed in _formats.TEXTS.values() else "text/plain"
-    return _formats.UNKNOWN if _formats.is_text_type(claimed) else claimed
+    return _formats.UNKNOWN if _formats.is_text_type(claimed) or claimed in _CONVERTED else claimed
 
 
-def _measure(
+def _marked_up_type(head: bytes, claimed: str) -> str | None:
+    """Web applications export HTML under the names of Word's and Excel's files."""
+    if found := _formats.marked_up_type(head):
+        return found
+    if claimed in (_formats.EML, _formats.NOTEBOOK) and _formats.is_text(head):
+        return claimed
+    is_export = claimed in (_formats.DOC, _formats.XLS)
+    return _formats.HTML if is_export and _formats.is_html(head) else None
+
+
+def _measure_packed(
     file: BinaryIO,
     size: int,
     mime_type: str,
+    filename: str | None,
     limits: Limits,
     on_pages: Callable[[list[Page]], object] | None,
-) -> Measures:
+) -> Measures | None:
+    """Measure a document that has to be converted to be read. `None` for any other file."""
+    if mime_type not in _CONVERTED:
+        return None
+    from multimodal_kit.media import _documents
+
+    named = _formats.claimed_type(filename, None)
+    if mime_type == _formats.COMPOUND_FILE:
+        found = None
+        if _documents.has_office_extra() and size <= limits.max_decoded_bytes:
+            found = _documents.compound_file_type(file, limits)
+        if not found:
+            return Measures(
+                kind="file", mime_type=_formats.UNKNOWN if named in _formats.READABLE else named
+            )
+        mime_type = found
+    # A JAR, a wheel or a model's weights is a ZIP file too, but not one for people to open.
+    is_other_package = mime_type == _formats.ZIP and named != mime_type and "." in (filename or "")
+    if is_other_package or (
+        mime_type in _formats.OTHER_OFFICE and not _documents.has_office_extra()
+    ):
+        return Measures(kind="file", mime_type=mime_type)
+    check_limit(size, "bytes", limits, "max_decoded_bytes")
+    pages = _documents.document_pages(file, mime_type, limits)
+    if on_pages:
+        on_pages(pages)
+    return Measures(kind="document", mime_type=mime_type, pages=len(pages))
+
+
+def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measures:
     if mime_type in _formats.RECORDINGS:
         from multimodal_kit.media._wav import measure_wav
 
@@ -109,6 +155,4 @@ def _measure(
     from multimodal_kit.media._documents import document_pages
 
     pages = document_pages(file, mime_type, limits)
-    if on_pages and mime_type in _formats.OFFICE:
-        on_pages(pages)
     return Measures(kind="document", mime_type=mime_type, pages=len(pages))

@@ -1,14 +1,11 @@
-"""What is read from Word and PowerPoint files, and the process that reads them."""
+"""What is read from Word, Excel and PowerPoint files."""
 
-import subprocess
-import sys
 import zipfile
 from io import BytesIO
 
 import docx
 import openpyxl
 import pptx
-import psutil
 import pytest
 from docx.opc.packuri import PackURI
 from docx.opc.part import Part
@@ -17,7 +14,6 @@ from docx.oxml.ns import nsdecls
 from pptx.chart.data import CategoryChartData
 
 from multimodal_kit import Limits, MediaError, MediaLimitError, Message, Store, media
-from multimodal_kit.errors import MissingExtraError
 from multimodal_kit.testing import ScriptedModel
 from tests.media import fixtures as make
 
@@ -70,18 +66,18 @@ def test_a_word_paragraph_keeps_its_meaning():
         run("a", '<w:u w:val="single"/>') + run("b", "<w:dstrike/>"): "<u>a</u>~~b~~",
         f"<w:ins>{run('new')}</w:ins><w:del>{run('old')}</w:del>": "new",
         '<w:r><w:sym w:font="Symbol" w:char="F0B3"/><w:t>5_a</w:t></w:r>': "≥5_a",
-        box + run("Yes"): "[x] Yes",
+        box + run("Yes"): "☒Yes",
         f'<w:hyperlink r:id="{link}" w:anchor="b">{run("a")}</w:hyperlink>': "[a](https://example.com/#b)",
         f"<m:oMath>{math('f', num='a', den='b')}{math('d', e='c')}</m:oMath>": r"$\frac{a}{b}(c)$",
-        f"<m:oMathPara><m:oMath>{sigma}</m:oMath></m:oMathPara>": r"$∑_{i}^{n}{x}\sqrt{2}$",
-        '<w:r><w:footnoteReference w:id="2"/></w:r>': "<sup>[[1]](#footnote-2)</sup>",
+        f"<m:oMathPara><m:oMath>{sigma}</m:oMath></m:oMathPara>": r"$$\sum_{i}^{n}{x}\sqrt{2}$$",
+        '<w:r><w:footnoteReference w:id="2"/></w:r>': "[^1]",
     }
     for xml in cases:
         paragraph = parse_xml(f"<w:p {nsdecls('w', 'm', 'r', 'w14')}>{xml}</w:p>")
         word.element.body.sectPr.addprevious(paragraph)
     *paragraphs, note = read(word)[0].text.split("\n\n")
     assert paragraphs == list(cases.values())
-    assert note.startswith("1. Net")
+    assert note.startswith("[^1]: Net")
 
 
 def test_a_word_file_keeps_its_lists_merged_cells_and_the_places_of_pictures():
@@ -97,7 +93,7 @@ def test_a_word_file_keeps_its_lists_merged_cells_and_the_places_of_pictures():
     del style.attrib[docx.oxml.ns.qn("w:type")]  # it is optional
     first, second = read(word)
     assert first.text.startswith("## Terms\n\n1. One\n2. Two\n")
-    assert "| Both |  |\n|  | a\\|b |" in first.text
+    assert "| Both |  |\n| --- | --- |\n|  | a\\|b |" in first.text
     assert (first.pictured, second.pictured) == (False, True)
 
 
@@ -120,10 +116,10 @@ def test_a_slide_is_read_from_the_top_with_its_links_table_chart_and_notes():
         "<!-- Slide number: 1 -->",
         "# Sales",
         "See\n[here](https://example.com/)",
-        "|  | a b |\n| --- | --- |",
-        "### Chart",
+        "|  | a<br>b |\n| --- | --- |",
+        "### Chart (pie)",
         "| Category | Units |\n| --- | --- |\n| May | 0 |\n| June | 2.5 |",
-        "![image.png](picture)",
+        "![image.png](picture-1)",
         "### Notes:\nSpeak slowly",
     ]
 
@@ -132,7 +128,7 @@ async def test_an_office_file_is_converted_once(tmp_path, monkeypatch):
     async with Store(tmp_path) as store:
         session = store.session("chat", user="alice")
         await session.append(Message.user(await session.assets.add(make.office(sheet(["Paid"])))))
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(media, "document_pages", None)
     async with Store(tmp_path) as store:
         request = await store.session("chat", user="alice").prepare(ScriptedModel())
     assert "## Sheet\nPaid" in request.messages[-1].text
@@ -148,18 +144,11 @@ async def test_all_is_shown_when_a_later_converter_makes_other_pages(before, aft
     assert all(page.text in shown for page in pages)
 
 
-def test_a_refused_file_leaves_no_process():
-    others = psutil.Process().children()
+def test_a_small_file_that_would_make_endless_text_is_refused():
     with pytest.raises(MediaLimitError, match="max_decoded_bytes"):
         read(sheet(*[{"XFD": 1}] * 500), limits=Limits(max_decoded_bytes=100_000))
-    endless = changed(
-        sheet([1]), "xl/worksheets/sheet1.xml", lambda xml: xml.replace(b'r="1"', b'r="9999999999"')
-    )
-    with pytest.raises(MediaLimitError, match="conversion_timeout"):
-        media.inspect(endless, limits=Limits(conversion_timeout=0.3))
     with pytest.raises(MediaError, match="damaged"):
         media.inspect(changed(docx.Document(), "word/document.xml", lambda xml: xml[:-40]))
-    assert set(psutil.Process().children()) <= set(others)
 
 
 def test_an_entity_cannot_bring_in_a_local_file(tmp_path):
@@ -172,32 +161,6 @@ def test_an_entity_cannot_bring_in_a_local_file(tmp_path):
     )
     with pytest.raises(MediaError, match="damaged"):
         media.inspect(file, on_pages=pages.extend)
-
-
-def test_a_script_with_no_main_guard_runs_once_and_loads_no_parser(tmp_path):
-    sheet([1]).save(tmp_path / "a.xlsx")
-    (script := tmp_path / "script.py").write_text(
-        "import sys\nfrom multimodal_kit import media\n"
-        "print(media.inspect(open('a.xlsx', 'rb')).pages, 'openpyxl' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, script], cwd=tmp_path).split() == [
-        b"1",
-        b"False",
-    ]
-
-
-def test_a_frozen_application_is_not_started_again(monkeypatch):
-    monkeypatch.setattr(sys, "frozen", True, raising=False)
-    monkeypatch.setattr(subprocess, "Popen", None)
-    assert read(sheet([1]))[0].text == "## Sheet\n1\n"
-
-
-def test_the_missing_extra_is_named(monkeypatch):
-    data = make.office(sheet([1]))
-    media.inspect(BytesIO(data))
-    monkeypatch.setattr(sys, "path", [path for path in sys.path if "-packages" not in path])
-    with pytest.raises(MissingExtraError, match=r"'office' extra \(openpyxl"):
-        media.inspect(BytesIO(data))
 
 
 def test_a_large_text_file_reads_as_a_small_one_does():

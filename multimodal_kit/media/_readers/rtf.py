@@ -1,0 +1,109 @@
+"""RTF as Markdown.
+
+anydoc reads it. As for Word, what it would drop or misread (headers, comments, superscripts, symbol
+fonts and hidden text) is first rewritten as plain text.
+"""
+
+import re
+import struct
+from typing import NamedTuple
+
+from multimodal_kit.media._readers.content import Content, in_font, is_symbol_font, scripted
+from multimodal_kit.media._readers.markdown import LIST_ITEM, Markdown, parse
+
+_PIECE = re.compile(
+    r"(?P<text>(?:\\u-?\d+ ?|\\'[0-9a-fA-F]{2}|[^\\{}]+)++)|\\(?P<word>[a-z]+)(?P<number>-?\d+)? ?|\\.|.",
+    re.DOTALL,
+)
+_FONT = re.compile(r"\\f(\d+)(?:\\[a-z]+-?\d* ?|\{[^{}]*\}|\s)*+([\w ]+?) ?[;{]")
+_NUMBERED = re.compile(
+    r"(?:\\[a-tv-z][a-z]*-?\d*|\s)*+[(\[]?[0-9A-Za-z][^{}\\]*(?<!o)(?:\\[^{}]*)?\}"
+)
+_ASIDE = re.compile("(header|footer)[lrf]?|annotation")
+_NOT_TEXT = {
+    "fonttbl",
+    "stylesheet",
+    "pict",
+    "info",
+    "listtext",
+    "pntext",
+    "fldinst",
+    "listtable",
+    "objdata",
+    "sp",
+}
+
+
+class _Group(NamedTuple):
+    out: list[str]
+    is_text: bool = True
+    script: str | None = None
+    font: str | None = None
+    is_hidden: bool = False
+
+
+def read_rtf(data: bytes, content: Content) -> str:
+    source = data.decode("latin-1")
+    fonts = dict(reversed(_FONT.findall(source[:100_000])))
+    asides: list[tuple[str, list[str]]] = []
+    group, outer, at = _Group(body := list[str]()), list[_Group](), 0
+    is_numbered = False
+    while match := _PIECE.match(source, at):
+        piece, word, number, at = match[0], match["word"], match["number"], match.end()
+        if match["text"] and group.is_text:
+            piece = _as_shown(piece, group)
+        elif piece == "{":
+            outer.append(group)
+        elif piece == "}":
+            if len(outer) <= 1:
+                break
+            group = outer.pop()
+        elif word == "bin":  # raw bytes follow
+            size = max(int(number or 0), 0)
+            piece, at = piece + source[at : at + size], at + size
+        elif word and (aside := _ASIDE.fullmatch(word)):
+            asides.append((aside[1] or "comment", []))
+            group.out.append(piece)
+            group, piece = _Group(asides[-1][1]), ""
+        elif word == "listtext" and _NUMBERED.match(source, at):
+            piece, is_numbered = rf"{{\uc0\u{ord(LIST_ITEM) - 65536} }}", True
+        elif word == "ls" and is_numbered:  # the number is written already, as it was displayed
+            piece = ""
+        elif word:
+            is_numbered &= word not in ("par", "cell")
+            group = _with_setting(group, word, number, fonts)
+        group.out.append(piece)
+    for kind, pieces in dict.fromkeys((kind, "".join(pieces)) for kind, pieces in asides):
+        body.append(
+            rf"\par\pard\plain [{kind.title()}]\par {{{pieces}}}\par\pard\plain [End of {kind}]"
+        )
+    text = Markdown(parse("".join([*body, r"\par}"]).encode("latin-1"), "rtf"), content).text()
+    return re.sub(r"\n*\[(?:Header|Footer)\][\s\d]*\[End of \w+\]", "", text)
+
+
+def _with_setting(group: _Group, word: str, number: str | None, fonts: dict[str, str]) -> _Group:
+    if word in _NOT_TEXT:
+        return group._replace(is_text=False)
+    if word in ("super", "sub", "up", "dn", "nosupersub"):
+        script = None if word == "nosupersub" or number == "0" else "sup" if "up" in word else "sub"
+        return group._replace(script=script)
+    if word == "plain":
+        return _Group(group.out, group.is_text)
+    if word == "f":
+        return group._replace(font=fonts.get(number or ""))
+    return group._replace(is_hidden=number != "0") if word in ("v", "deleted") else group
+
+
+def _as_shown(text: str, group: _Group) -> str:
+    if group.is_hidden:
+        return ""
+    if is_symbol_font(group.font):
+        text = re.sub(r"\\u(-?\d+) ?(?:\\'..|\?)?", lambda m: chr(int(m[1]) % 65536), text)
+        text = re.sub(
+            r"\\'(..)", lambda m: chr(int(m[1], 16)), text.replace("\r", "").replace("\n", "")
+        )
+        units = in_font(text, group.font).encode("utf-16-le", "replace")
+        text = (
+            r"{\uc0" + "".join(rf"\u{unit} " for (unit,) in struct.iter_unpack("<h", units)) + "}"
+        )
+    return scripted(text, group.script)

@@ -1,0 +1,172 @@
+"""HTML and EPUB as Markdown.
+
+lxml parses the HTML as leniently as a browser, and what is not displayed is taken out. anydoc then
+reads it as the one chapter of an e-book, which is the only form in which it takes HTML. Nothing
+that a page links to is fetched.
+"""
+
+import base64
+import binascii
+import posixpath
+import re
+from collections.abc import Callable
+from functools import partial
+from urllib.parse import unquote
+
+from lxml import etree
+
+from multimodal_kit.errors import MediaError
+from multimodal_kit.media._readers.content import Content, one_line
+from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
+from multimodal_kit.media._readers.ooxml import Element, Package, first
+from multimodal_kit.media._readers.text import decoded
+
+FindPicture = Callable[[str, str], str | None]
+"""Takes an image's address and its description, and gives `Content.picture` if the file has it."""
+
+_UNSEEN = "head", "script", "style", "template", "rp", "datalist", "title", "desc", "annotation"
+_HIDING = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden|mso-hide\s*:\s*all", re.I)
+_SHIFT = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
+_NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_KEPT_ATTRIBUTES = {"href", "colspan", "rowspan", "start", "type", "value", "reversed"}
+_BLOCKS = {"form", "fieldset", "legend", "address", "dt", "dd", "summary", "option", "text"}
+_BOOK = {
+    "META-INF/container.xml": '<container xmlns="urn:oasis:names:tc:opendocument:xmlns:container">'
+    '<rootfiles><rootfile full-path="book.opf"/></rootfiles></container>',
+    "book.opf": '<package xmlns="http://www.idpf.org/2007/opf"><manifest>'
+    '<item id="a" href="a.xhtml" media-type="application/xhtml+xml"/></manifest>'
+    '<spine><itemref idref="a"/></spine></package>',
+}
+_MAX_DEPTH = 100
+
+
+def read_html(data: bytes, content: Content) -> str:
+    """A page that shows nothing until its scripts run is given as its source."""
+    source, content.code_page = decoded(data)
+    return html_text(source, content, titled=True) or source
+
+
+def read_epub(data: bytes, content: Content) -> str:
+    package = Package(data, content)
+    index = first(package.xml("META-INF/container.xml"), "rootfile").get("full-path")
+    root, folder = package.xml(index), posixpath.dirname(index)
+    items = {i.get("id"): package.resolve(folder, i.get("href", "")) for i in root.iter("{*}item")}
+    sealed: set[str] = set()
+    if "META-INF/encryption.xml" in package:  # which also lists fonts that are only obfuscated
+        references = package.xml("META-INF/encryption.xml").iter("{*}CipherReference")
+        sealed = {package.resolve("", each.get("URI", "")) for each in references}
+
+    def picture(chapter: str, address: str, alt: str) -> str | None:
+        part = package.resolve(posixpath.dirname(chapter), address)
+        return package.picture(part, alt) if part in package else None
+
+    about = (root.findtext(f".//{{*}}{name}") for name in ("title", "creator"))
+    texts = [", ".join(filter(None, about))]
+    for entry in root.iter("{*}itemref"):
+        chapter = items.get(entry.get("idref"), "")
+        if chapter in sealed:
+            raise MediaError("The e-book is locked with DRM. Use a copy that is not.")
+        if chapter not in package:
+            texts.append("[Missing]" + content.loss("A chapter is missing from the file."))
+            continue
+        source = decoded(package.read(chapter))[0]
+        # XHTML may close any element at once, and an HTML parser would leave it open.
+        source = re.sub(
+            r"<(title|script|style|a|span|div|textarea)\b([^<>]*)/>", r"<\1\2></\1>", source
+        )
+        texts.append(html_text(source, content, partial(picture, chapter)))
+    return "\n\n".join(filter(None, texts))
+
+
+def html_text(
+    source: str, content: Content, find: FindPicture | None = None, *, titled: bool = False
+) -> str:
+    parser = etree.HTMLParser(
+        encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True
+    )
+    # Browsers show what follows the end tags, where mail servers add their notices.
+    source = re.sub(r"</(?:body|html)\s*>", "", _NOT_XML.sub("", source), flags=re.IGNORECASE)
+    root = etree.fromstring(source.encode(), parser) if source.strip() else None
+    if root is None:
+        return ""
+    title = one_line(root.findtext("head/title") or "") if titled else ""
+    etree.strip_elements(root, *_UNSEEN, with_tail=False)
+    body = etree.Element("body")
+    _copy(root, body, partial(_stand_in, content=content, find=find), 0)
+    page = b'<html xmlns="http://www.w3.org/1999/xhtml">%s</html>' % etree.tostring(body)
+    text = Markdown(parse(zipped({**_BOOK, "a.xhtml": page}), "epub"), content).text()
+    etree.strip_elements(body, "{*}math", with_tail=False)
+    text = content.completed(text, body.itertext())
+    return f"{title}\n\n{text}" if text and title not in text[:500] else text
+
+
+def _copy(
+    source: Element, into: Element, stand_in: Callable[[Element], str | None], depth: int
+) -> None:
+    """Copy what is displayed as well-formed XML, with only the attributes that anydoc needs."""
+    _append(into, source.text)
+    for child in source:
+        if (text := stand_in(child)) is not None:
+            _append(into, text)
+        else:
+            shift = _SHIFT.search(child.get("style", ""))
+            mark = shift[1].lower() if shift else child.tag if child.tag in ("sup", "sub") else None
+            tag = "div" if child.tag in _BLOCKS else child.tag
+            _append(into, mark and f"<{mark}>")
+            if depth < _MAX_DEPTH and re.fullmatch("[a-z][a-z0-9]*", tag) and tag != "body":
+                kept = {k: _NOT_XML.sub("", v) for k, v in child.items() if k in _KEPT_ATTRIBUTES}
+                copy = etree.SubElement(into, "span" if tag == "noscript" else tag, kept)
+                _copy(child, copy, stand_in, depth + 1)
+            elif depth < 3 * _MAX_DEPTH:
+                _copy(child, into, stand_in, depth + 1)
+            else:  # tags that were never closed
+                _append(into, " ".join(child.itertext()))
+            _append(into, mark and f"</{mark}>")
+        _append(into, child.tail)
+
+
+def _append(element: Element, text: str | None) -> None:
+    if text:
+        text = _NOT_XML.sub("", text)
+        if (last := next(reversed(element), None)) is None:
+            element.text = (element.text or "") + text
+        else:
+            last.tail = (last.tail or "") + text
+
+
+def _stand_in(element: Element, content: Content, find: FindPicture | None) -> str | None:
+    """The text for an element that is hidden, a picture or a form's field, and else `None`."""
+    tag = element.tag
+    if element.get("hidden") is not None or _HIDING.search(element.get("style", "")):
+        return ""
+    if tag in ("img", "image"):
+        return content.verbatim(_image(element, content, find))
+    if tag == "input":
+        kind = element.get("type", "").lower()
+        if kind in ("checkbox", "radio"):
+            return "[ ] " if element.get("checked") is None else "[x] "
+        return "" if kind in ("hidden", "password") else f" {element.get('value', '')} "
+    if tag == "select":
+        options = element.findall(".//option[@selected]") or element.findall(".//option")[:1]
+        return f" {', '.join(option.text or '' for option in options)} "
+    if tag in ("button", "rt"):
+        return f" [{one_line(''.join(element.itertext()))}] "
+    return None
+
+
+def _image(element: Element, content: Content, find: FindPicture | None) -> str:
+    address = element.get("src") or element.get("xlink:href") or element.get("href") or ""
+    alt = one_line(element.get("alt", ""))
+    if address.startswith("data:"):
+        kind, _, data = address.partition(",")
+        try:
+            is_base64 = kind.endswith("base64")
+            image = base64.b64decode(unquote(data) + "==") if is_base64 else unquote(data).encode()
+        except (binascii.Error, ValueError):
+            image = b""
+        return content.picture_of(image, alt)
+    if find and (found := find(address, alt)):
+        return found
+    if not address or {element.get("width"), element.get("height")} & {"0", "1"}:  # a spacer
+        return alt
+    return f"![{alt}]()" + content.loss("Pictures that it only links to were not fetched.")
