@@ -110,7 +110,6 @@ MAX_INLINE_BYTES = MAX_EVENT_BYTES // 2  # of one file, which base64 makes a thi
 MAX_LINKS = 20  # that are followed in one result
 KEEP_TASKS = 600.0  # seconds for which a server keeps a task that has ended
 MAX_KEPT_TASK_BYTES = 256 * MB  # of all such tasks
-MAX_WAITING_TASKS = 10_000  # remote tasks whose question one tool remembers
 
 # Of the viewer.
 ADDRESS_SECONDS = 900.0

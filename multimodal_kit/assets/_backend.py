@@ -27,8 +27,9 @@ from multimodal_kit.storage import Blobs, Database, EncryptionKey, Location, ass
 from multimodal_kit.storage.asset_sql import SweptError
 from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob, new_blob_name, off_loop, written_at
 from multimodal_kit.storage.cache import Cache
-from multimodal_kit.storage.database import Connection, P
+from multimodal_kit.storage.database import P
 from multimodal_kit.storage.erasure import Erased, erase_owner
+from multimodal_kit.storage.sql import Connection
 
 _DESCRIBED = ("mime_type", "filename", "width", "height", "duration")
 _OVERHEAD = 500  # bytes that an empty value takes in the cache

@@ -38,9 +38,9 @@ from multimodal_kit.messages import AssetInfo, Kind, Measures
 from multimodal_kit.storage import Namespace, asset_sql
 from multimodal_kit.storage.asset_sql import AssetRow, Content, SweptError
 from multimodal_kit.storage.blobs import Blob, new_blob_name, off_loop
-from multimodal_kit.storage.database import Connection
 from multimodal_kit.storage.filesystems import failing_as
 from multimodal_kit.storage.namespaces import advance, claim
+from multimodal_kit.storage.sql import Connection
 
 LIBRARY_PREFIX = "asset_"
 KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")

@@ -68,7 +68,7 @@ def test_a_word_paragraph_keeps_its_meaning():
         '<w:r><w:sym w:font="Symbol" w:char="F0B3"/><w:t>5_a</w:t></w:r>': "≥5_a",
         box + run("Yes"): "☒Yes",
         f'<w:hyperlink r:id="{link}" w:anchor="b">{run("a")}</w:hyperlink>': "[a](https://example.com/#b)",
-        f"<m:oMath>{math('f', num='a', den='b')}{math('d', e='c')}</m:oMath>": r"$\frac{a}{b}(c)$",
+        f"<m:oMath>{math('f', num='a', den='b')}{math('d', e='c')}</m:oMath>": r"$\frac{a}{b}\left(c\right)$",
         f"<m:oMathPara><m:oMath>{sigma}</m:oMath></m:oMathPara>": r"$$\sum_{i}^{n}{x}\sqrt{2}$$",
         '<w:r><w:footnoteReference w:id="2"/></w:r>': "[^1]",
     }
