@@ -99,7 +99,7 @@ async def _ask(
 
 
 def _media(name: str) -> "kit.Media":
-    from multimodal_kit.assets.source import is_url
+    from multimodal_kit.assets import is_url
 
     return kit.Media.from_url(name) if is_url(name) else kit.Media(name)
 

@@ -10,8 +10,7 @@ from a2a.types import Part
 from google.protobuf.json_format import MessageToDict
 from pydantic_core import to_json
 
-from multimodal_kit.assets import Asset, Media
-from multimodal_kit.assets.asset import file_name
+from multimodal_kit.assets import Asset, Media, file_name
 from multimodal_kit.interop import exchange
 from multimodal_kit.limits import MAX_INLINE_BYTES
 

@@ -14,8 +14,7 @@ from functools import partial
 from typing import BinaryIO
 
 from multimodal_kit import net
-from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.assets.source import is_url
+from multimodal_kit.assets import Asset, AssetRegistry, Media, is_url
 from multimodal_kit.errors import MediaError, MediaLimitError, redact
 from multimodal_kit.limits import MAX_INLINE_BYTES, Limits
 

@@ -18,8 +18,7 @@ from multimodal_kit import net
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, gather_or_cancel, uninterrupted
 from multimodal_kit.agent import RunContext, Tool, ToolOptions, ValidationContext
-from multimodal_kit.assets import Asset, Media
-from multimodal_kit.assets.source import is_url
+from multimodal_kit.assets import Asset, Media, is_url
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, ToolError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.mcp_files import PREVIEW, FileForm, replace_fields, with_keys

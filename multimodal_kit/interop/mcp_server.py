@@ -15,8 +15,7 @@ from multimodal_kit import limits, media, tracing
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._value import new_id
 from multimodal_kit.agent import RunContext, Tool
-from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset
-from multimodal_kit.assets.asset import file_name
+from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset, file_name
 from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, MediaError, ToolError
 from multimodal_kit.events import TurnError
 from multimodal_kit.interop import exchange

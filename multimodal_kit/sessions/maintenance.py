@@ -15,8 +15,7 @@ from pydantic_core import from_json, to_json
 
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit._value import new_id
-from multimodal_kit.assets import Asset, AssetRegistry, StorageBackend
-from multimodal_kit.assets.asset import file_name
+from multimodal_kit.assets import Asset, AssetRegistry, StorageBackend, file_name
 from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.context.entries import load_entry
 from multimodal_kit.errors import (

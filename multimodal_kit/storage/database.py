@@ -20,7 +20,6 @@ from multimodal_kit.storage.sql import Connection
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
-__all__ = ["Connection", "Database", "P", "T"]
 
 P = ParamSpec("P")
 T = TypeVar("T")

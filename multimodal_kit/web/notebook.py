@@ -16,8 +16,7 @@ from typing import Any, BinaryIO
 from multimodal_kit import media
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import Reply
-from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.assets._ingest import LIBRARY_PREFIX
+from multimodal_kit.assets import LIBRARY_PREFIX, Asset, Derived
 from multimodal_kit.errors import AssetNotFoundError, MultimodalKitError
 from multimodal_kit.messages import Attachment, Measures, Message
 from multimodal_kit.sessions import Session, Store

@@ -20,8 +20,7 @@ from urllib.parse import quote
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
-from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.assets.asset import INERT_TYPE, file_name
+from multimodal_kit.assets import INERT_TYPE, Asset, Derived, file_name
 from multimodal_kit.errors import ConfigurationError
 
 with needs_extra("web", "Serving over HTTP"):

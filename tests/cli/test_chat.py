@@ -20,8 +20,9 @@ async def chat():
         text = await request.text()
         counts = f"{text.count('data:image/')} images, {len((await request.json())['messages'])} messages"
         tick = "✓" * ("Tick" in text)
+        reason = "eos_of_a_new_kind" if "Trail off" in text else "stop"
         event = json.dumps(
-            {"choices": [{"delta": {"content": f"\x1b{counts}{tick}"}, "finish_reason": "stop"}]}
+            {"choices": [{"delta": {"content": f"\x1b{counts}{tick}"}, "finish_reason": reason}]}
         )
         return web.Response(
             text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream"
@@ -91,3 +92,9 @@ async def test_input_in_another_encoding_is_an_error(chat):
 async def test_an_answer_survives_a_terminal_that_lacks_its_letters(chat):
     done = await chat("Tick", PYTHONIOENCODING="cp1252")
     assert done.stdout == "0 images, 1 messages\\u2713\n"
+
+
+async def test_an_answer_that_ends_for_an_unknown_reason_is_shown_and_is_an_error(chat):
+    done = await chat("Trail off")
+    assert (done.returncode, done.stdout) == (1, "0 images, 1 messages\n")
+    assert "unknown reason" in done.stderr

@@ -368,3 +368,13 @@ async def test_an_unknown_ending_and_an_adjusted_request_are_shown(store, sessio
     for page in trace, *others:
         assert 'data-tone="error">error<' in page
         assert 'data-tone="ok"' not in page
+
+
+async def test_what_was_recalled_is_listed_as_text_with_its_reason(store, session):
+    async with session.turn() as turn:
+        recalled = [{"key": None, "where": "message 3", "reason": "matches <b>invoice</b>"}]
+        turn.span.child("scripted:model", "model", recalled=recalled).end()
+    async with visitor(store) as client:
+        page = (await client.get("trace", params={"id": turn.trace.id})).text
+    assert "<h3>Recalled</h3>" in page
+    assert "message 3</span> <span>matches &lt;b&gt;invoice" in page

@@ -10,8 +10,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictBool, ValidationError, field_validator
 
 from multimodal_kit._value import Value
-from multimodal_kit.assets import Asset, Media
-from multimodal_kit.assets.source import is_url
+from multimodal_kit.assets import Asset, Media, is_url
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.messages import Modality
 from multimodal_kit.sessions import Session

@@ -10,8 +10,7 @@ from io import BytesIO
 from typing import TYPE_CHECKING, Self
 
 from multimodal_kit import media
-from multimodal_kit.assets import Asset
-from multimodal_kit.assets._ingest import LIBRARY_PREFIX
+from multimodal_kit.assets import LIBRARY_PREFIX, Asset
 from multimodal_kit.messages import Attachment, Kind, Measures
 from multimodal_kit.sessions import Session
 from multimodal_kit.web.serving import bytes_response, media_response
