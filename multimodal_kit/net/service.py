@@ -6,11 +6,11 @@ it once and reads the response. No httpx error gets past this module.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from io import BytesIO
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 from urllib.parse import quote
 
 import httpx
@@ -22,7 +22,6 @@ from multimodal_kit.errors import (
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.limits import MAX_RETRY_WAIT
 from multimodal_kit.net._base64 import RequestBody, json_body
 from multimodal_kit.net.calls import Call, Response, retrying
 from multimodal_kit.net.failures import failure
@@ -36,10 +35,6 @@ from multimodal_kit.net.pool import (
     origin,
     send_with_client,
 )
-
-if TYPE_CHECKING:
-    from tenacity import AttemptManager
-
 
 _SLOW_UPLINK = 100_000  # bytes a second: sending a large body is not a stall
 _MAX_ERROR_BYTES = 65536
@@ -360,36 +355,3 @@ def _base_url(name: str, text: str) -> httpx.URL:
             f"The base_url for {name} must be a URL such as http://localhost:8000/v1."
         )
     return url
-
-
-class Retries:
-    """The attempts of one call. It costs nothing until one of them fails."""
-
-    def __init__(self, max_retries: int) -> None:
-        self._max_retries = max_retries
-        self._attempts: AsyncIterator[AttemptManager] | None = None
-        self._at_least = 0.0
-
-    async def wait_or_raise(self, error: ProviderError) -> None:
-        """Return when it is time for the next attempt, or raise `error` if there is none."""
-        self._at_least = error.retry_after or 0
-        if not error.retryable or not self._max_retries or self._at_least > MAX_RETRY_WAIT:
-            raise error
-        if self._attempts is None:
-            self._attempts = self._schedule()
-            self._attempt = await anext(self._attempts)
-        with self._attempt:
-            raise error
-        self._attempt = await anext(self._attempts)
-
-    def _schedule(self) -> "AsyncIterator[AttemptManager]":
-        from tenacity import AsyncRetrying, stop_after_attempt, wait_random_exponential
-
-        backoff = wait_random_exponential(multiplier=0.5, min=0.25, max=8)
-        return aiter(
-            AsyncRetrying(
-                stop=stop_after_attempt(self._max_retries + 1),
-                wait=lambda state: self._at_least or backoff(state),
-                reraise=True,
-            )
-        )

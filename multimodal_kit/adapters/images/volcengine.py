@@ -147,8 +147,8 @@ class Jimeng(HostedImageGenerator):
 
     def _checked(self, data: Any) -> Any:
         """The reply's `data`. The service, and the gateway before it, can fail under a 200."""
-        if refusal := data.get("ResponseMetadata", {}).get("Error"):
-            raise self.service.failure({key.lower(): value for key, value in refusal.items()}, 400)
+        if "ResponseMetadata" in data and "code" not in data:
+            raise self.service.failure(data, 400)
         if data["code"] != _SUCCESS:
             raise self.service.failure(data, _HTTP_STATUS.get(data["code"], 400))
         return data["data"]

@@ -68,7 +68,7 @@ class AzureRead(HostedReader):
     def _reading(self, job: Json) -> Reading:
         if job["status"] != "succeeded":
             error = job.get("error") or {"message": f"The job's status is {job['status']}."}
-            raise self.service.failure({**error, **(error.get("innererror") or {})}, 400)
+            raise self.service.failure(error, 400)
         result = job["analyzeResult"]
         pages = result.get("pages", ())
         return reading_of(
