@@ -99,7 +99,8 @@ class ResponsesDecoder(Decoder):
     ) -> tuple[DecodedMessage, Usage]:
         cap = request.settings.max_output_tokens
         # llama.cpp calls an answer complete even when the cap has cut it.
-        if cap and self.reported.get("output_tokens") == cap and self.draft.finish_reason == "stop":
+        at_cap = cap and self.reported.get("output_tokens") == cap and not self.draft.cut_at_stop
+        if at_cap and self.draft.finish_reason == "stop":
             self.draft.finish_reason = "length"
         return await super().finish(request, provider_id)
 

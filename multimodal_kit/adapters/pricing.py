@@ -1,4 +1,8 @@
-"""Money: the user's own price, or the list price that genai-prices knows."""
+"""What a call cost: by the user's own price, or by the list price that genai-prices knows.
+
+A cost that cannot be known is `None` and never zero, so that a spending limit is not passed in
+silence. Sums are `Decimal`, since a bill is made of many very small amounts.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -89,6 +93,7 @@ def _listed(provider: str, model: str) -> tuple[Any, Any] | None:
 
 
 def _counts(usage: Usage) -> dict[str, Any]:
+    """The usage under the names that genai-prices gives its counts."""
     counts: dict[str, Any] = {
         "input_tokens": usage.input_tokens or 0,
         "output_tokens": usage.output_tokens or 0,
@@ -107,7 +112,10 @@ def _counts(usage: Usage) -> dict[str, Any]:
 
 
 def _cached(usage: Usage) -> dict[str, int]:
-    """The cache reads of each kind of media, taken to be in proportion to its share of input."""
+    """How many cached tokens were of each kind of media.
+
+    Providers report only the total, so each kind is given the same share as it has of the input.
+    """
     shares, tokens, cached = {}, usage.input_tokens or 0, usage.cached_tokens
     for kind in ("image", "audio", "video"):
         count = getattr(usage, f"input_{kind}_tokens")

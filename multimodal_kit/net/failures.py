@@ -48,7 +48,8 @@ _MEDIA = (
 # These complain of a setting, although they may have a word for media in them.
 _NOT_MEDIA = (
     r"schema|tool_use_failed|(unknown|unsupported)[_ ]parameter|modalit|response[_ ]?mime"
-    r"|[.'\"`]detail\b|\bthinking|temperature"
+    r"|media[_ ]?resolution"
+    r"|[.'\"`]detail\b|(?<![\w:-])thinking|temperature|function_?declarations|\btools[.\[]\d"
 )
 _BAD_KEY = r"API_KEY_INVALID|invalid_api_key|incorrect API key"
 # An error inside a stream has a name, but no status of its own.

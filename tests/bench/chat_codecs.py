@@ -8,6 +8,7 @@ import json
 import os
 import time
 import tracemalloc
+from dataclasses import replace
 
 import httpx
 
@@ -57,6 +58,8 @@ async def measure(fake):
     sink = Sink()
     server = fake(http_client=httpx.AsyncClient(transport=sink), base_url="https://a.test/v1")
     adapter, figures = server.adapter, {}
+    # A small cap, or else `generate` would stream underneath.
+    adapter.capabilities = replace(adapter.capabilities, max_output_tokens=4096)
     sink.chunks = [json.dumps(server.answer("Hello.", [], False)).encode()]
     for count in (1, 199, 1999):
         request = history(count)

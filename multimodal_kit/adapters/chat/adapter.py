@@ -4,7 +4,7 @@
 request afresh, because a rejection may have taught it to write the request differently.
 """
 
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -38,6 +38,7 @@ from multimodal_kit.messages import (
 from multimodal_kit.net import retrying
 from multimodal_kit.net.calls import SHAPE_ERRORS, Call
 from multimodal_kit.net.failures import provider_request_id
+from multimodal_kit.net.service import HttpAttempt
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
@@ -160,6 +161,8 @@ class _ChatCall:
         self._reminded = self._delivered = False
         self._wasted: Usage | None = None
         """What the failed attempts have used."""
+        self._unseen_characters = 0
+        """How much the present attempt has written that was not passed on."""
 
     async def events(self) -> AsyncGenerator[StreamEvent, None]:
         adapter, service = self._adapter, self._adapter.service
@@ -176,35 +179,18 @@ class _ChatCall:
                 call, text_filter = encoder.call(stream=streamed), TextFilter(encoder.local_stop)
                 # An answer that may have to be asked for again is not passed on as it comes.
                 passing_on = self._live and streamed and not encoder.choice_in_words
-                unseen_characters = 0
                 try:
                     async with service.open(
                         call, streamed=streamed, stall_timeout=patience
-                    ) as attempt:
-                        whole, chunk = None if streamed else await attempt.whole(), b"?"
-                        while streamed and chunk and not decoder.ended:
-                            chunk = await attempt.read()
-                            small = len(chunk) + decoder.parser.held < LARGE
-                            deltas = (
-                                decoder.feed(chunk) if small else await decoder.feed_large(chunk)
-                            )
-                            if not passing_on:
-                                unseen_characters += sum(
-                                    len(getattr(d, "text", "")) for d in deltas
-                                )
-                                continue
-                            for delta in (
-                                text_filter.apply(deltas) if text_filter.active else deltas
-                            ):
+                    ) as http:
+                        while passing_on and not decoder.ended:
+                            for delta in text_filter.apply(await _next_deltas(http, decoder)):
                                 self._delivered = True
                                 yield delta
-                        if streamed:
-                            await attempt.drain()
-                    if whole:
-                        await decoder.read(whole)
-                    await self._finish(encoder, decoder, attempt.headers)
+                        await self._read_to_end(http, decoder, streamed=streamed)
+                    await self._finish(encoder, decoder, http.headers)
                 except ProviderError as error:
-                    await self._count_failed(error, decoder, unseen_characters)
+                    await self._count_failed(error, decoder)
                     # What timed out may still be running, and would most likely time out again.
                     too_slow = isinstance(error, ProviderTimeoutError) and error.sent
                     if self._delivered or (too_slow and not self._live):
@@ -244,7 +230,19 @@ class _ChatCall:
         if wanted and encoder.works_around("no_streaming"):
             encoder.changes.append("The provider refused to stream, so the answer came whole.")
             return False
+        if not wanted and encoder.works_around("only_streaming"):
+            encoder.changes.append("The answer was streamed underneath, as the provider insists.")
+            return True
         return wanted
+
+    async def _read_to_end(self, http: HttpAttempt, decoder: Decoder, *, streamed: bool) -> None:
+        if not streamed:
+            await decoder.read(await http.whole())
+            return
+        while not decoder.ended:
+            for delta in await _next_deltas(http, decoder):
+                self._unseen_characters += 0 if delta.type == "audio_delta" else len(delta.text)
+        await http.drain()
 
     async def _finish(self, encoder: Encoder, decoder: Decoder, headers: Mapping[str, str]) -> None:
         adapter, request, draft = self._adapter, self._request, decoder.draft
@@ -305,19 +303,19 @@ class _ChatCall:
             )
             error.usage = response.usage
             raise error
-        self._reminded, self._wasted = True, response.usage
+        self._reminded, self._wasted, self._unseen_characters = True, response.usage, 0
         said = Message.assistant(response.message.text)
         reminder = Message.user("That is not what is needed yet.")
         self._request = replace(request, messages=[*request.messages, said, reminder])
         return True
 
-    async def _count_failed(self, error: ProviderError, decoder: Decoder, characters: int) -> None:
+    async def _count_failed(self, error: ProviderError, decoder: Decoder) -> None:
         """Add what a failed attempt used to the error, and to the usage of any later answer.
 
         An attempt that timed out or broke off is billed but may never say for how much, so it is
         estimated. The caller does that for a stream's only attempt, as it knows what it was given.
         """
-        usage = Usage()
+        usage, characters, self._unseen_characters = Usage(), self._unseen_characters, 0
         with suppress(*SHAPE_ERRORS):
             usage = decoder.usage()
         cut_off = isinstance(error, ProviderConnectionError) and error.sent
@@ -331,6 +329,12 @@ class _ChatCall:
             usage = await self._adapter.priced(usage)
             self._wasted = usage + self._wasted if self._wasted else usage
         error.usage = self._wasted
+
+
+async def _next_deltas(http: HttpAttempt, decoder: Decoder) -> Iterable[Delta]:
+    chunk = await http.read()
+    small = len(chunk) + decoder.parser.held < LARGE
+    return decoder.feed(chunk) if small else await decoder.feed_large(chunk)
 
 
 def _as_deltas(message: Message) -> Iterator[Delta]:

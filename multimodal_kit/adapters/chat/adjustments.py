@@ -13,8 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Json = dict[str, Any]
-Path = tuple[str, ...]
+FieldPath = tuple[str, ...]
 
 _LIFETIME = 3600  # seconds; after that the provider is asked again, in case it has changed
 _MAX_MODELS = 1000
@@ -27,6 +26,7 @@ _INSIDE_MESSAGES = ("content", "output", "image_url", "tool_calls", "function")
 WorkaroundKind = Literal[
     "other_api",
     "no_streaming",
+    "only_streaming",
     "system_as_user",
     "no_reasoning_replay",
     "tool_choice_in_words",
@@ -48,16 +48,16 @@ class Workaround:
 class FieldEdit:
     """A change to the field at `path`. With "strip", to every such field inside the messages."""
 
-    path: Path
+    path: FieldPath
     action: Literal["drop", "set", "at_most", "at_least", "rename", "strip"]
     value: Any = None
     """The new value, the bound, or the new name."""
     refused: Any = None
     """If given, the edit applies only while the field has this value."""
-    beside: Path | None = None
+    beside: FieldPath | None = None
     """If given, the edit applies only while the body has this field too."""
 
-    def apply(self, body: Json) -> tuple[Json, str] | None:
+    def apply(self, body: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
         """A changed copy of the body and what was done to it, or `None` if nothing needs doing."""
         name = ".".join(self.path)
         if self.action == "strip":
@@ -77,7 +77,7 @@ class FieldEdit:
             bound = min if self.action == "at_most" else max
             if not isinstance(old, int | float) or bound(old, self.value) == old:
                 return None
-        return _with_value(body, self.path, self.value), f"{name} was {self.value!r}, not {old!r}"
+        return _with_value(body, self.path, self.value), f"{name}={old!r} became {self.value!r}"
 
 
 Adjustment = Workaround | FieldEdit
@@ -109,13 +109,13 @@ def remember(key: str, adjustments: Iterable[Adjustment]) -> None:
         _memory.pop(oldest, None)
 
 
-def value_at(body: Any, path: Path) -> Any:
+def value_at(body: Any, path: FieldPath) -> Any:
     for name in path:
         body = body.get(name) if isinstance(body, Mapping) else None
     return body
 
 
-def _with_value(body: Mapping[str, Any], path: Path, value: Any) -> Json:
+def _with_value(body: Mapping[str, Any], path: FieldPath, value: Any) -> dict[str, Any]:
     """A copy with the field set. `None` removes it, and any object that is left empty."""
     name, rest = path[0], path[1:]
     if rest:

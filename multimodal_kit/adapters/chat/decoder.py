@@ -68,6 +68,7 @@ class ResponseDraft:
     def __init__(self) -> None:
         self.blocks: dict[Hashable, DraftPart] = {}
         self.finish_reason: FinishReason | None = None
+        self.cut_at_stop = False
         self.response_id: str | None = None
         self.losses: list[str] = []
         """What could not be kept of the answer, in sentences for the caller."""
@@ -131,7 +132,7 @@ class ResponseDraft:
                     self.reasoning("think", deltas.pop(0).text)
             self.blocks[key] = block
             if text_filter.stopped and offset > end:  # the model would have written no more
-                self.finish_reason = "stop"
+                self.finish_reason, self.cut_at_stop = "stop", True
                 break
         if text_filter.thinking and self.finish_reason == "stop":
             self.end("an unclosed <think>", {})
@@ -219,7 +220,7 @@ class Decoder(ABC):
         self.reported: Json = {}
         """The provider's usage object."""
         self.ended = False
-        """Whether the stream's closing event has come."""
+        """Whether the stream's closing event, or its end, has come."""
         self.parser = SseParser(service.max_event_bytes)
 
     @abstractmethod
@@ -262,6 +263,7 @@ class Decoder(ABC):
                 raise self._unreadable(error) from error
         if not chunk and not self.ended:
             yield from self._remainder()
+            self.ended = True
 
     async def feed_large(self, chunk: bytes) -> list[Delta]:
         """Like `feed`, but a chunk that may complete a `LARGE` event is decoded in a thread."""

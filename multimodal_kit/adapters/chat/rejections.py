@@ -16,12 +16,11 @@ from multimodal_kit.adapters.catalog import EFFORTS, nearest_effort
 from multimodal_kit.adapters.chat.adjustments import (
     Adjustment,
     FieldEdit,
-    Json,
-    Path,
+    FieldPath,
     Workaround,
     value_at,
 )
-from multimodal_kit.adapters.chat.encoder import Encoder, fingerprint
+from multimodal_kit.adapters.chat.encoder import Encoder, Json, fingerprint
 from multimodal_kit.adapters.chat.schemas import rewritten
 from multimodal_kit.errors import ProviderError
 
@@ -49,6 +48,7 @@ _UNTOUCHABLE = (
 )
 # A one-word name may be plain English ("type", "text"). These are not, even without quotes.
 _DISTINCTIVE = r"temperature|thinking|reasoning|effort|stop|seed|stream|logprobs|verbosity|summary"
+_INTRODUCES_A_NAME = r"['\"`]|(?:invalid|unsupported|parameter|argument|field):? "
 # Other words by which providers refer to a field.
 _SYNONYMS = {
     r"reasoning(_effort)?|thinking(Config)?": r"thinking|reasoning",
@@ -56,6 +56,8 @@ _SYNONYMS = {
     r"thinkingLevel|effort": r"reasoning.effort|thinking.level",
     r".*penalty": r"penalt(y|ies)",
     r"stream": r"streaming",
+    r".*logprobs": r"log.?probs",
+    r"n|candidateCount": r"candidates|choices",
     r"stop.*": r"stop",
     r"include": r"encrypted.content",
     r"block_binding": r"anthropic-beta",
@@ -83,7 +85,7 @@ def adjustment_for(
     if not mendable or error.out_of_credit or re.search(_NOT_THE_REQUEST, str(error), re.I):
         return None
     rejection = _Rejection(error, encoder, body, tried)
-    for rule in (_other_api, _tool_choice, _schemas, _history, _settings):
+    for rule in (_other_api, _streaming, _tool_choice, _schemas, _history, _settings):
         for adjustment in rule(rejection):
             useful = isinstance(adjustment, Workaround) or adjustment.apply(body)
             if useful and adjustment not in tried:
@@ -103,21 +105,21 @@ class _Rejection:
         noise = rf"https?://\S+|(?<![\w-]){re.escape(encoder.target.model)}(?![\w-])"
         self.text = re.sub(noise, "", error.detail).replace('\\"', '"')
         self.is_about_history = self.says(r"\b(messages|input|contents)[.\[]\d")
-        mentions = [(self._mention(path), path) for path in _setting_paths(body)]
-        self.named = [path for _, path in sorted(m for m in mentions if m[0] is not None)]
+        ranks = {path: rank for path in _setting_paths(body) if (rank := self._mention(path))}
+        self.named = sorted(ranks, key=ranks.__getitem__)
         """The settings in the body that the error mentions, the likeliest culprit first."""
 
     def says(self, pattern: str) -> bool:
         return re.search(pattern, f"{self.text} {self.param}", re.I) is not None
 
-    def _mention(self, path: Path) -> Any:
+    def _mention(self, path: FieldPath) -> tuple[int, int, int] | None:
         """How plainly the error names a field, as a key that sorts the plainest first."""
         if self.param == ".".join(path) or self.param == path[-1]:
             return 0, 0, 0
         for start in range(len(path)):
             words = re.findall(r"[A-Z]?[a-z0-9]+", " ".join(path[start:]))
             name = r"[\W_]?".join(words)  # so that top_p, topP and "top p" are one name
-            found = words and re.search(rf"(['\"`])?\b{name}\b(:)?", self.text, re.I)
+            found = words and re.search(rf"({_INTRODUCES_A_NAME})?\b{name}\b(:)?", self.text, re.I)
             if found and (found[1] or found[2]):
                 return 1, found.start(), -len(words)
             if found and (len(words) > 1 or re.fullmatch(_DISTINCTIVE, name)):
@@ -128,7 +130,7 @@ class _Rejection:
         return None
 
 
-def _setting_paths(node: Mapping[str, Any], parent: Path = ()) -> Iterator[Path]:
+def _setting_paths(node: Mapping[str, Any], parent: FieldPath = ()) -> Iterator[FieldPath]:
     for name, value in node.items():
         if not re.fullmatch(_UNTOUCHABLE, name, re.I):
             yield (*parent, name)
@@ -141,14 +143,21 @@ def _other_api(rejection: _Rejection) -> Iterator[Adjustment]:
     chat, responses = r"chat\W?completions?|chat model", r"/responses|responses (api|endpoint)"
     on_responses = rejection.encoder.target.api == "openai-responses"
     this, other = (responses, chat) if on_responses else (chat, responses)
-    wrong_for_model = rejection.says(this) and rejection.says(r"\bmodel") and not rejection.named
+    blames_a_field = rejection.named or rejection.is_about_history
+    wrong_for_model = rejection.says(this) and rejection.says(f"model|{_UNSUPPORTED}")
     no_such_route = (
         on_responses
         and rejection.status in (404, 405)
         and not rejection.says(r"model|deployment|item|file")
     )
-    if rejection.says(other) or wrong_for_model or no_such_route:
+    if rejection.says(other) or (wrong_for_model and not blames_a_field) or no_such_route:
         yield Workaround("other_api")
+
+
+def _streaming(rejection: _Rejection) -> Iterator[Adjustment]:
+    """Some models only stream, and some providers insist on it for a long answer."""
+    if not rejection.body.get("stream") and rejection.says(r"\bstream(ing)?\b"):
+        yield Workaround("only_streaming")
 
 
 def _tool_choice(rejection: _Rejection) -> Iterator[Adjustment]:
@@ -194,7 +203,7 @@ def _history(rejection: _Rejection) -> Iterator[Adjustment]:
     encoder, messages = rejection.encoder, rejection.encoder.request.messages
     system_role = (
         r"['\"`](system|developer)['\"`]|(system|developer).?(role|instruction|message|prompt)"
-        r"|\binstructions\b"
+        r"|\binstructions\b|only user and assistant"
     )
     has_system = encoder.note or any(message.role == "system" for message in messages)
     if has_system and rejection.says(system_role):
@@ -236,9 +245,11 @@ def _settings(rejection: _Rejection) -> Iterator[Adjustment]:
             yield from _other_setting(rejection, path, value)
 
 
-def _output_cap(rejection: _Rejection, path: Path, cap: Any) -> Iterator[Adjustment]:
+def _output_cap(rejection: _Rejection, path: FieldPath, cap: Any) -> Iterator[Adjustment]:
     """The cap may be lowered, or sent under its other name. It is never left out."""
-    if isinstance(cap, int) and rejection.says(_ABOUT_RANGE):
+    # What one long prompt leaves room for is no limit of the model's.
+    of_this_prompt = rejection.says(r"(input|prompt) (tokens|length)|remaining")
+    if isinstance(cap, int) and rejection.says(_ABOUT_RANGE) and not of_this_prompt:
         limits = []
         for found in re.finditer(_NUMBER + r"( \(exclusive\))?", rejection.text):
             number = int(_to_number(found[1])) - bool(found[2])
@@ -249,13 +260,15 @@ def _output_cap(rejection: _Rejection, path: Path, cap: Any) -> Iterator[Adjustm
         if (least := _bounds(rejection.text)[0]) and least <= _SMALL_CAP:
             yield FieldEdit(path, "at_least", int(least))
     if rejection.says(_UNSUPPORTED):
-        # A server may ignore a name that it does not know, so only the oldest is tried unasked.
+        # A server may ignore a name that it does not know, so only its API's first is a safe guess.
         names = [name for name in _OUTPUT_CAPS if rejection.says(rf"\b{name}\b")]
-        names += ["max_tokens"] if path == ("max_completion_tokens",) else []
+        on_responses = rejection.encoder.target.api == "openai-responses"
+        if len(path) == 1:
+            names.append("max_output_tokens" if on_responses else "max_tokens")
         yield from (FieldEdit(path, "rename", name) for name in names if name != path[-1])
 
 
-def _effort(rejection: _Rejection, path: Path, sent: str) -> FieldEdit:
+def _effort(rejection: _Rejection, path: FieldPath, sent: str) -> FieldEdit:
     """The nearest effort that the error lists, or else the next one towards the middle."""
     effort = sent.lower()
     tokens = r"(?<![a-z])(?<!too )(none|minimal|low|medium|x?high|max|default(?=['\"`]))(?![a-z_])"
@@ -269,7 +282,7 @@ def _effort(rejection: _Rejection, path: Path, sent: str) -> FieldEdit:
     return FieldEdit(path, "drop", refused=sent if effort in mentioned else None)
 
 
-def _other_setting(rejection: _Rejection, path: Path, value: Any) -> Iterator[Adjustment]:
+def _other_setting(rejection: _Rejection, path: FieldPath, value: Any) -> Iterator[Adjustment]:
     if path[-1] in ("type", "budget_tokens") and len(path) > 1:
         # The object means nothing without these, so it is replaced or dropped whole.
         parent, whole = path[:-1], value_at(rejection.body, path[:-1])
@@ -314,12 +327,12 @@ def _to_number(text: str) -> float:
     return float(text) if "." in text else int(text.replace(",", ""))
 
 
-def _can_drop(rejection: _Rejection, path: Path) -> bool:
+def _can_drop(rejection: _Rejection, path: FieldPath) -> bool:
     needed = "|".join((_UNTOUCHABLE, *_OUTPUT_CAPS, "stream", "generationConfig"))
     return not _holds(path[-1:], value_at(rejection.body, path), needed)
 
 
-def _holds(path: Path, value: Any, names: str) -> bool:
+def _holds(path: FieldPath, value: Any, names: str) -> bool:
     """Whether a name on the path, or of any field inside the value, is one of `names`."""
     inside = value.items() if isinstance(value, Mapping) else ()
     return any(re.fullmatch(names, name, re.I) for name in path) or any(

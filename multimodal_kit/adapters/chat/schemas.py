@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 from pydantic_core import from_json, to_json
 
-Schema = dict[str, Any]
-Form = Literal["portable", "inlined", "gemini", "plain", "words"]
+JsonSchema = dict[str, Any]
+SchemaForm = Literal["portable", "inlined", "gemini", "plain", "words"]
 
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _DEFINITIONS = ("$defs", "definitions")
@@ -37,7 +37,7 @@ def schema_note(schema: Mapping[str, Any]) -> str:
     )
 
 
-def rewritten(schema: Mapping[str, Any], form: Form) -> Schema:
+def rewritten(schema: Mapping[str, Any], form: SchemaForm) -> JsonSchema:
     """The schema of an object in another form. The result is cached, so do not change it.
 
     Every form is "portable": a plain object at the top, and `items` in each array. "inlined" also
@@ -49,7 +49,7 @@ def rewritten(schema: Mapping[str, Any], form: Form) -> Schema:
 
 
 @lru_cache(maxsize=512)
-def _rewritten(text: bytes, form: Form) -> Schema:
+def _rewritten(text: bytes, form: SchemaForm) -> JsonSchema:
     schema = _each(_as_object(from_json(text)), _with_items)
     if form == "gemini":
         return _each(schema, lambda node: _with_bare_ref(_const_as_enum(node)))
@@ -62,14 +62,14 @@ def _rewritten(text: bytes, form: Form) -> Schema:
     return schema
 
 
-def closed_schema(schema: Mapping[str, Any], *, all_required: bool) -> Schema | None:
+def closed_schema(schema: Mapping[str, Any], *, all_required: bool) -> JsonSchema | None:
     """An output schema as OpenAI and Anthropic enforce it: closed objects, and bounds in words.
 
     Whatever follows the result has the original's shape. That cannot be promised for free-form
     objects, tuples and values of any type, which give `None`.
     """
 
-    def close(node: Schema) -> Schema:
+    def close(node: JsonSchema) -> JsonSchema:
         if "prefixItems" in node or "allOf" in node or node.pop("additionalProperties", False):
             raise _NotExpressibleError
         inner = [*node.get("properties", {}).values(), node.get("items", {})]
@@ -103,9 +103,9 @@ def is_recursive(schema: Mapping[str, Any]) -> bool:
 
 def count_unions_and_optionals(schema: Mapping[str, Any]) -> tuple[int, int]:
     """The two measures by which Anthropic limits a schema. A definition counts at each use."""
-    nodes: list[Schema] = []
+    nodes: list[JsonSchema] = []
 
-    def collect(node: Schema) -> Schema:
+    def collect(node: JsonSchema) -> JsonSchema:
         nodes.append(node)
         return node
 
@@ -115,7 +115,7 @@ def count_unions_and_optionals(schema: Mapping[str, Any]) -> tuple[int, int]:
     return unions, optionals
 
 
-def _each(schema: Mapping[str, Any], change: Callable[[Schema], Schema]) -> Schema:
+def _each(schema: Mapping[str, Any], change: Callable[[JsonSchema], JsonSchema]) -> JsonSchema:
     """A copy with `change` applied to each schema in it, innermost first.
 
     Only keywords that hold schemas are followed, so a field that is named "const" is left alone.
@@ -135,7 +135,7 @@ def _each(schema: Mapping[str, Any], change: Callable[[Schema], Schema]) -> Sche
     return change(copy)
 
 
-def _as_object(root: Schema) -> Schema:
+def _as_object(root: JsonSchema) -> JsonSchema:
     """Providers want a plain object at the top, so a union there becomes all its members' fields."""
     choices: dict[str, list[Any]] = {}
     followed: set[str] = set()
@@ -169,7 +169,7 @@ def _as_object(root: Schema) -> Schema:
     return _described(flat, composite)
 
 
-def _with_items(node: Schema) -> Schema:
+def _with_items(node: JsonSchema) -> JsonSchema:
     """OpenAI and Gemini refuse an array without `items`, which is how a tuple is written."""
     if isinstance(node.get("items"), list):  # a tuple in older drafts of the standard
         node["prefixItems"] = node.pop("items")
@@ -184,7 +184,7 @@ def _with_items(node: Schema) -> Schema:
     return node
 
 
-def _const_as_enum(node: Schema) -> Schema:
+def _const_as_enum(node: JsonSchema) -> JsonSchema:
     node.pop("$schema", None)
     if "const" in node:
         node["enum"] = [value := node.pop("const")]
@@ -193,21 +193,21 @@ def _const_as_enum(node: Schema) -> Schema:
     return node
 
 
-def _with_bare_ref(node: Schema) -> Schema:
+def _with_bare_ref(node: JsonSchema) -> JsonSchema:
     """A `$ref` may have nothing beside it, but a union of one may, and so keeps a description."""
     if "$ref" in node and not node.keys() <= {"$ref", *_DEFINITIONS}:
         node["anyOf"] = [{"$ref": node.pop("$ref")}]
     return node
 
 
-def _basic(node: Schema) -> Schema:
+def _basic(node: JsonSchema) -> JsonSchema:
     node.pop("prefixItems", None)
     if node.get("additionalProperties") is False:
         del node["additionalProperties"]
     return _keeping(_const_as_enum(node), "$ref", *_DEFINITIONS)
 
 
-def _keeping(node: Schema, *more: str) -> Schema:
+def _keeping(node: JsonSchema, *more: str) -> JsonSchema:
     """The node with the basic keywords and `more`. The others go into its description."""
     if "oneOf" in node:
         node["anyOf"] = node.pop("oneOf")
@@ -216,13 +216,13 @@ def _keeping(node: Schema, *more: str) -> Schema:
     return _described(kept, rest)
 
 
-def _described(node: Schema, keywords: Schema) -> Schema:
+def _described(node: JsonSchema, keywords: JsonSchema) -> JsonSchema:
     if words := ", ".join(f"{key}: {_text(value)}" for key, value in keywords.items()):
         node["description"] = f"{node.get('description', '')} ({words})".strip()
     return node
 
 
-def _in_words(schema: Schema, whole: str) -> Schema:
+def _in_words(schema: JsonSchema, whole: str) -> JsonSchema:
     fields = {}
     for name, field in schema["properties"].items():
         kind = field.get("type") if isinstance(field, dict) else None
@@ -235,12 +235,12 @@ def _in_words(schema: Schema, whole: str) -> Schema:
     }
 
 
-def _inlined(root: Schema) -> Schema:
+def _inlined(root: JsonSchema) -> JsonSchema:
     """The schema with each reference replaced by its target, or unchanged if there is no end."""
     budget = iter(range(_MAX_INLINED_REFS))
     open_refs: list[str] = []
 
-    def inline(node: Schema) -> Schema:
+    def inline(node: JsonSchema) -> JsonSchema:
         if "$ref" not in node:
             return node
         ref = node.pop("$ref")
@@ -260,7 +260,7 @@ def _inlined(root: Schema) -> Schema:
         return root
 
 
-def _target(root: Schema, ref: str) -> Schema | None:
+def _target(root: JsonSchema, ref: str) -> JsonSchema | None:
     node: Any = root if ref.startswith("#") else None
     for name in ref.split("/")[1:]:
         node = node.get(name) if isinstance(node, dict) else None

@@ -27,12 +27,15 @@ class TextFilter:
         self.thinking = self.stopped = False
         self.skipped = 0
         """How many characters came before the answer."""
-        self.active = True
-        """Once this is `False`, no later delta needs to pass through the filter."""
+        self._active = True
 
-    def apply(self, deltas: Iterable[Delta]) -> Iterator[Delta]:
+    def apply(self, deltas: Iterable[Delta]) -> Iterable[Delta]:
+        """Once an answer with no stop sequences has begun, its deltas pass at no cost."""
+        return self._filtered(deltas) if self._active else deltas
+
+    def _filtered(self, deltas: Iterable[Delta]) -> Iterator[Delta]:
         for delta in deltas:
-            if self.active and isinstance(delta, TextDelta):
+            if self._active and isinstance(delta, TextDelta):
                 yield from self.feed(delta.text)
             elif not self.stopped:
                 yield delta
@@ -63,7 +66,7 @@ class TextFilter:
             if not self._held:
                 return
             self._after_thinking = False
-        self.active = self._stop is not None
+        self._active = self._stop is not None
         yield from self._release(max(len(self._held) - self._longest_stop + 1, 0))
 
     def flush(self) -> Iterator[TextDelta | ReasoningDelta]:

@@ -157,8 +157,10 @@ async def test_reasoning_in_the_text_does_not_break_a_typed_output(opening):
     assert (reply.output.city, len(server.bodies)) == ("Lima", 1)
 
 
-async def test_stop_works_on_an_api_that_has_none():
-    request = GenerateRequest([HELLO], settings=ModelSettings(stop=[" there"]))
+@pytest.mark.parametrize("cap", [None, 16, 100])
+async def test_stop_works_on_an_api_that_has_none(cap):
+    settings = ModelSettings(stop=[" there"], max_output_tokens=cap)
+    request = GenerateRequest([HELLO], settings=settings)
     response = await Responses().adapter.generate(request)
     assert (response.message.text, response.finish_reason) == ("Hello", "stop")
 

@@ -343,6 +343,8 @@ WORDINGS = [
         "`temperature` is deprecated for this model.",
         None,
     ),
+    (Chat, {}, "stream", "This model only support stream mode, please enable the stream.", True),
+    (Chat, {"options": {"n": 2}}, "n", "Invalid n value (currently only n = 1 is supported)", None),
     (Messages, {"temperature": 1.5}, "temperature", "temperature: range: 0..1", 1),
     (
         Messages,
@@ -389,6 +391,7 @@ async def test_other_wordings_are_mended(fake, how, field, error, becomes):
         (Messages, "max_tokens: Extra inputs are not permitted"),
         (Chat, openai_error("tools is not supported in this model.", "tools")),
         (Chat, "new-model does not support tools"),
+        (Chat, "max_tokens is too large: only 300 remain after 7892 input tokens"),
         (Chat, openai_error("Invalid 'messages[1].content': string too short.", "messages")),
         (Chat, "No endpoints match your data policy: provider.zdr is not supported"),
         (Chat, "Tool choice is required, but model did not call a tool"),
@@ -560,6 +563,8 @@ async def test_the_agent_reports_a_mend():
             False,
         ),
         (400, {"message": "Content Exists Risk"}, "ContentFilterError", False),
+        (400, {"message": "qwen3-thinking does not take image input"}, "MediaRejectedError", False),
+        (400, {"message": "tools.0.properties.image: missing field"}, "ProviderError", False),
         (403, {"message": "You do not have access to this model."}, "AuthenticationError", False),
         (
             400,
@@ -590,9 +595,18 @@ async def test_errors_are_told_apart_whatever_their_status(status, error, kind, 
     assert caught.value.is_outage == (status == 429 or out_of_credit)
 
 
+# The command, with OpenAI's address changed to that of the test's own server.
+COMMAND = """
+import dataclasses, os, runpy
+from multimodal_kit.adapters import PRESETS
+PRESETS["openai"] = dataclasses.replace(PRESETS["openai"], base_url=os.environ["ADDRESS"])
+runpy.run_module("multimodal_kit", run_name="__main__")
+"""
+
+
 @pytest.mark.parametrize(
     ("prefix", "paths"),
-    [("azure", ["responses"]), ("azure-chat", ["completions", "responses"])],
+    [("openai", ["responses"]), ("openai-chat", ["completions", "responses"])],
 )
 async def test_the_command_answers_about_a_picture_where_gpt_6_refuses(prefix, paths, tmp_path):
     gpt_6 = Strict(
@@ -611,9 +625,9 @@ async def test_the_command_answers_about_a_picture_where_gpt_6_refuses(prefix, p
     app.router.add_post("/{path:.*}", serve)
     Image.new("RGB", (3000, 2000), "teal").save(tmp_path / "photo.jpg")
     async with TestServer(app, host="127.0.0.1") as server:
-        address = {"AZURE_OPENAI_ENDPOINT": str(server.make_url("")), "AZURE_OPENAI_API_KEY": "k"}
+        address = {"ADDRESS": str(server.make_url("/v1")), "OPENAI_API_KEY": "made-up"}
         command = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "multimodal_kit", "chat", "--model", f"{prefix}:gpt-6-sol"),
+            *(sys.executable, "-c", COMMAND, "chat", "--model", f"{prefix}:gpt-6-sol"),
             *("-a", "photo.jpg", "What is this?"),
             cwd=tmp_path,
             env={**os.environ, **address},
