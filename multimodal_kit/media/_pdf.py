@@ -1,8 +1,9 @@
 """PDF pages as text, as images and as a smaller PDF.
 
 PDFium does the work, always in a worker process. Each public function here has a private twin
-that runs there, and that fetches only the blocks of the file which it needs. `_pdf_text` turns a
-page into text.
+that runs there, and that fetches only the blocks of the file which it needs. `_pdf_pages` reads
+a page, in three steps: characters to spans (`_pdf_text`), spans to lines (`_pdf_layout`), and lines
+to text (`_pdf_tables`).
 """
 
 import io
@@ -153,13 +154,12 @@ def _opened(source: bytes | _BlockFile) -> Iterator[Any]:
 
 
 def _read_pages(document: Any, limits: Limits) -> list[Page]:
-    from multimodal_kit.media._pdf_text import read_page
+    from multimodal_kit.media._pdf_pages import pages_of
 
     pages, characters = [], 0
-    for index in range(len(document)):
-        with closing(document[index]) as page:
-            pages.append(read_page(page))
-        characters += len(pages[-1].text)  # every page can show the same long text
+    for page in pages_of(document):
+        pages.append(page)
+        characters += len(page.text)  # every page can show the same long text
         check_limit(characters, "characters or more", limits, "max_decoded_bytes")
     return pages
 
