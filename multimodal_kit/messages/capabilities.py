@@ -82,6 +82,8 @@ class LargestFitTokens(PatchTokens):
 
     def fit(self, size: Size) -> Size:
         longest = max(size)
+        if longest <= self.max_side and self._patches(size) <= self.max_patches:
+            return size
 
         def resized(long_side: int) -> Size:
             width, height = (max(1, round(side * long_side / longest)) for side in size)

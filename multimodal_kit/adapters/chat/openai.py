@@ -59,7 +59,7 @@ class OpenAIEncoder(Encoder):
 
         wants_strict = self.target.preset.schema_with_tools
         closed = closed_schema(schema, all_required=True) if wants_strict else None
-        if closed is None or "$ref" in closed:
+        if closed is None or closed.get("type") != "object":
             return {"name": "answer", "schema": schema}
         return {"name": "answer", "schema": closed, "strict": True}
 

@@ -52,6 +52,8 @@ def rewritten(schema: Mapping[str, Any], form: SchemaForm) -> JsonSchema:
 def _rewritten(text: bytes, form: SchemaForm) -> JsonSchema:
     schema = _each(_as_object(from_json(text)), _with_items)
     if form == "gemini":
+        if not schema["properties"]:  # OpenAI insists on the keyword, but here it may mean "none"
+            del schema["properties"]
         return _each(schema, lambda node: _with_bare_ref(_const_as_enum(node)))
     if form == "inlined":
         return _inlined(schema)
@@ -137,6 +139,9 @@ def _each(schema: Mapping[str, Any], change: Callable[[JsonSchema], JsonSchema])
 
 def _as_object(root: JsonSchema) -> JsonSchema:
     """Providers want a plain object at the top, so a union there becomes all its members' fields."""
+    root = {
+        key: value for key, value in root.items() if value is not None
+    }  # some servers send null
     choices: dict[str, list[Any]] = {}
     followed: set[str] = set()
 
@@ -144,10 +149,10 @@ def _as_object(root: JsonSchema) -> JsonSchema:
         """Note the node's fields in `choices`, and return those that it always requires."""
         if not isinstance(node, dict):
             return []
-        for name, field in node.get("properties", {}).items():
+        for name, field in (node.get("properties") or {}).items():
             if field not in choices.setdefault(name, []):
                 choices[name].append(field)
-        required = list(node.get("required", ()))
+        required = list(node.get("required") or ())
         if "$ref" in node and node["$ref"] not in followed:
             followed.add(node["$ref"])
             required += gather(_target(root, node["$ref"]))

@@ -48,6 +48,12 @@ async def test_a_union_at_the_top_becomes_an_object(fake):
         jsonschema.validate(value, schema)
 
 
+async def test_a_tool_with_no_fields_is_declared_as_each_provider_wants():
+    schema = {"properties": None, "required": None}
+    assert await as_tool(Chat(), schema) == {"type": "object", "properties": {}}
+    assert await as_tool(Google(), schema) == {"type": "object"}
+
+
 class Mark(BaseModel):
     at: tuple[int, str]
     const: Literal["x"]
