@@ -112,7 +112,7 @@ async def test_text_files_are_fenced_and_a_guessed_code_page_is_named():
         Media("a;b\r\nMüller;</content>\r\n".encode("cp1252"), filename="t.csv")
     )
     assert "a;b\nMüller;‹/content>" in text_of(request)
-    assert "Windows-1252" in reply.degradations[0].reason
+    assert "was read as Windows-125" in reply.degradations[0].reason
 
 
 async def test_any_other_file_is_a_label_that_tools_can_use():

@@ -1,4 +1,6 @@
+import base64
 import datetime
+import json
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
@@ -11,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multimodal_kit import Limits, MediaError, MediaLimitError, media
+from tests.media import documents
 from tests.media import fixtures as make
 
 
@@ -167,3 +170,60 @@ def test_a_cell_is_neither_misread_nor_lost(value, number_format, shown):
     book.active.append([1, value])
     book.active["B1"].number_format = number_format
     assert pages(make.office(book))[0].text == f"## Sheet\n1,{shown}\n"
+
+
+def test_xml_is_read_in_the_encoding_that_it_declares():
+    xml = '<?xml version="1.0" encoding="ISO-8859-2"?><a>Paweł Wąsik</a>'
+    assert pages(xml.encode("iso8859-2"), "a.xml") == [media.Page(xml)]
+
+
+@pytest.mark.parametrize("filename", ["a.html", "export.xls"])
+def test_html_is_what_a_browser_shows(filename):
+    html = """<html><title>Offer</title><style>p {color: red}</style><script>let a</script>
+    <h1>Offer</h1><p>10<sup>6</sup> <a href="https://example.com/">cells</a><p hidden>SECRET
+    <p><span style="display: none">SECRET</span><input type=checkbox checked>Yes<o:p>!</o:p>
+    <table><tr><td rowspan=2>Both<td>1<tr><td>2</table><ol start=7><li>Seven</ol></html>After"""
+    assert pages(html.encode(), filename)[0].text.strip().split("\n\n") == [
+        "# Offer",
+        "10<sup>6</sup> [cells](https://example.com/)",
+        "[x] Yes!",
+        "| Both | 1 |\n| --- | --- |\n|  | 2 |",
+        "7. Seven",
+        "After",
+    ]
+
+
+def test_a_picture_that_a_page_only_links_to_is_reported():
+    (page,) = pages(b'<p>Sales <img alt="chart" src="sales.png">', "a.html")
+    assert (page.text, len(page.losses)) == ("Sales ![chart]()\n", 1)
+
+
+def test_an_e_book_is_read_in_the_order_of_its_spine():
+    items = '<item id="a" href="a%20b.xhtml"/><item id="c" href="c.xhtml"/>'
+    book = {
+        "mimetype": "application/epub+zip",
+        "META-INF/container.xml": '<container><rootfile full-path="text/book.opf"/></container>',
+        "text/book.opf": f'<package>{items}<itemref idref="c"/><itemref idref="a"/></package>',
+        "text/a b.xhtml": '<html><head><title/></head><body>End <img src="../p.png"/></body></html>',
+        "text/c.xhtml": "<html><body><h1>Start</h1></body></html>",
+        "p.png": documents.PICTURE,
+    }
+    assert pages(documents.zipped(book))[0].text == "# Start\n\nEnd ![](picture-1)\n"
+
+
+def test_a_notebook_shows_its_cells_and_outputs_without_base64():
+    plot = {"image/png": base64.b64encode(documents.PICTURE).decode(), "text/plain": "<Figure>"}
+    outputs = [{"text": ["4", "\n"]}, {"data": plot}, {"ename": "E", "traceback": ["\x1b[31mOops"]}]
+    cells = [{"cell_type": "code", "source": ["plot()"], "outputs": outputs}]
+    notebook = {"cells": [*cells, {"cell_type": "markdown", "source": "Conclusion"}]}
+    assert pages(json.dumps(notebook).encode())[0].text.strip().split("\n\n") == [
+        "```\nplot()\n```",
+        "Output:\n4",
+        "Output:\n![](picture-1)",
+        "Output:\nOops",
+        "Conclusion",
+    ]
+
+
+def test_notes_that_begin_like_a_mail_stay_as_they_are():
+    assert pages(text := b"From: me\nSubject: a=20b\n\nHello\n")[0].text == text.decode()

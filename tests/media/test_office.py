@@ -1,5 +1,8 @@
 """What is read from Word, Excel and PowerPoint files."""
 
+import datetime
+import re
+import sys
 import zipfile
 from io import BytesIO
 
@@ -11,10 +14,14 @@ from docx.opc.packuri import PackURI
 from docx.opc.part import Part
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
-from pptx.chart.data import CategoryChartData
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pptx.chart.data import BubbleChartData, CategoryChartData
 
 from multimodal_kit import Limits, MediaError, MediaLimitError, Message, Store, media
+from multimodal_kit.errors import MissingExtraError
 from multimodal_kit.testing import ScriptedModel
+from tests.media import documents
 from tests.media import fixtures as make
 
 RELATION = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
@@ -167,3 +174,195 @@ def test_a_large_text_file_reads_as_a_small_one_does():
     text = "id,note\n" * 300_000 + "1,Größe\n"
     pages = media.document_pages(BytesIO(text.encode()), "text/csv")
     assert "".join(page.text for page in pages) == text
+
+
+def text_of(data, filename=None):
+    pages = []
+    media.inspect(BytesIO(data), filename=filename, on_pages=pages.extend)
+    return "".join(page.text for page in pages), pages
+
+
+def body(*blocks, numbering=""):
+    """The text of a Word file that has this XML, and what it says that it lost."""
+    spaces = (
+        f'{nsdecls("w", "r", "wp", "a")} xmlns:v="urn:schemas-microsoft-com:vml" xmlns:x="urn:x"'
+    )
+    parts = {
+        "word/document.xml": f"<w:document {spaces}><w:body>{''.join(blocks)}</w:body></w:document>",
+        "word/numbering.xml": f"<w:numbering {spaces}>{numbering}</w:numbering>",
+    }
+    text, pages = text_of(documents.zipped(parts))
+    return text.strip(), [loss for page in pages for loss in page.losses]
+
+
+@pytest.mark.parametrize("suffix", ["docx", "doc", "rtf", "odt"])
+def test_a_letter_says_the_same_in_every_format(suffix):
+    text, pages = text_of(data := documents.sample(suffix))
+    assert "Cells 10<sup>6</sup> in H<sub>2</sub>O, dose 5 μg" in text
+    assert "[Header]\n\nInvoice 4471" in text
+    assert "1. First\n2. Second\n\n![](picture-1)" in text
+    assert all(words in text for words in ("Registered in Leeds", "Make it 14 days", "|  | Net |"))
+    assert "SECRET" not in text
+    assert not any(page.losses for page in pages)
+    mime_type = media.inspect(BytesIO(data)).mime_type
+    (picture,) = media.document_pictures(BytesIO(data), mime_type, [1])
+    assert media.open_image(picture).size == (120, 80)
+
+
+@pytest.mark.parametrize("suffix", ["pptx", "ppt", "odp"])
+def test_a_deck_says_the_same_in_every_format(suffix):
+    _, (one, two, three) = text_of(documents.sample(suffix))
+    assert all(words in one.text for words in ("# One", "10<sup>6</sup>", "Speak slowly"))
+    assert one.pictures
+    assert two.losses if suffix == "ppt" else "| May | 1 |\n| June | 2.5 |" in two.text
+    assert three.text.startswith("<!-- Slide number: 3 (hidden) -->")
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "xls", "ods"])
+def test_a_workbook_says_the_same_in_every_format(suffix):
+    text, (page,) = text_of(documents.sample(suffix))
+    assert text.startswith("## Prices\nPen,2026-01-02,25%,$1200.00\nInk,7\n")
+    assert all(words in text for words in ("Excludes VAT", "1 hidden row", "1 hidden sheet"))
+    assert "SECRET" not in text
+    assert page.pictures
+
+
+def test_clauses_are_numbered_as_word_numbers_them():
+    def level(n, style, pattern, start=1):
+        settings = f'<w:start w:val="{start}"/><w:numFmt w:val="{style}"/>'
+        return f'<w:lvl w:ilvl="{n}">{settings}<w:lvlText w:val="{pattern}"/></w:lvl>'
+
+    def clause(id, depth):
+        settings = f'<w:ilvl w:val="{depth}"/><w:numId w:val="{id}"/>'
+        return f"<w:p><w:pPr><w:numPr>{settings}</w:numPr></w:pPr>{run('x')}</w:p>"
+
+    levels = level(0, "decimal", "%1", 7) + level(1, "decimalZero", "%1.%2")
+    levels += level(2, "lowerRoman", "(%3)", 4)
+    numbering = f'<w:abstractNum w:abstractNumId="0">{levels}</w:abstractNum>'
+    restart = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="1"/></w:lvlOverride>'
+    for id, override in (1, ""), (2, ""), (3, restart):
+        numbering += f'<w:num w:numId="{id}"><w:abstractNumId w:val="0"/>{override}</w:num>'
+    order = [(1, 0), (1, 1), (1, 2), (1, 1), (2, 0), (2, 1), (3, 0), (3, 0)]
+    text, _ = body(*(clause(*each) for each in order), numbering=numbering)
+    assert text.replace("x", "").split() == ["7", "7.01", "(iv)", "7.02", "8", "8.01", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("xml", "shown"),
+    [
+        (
+            f'{run("Due ")}<w:fldSimple w:instr="DATE">{run("14 March")}</w:fldSimple>',
+            "Due 14 March",
+        ),
+        (f"<w:dir><w:bdo><w:smartTag>{run('a')}</w:smartTag></w:bdo></w:dir>", "a"),
+        ("<w:r><w:t>1</w:t><w:cr/><w:t>2</w:t><w:noBreakHyphen/><w:t>3</w:t></w:r>", "1\n2-3"),
+        (
+            f"<w:r><w:ruby><w:rt>{run('とう')}</w:rt><w:rubyBase>{run('東')}</w:rubyBase></w:ruby></w:r>{run('京')}",
+            "東京 [東: とう]",
+        ),
+        (
+            f"{run('Go ')}<w:r><w:pict><v:textbox><w:txbxContent><w:p>{run('Box')}</w:p>"
+            f"</w:txbxContent></v:textbox></w:pict></w:r>{run('left')}",
+            "Go left\n\nBox",
+        ),
+        ('<w:r><w:pict><v:shape><v:textpath string="DRAFT"/></v:shape></w:pict></w:r>', "DRAFT"),
+        (
+            '<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:checkBox><w:checked/></w:checkBox>'
+            f'</w:ffData></w:fldChar></w:r><w:r><w:fldChar w:fldCharType="end"/></w:r>{run("Yes")}',
+            "[x] Yes",
+        ),
+        ('<w:r><w:sym w:font="Wingdings" w:char="F0FC"/></w:r>', "✓"),
+    ],
+)
+def test_text_arrives_from_any_wrapper(xml, shown):
+    assert body(f"<w:p>{xml}</w:p>") == (shown, [])
+
+
+def test_text_that_no_reader_knows_is_added_and_reported():
+    text, (loss,) = body(f"<w:p>{run('Known')}<x:new>{run('Total 4471')}</x:new></w:p>")
+    assert text == "Known\n\n[Text from elsewhere in the file]\nTotal 4471"
+    assert "could not be put in its place" in loss
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.text("ab1 |*_é漢", min_size=1), st.booleans()), min_size=1))
+def test_no_run_is_lost_or_falsely_reported(runs):
+    xml = "".join(run(text, "<w:b/>" * bold) for text, bold in runs)
+    text, losses = body(
+        f"<w:p>{xml}</w:p><w:tbl><w:tr><w:tc><w:p>{xml}</w:p></w:tc><w:tc/></w:tr></w:tbl>"
+    )
+    assert not losses
+    assert re.findall(r"\w", text) == 2 * re.findall(r"\w", "".join(text for text, _ in runs))
+
+
+def test_a_chart_keeps_its_axes_dates_groups_points_and_labels():
+    deck, kinds = pptx.Presentation(), pptx.enum.chart.XL_CHART_TYPE
+    shapes = deck.slides.add_slide(deck.slide_layouts[6]).shapes
+    dated, grouped, points = CategoryChartData("0%"), CategoryChartData(), BubbleChartData()
+    dated.categories = [datetime.date(2026, 1, 31)]
+    dated.add_series("Share", [0.25])
+    year = grouped.add_category("2026")
+    for quarter in "Q1", "Q2":
+        year.add_sub_category(quarter)
+    grouped.add_series("Cost", [None, 5])
+    points.add_series("Yield").add_data_point(17, 3.5, 9)
+    line = shapes.add_chart(kinds.LINE, 0, 0, 9, 9, dated).chart
+    line.value_axis.axis_title.text_frame.text = "Of the market"
+    line.series[0].points[0].data_label.text_frame.text = "Peak"
+    shapes.add_chart(kinds.BAR_STACKED, 0, 0, 9, 9, grouped)
+    shapes.add_chart(kinds.BUBBLE, 0, 0, 9, 9, points)
+    text = read(deck)[0].text
+    assert "Value axis (left): Of the market" in text
+    assert "| 2026-01-31 | 25% | Peak |" in text
+    assert "(stacked bar)" in text
+    assert "| 2026 / Q1 |  |\n| 2026 / Q2 | 5 |" in text
+    assert "| X | Yield | Yield (size) |\n| --- | --- | --- |\n| 17 | 3.5 | 9 |" in text
+
+
+def test_a_workbook_from_another_exporter_is_read():
+    with zipfile.ZipFile(BytesIO(make.office(sheet(["a_x000D_\nb", 12])))) as archive:
+        parts = {name.replace("/", "\\"): archive.read(name) for name in archive.namelist()}
+    usual, strict = (
+        b"schemas.openxmlformats.org/spreadsheetml/2006",
+        b"purl.oclc.org/ooxml/spreadsheetml",
+    )
+    parts = {
+        name: xml.replace(usual, strict).replace(b"_x005F", b"") for name, xml in parts.items()
+    }
+    assert text_of(documents.zipped(parts))[0] == '## Sheet\n"a\nb",12\n'
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.tuples(st.integers(-999, 999), st.sampled_from(["0.0", ";;;", "0%"])),
+        min_size=1,
+        max_size=250,
+    )
+)
+def test_each_number_gets_its_own_format(cells):
+    book = sheet(*(["x", number] for number, _ in cells))
+    for row, (_, code) in enumerate(cells, 1):
+        book.active.cell(row, 2).number_format = code
+    shown = {"0.0": "x,{:.1f}".format, ";;;": lambda n: "x", "0%": "x,{:.0%}".format}
+    lines = "".join(page.text for page in read(book)).splitlines()
+    assert lines[1:] == [shown[code](number) for number, code in cells]
+
+
+def test_a_password_is_named_as_the_cause():
+    with pytest.raises(MediaError, match="password"):
+        media.inspect(
+            BytesIO(documents.compound_file({"EncryptedPackage": b"x"})), filename="a.xlsx"
+        )
+
+
+def test_without_the_extra_what_worked_before_still_does(monkeypatch):
+    monkeypatch.setitem(sys.modules, "anydoc", None)
+    monkeypatch.setattr(sys, "frozen", True, raising=False)  # so that it is read in this process
+    for name in [name for name in sys.modules if "media._readers." in name]:
+        monkeypatch.delitem(sys.modules, name)
+    assert media.inspect(BytesIO(documents.sample("odt"))).kind == "file"
+    assert text_of(b"<p>Hello</p>", "a.html")[0] == "<p>Hello</p>"
+    assert "Сумма 4471" in text_of(documents.mail().as_bytes())[0]
+    with pytest.raises(MissingExtraError, match="'office' extra"):
+        media.inspect(BytesIO(documents.sample("xlsx")))

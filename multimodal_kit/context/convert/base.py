@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from multimodal_kit._value import Value
 from multimodal_kit.assets import Asset, Derived
+from multimodal_kit.assets.pages import READER_VERSION
 from multimodal_kit.context.convert.drawing import MAX_TILES, ImageFrame, Layout, Region
 from multimodal_kit.context.entries import Excerpt
 from multimodal_kit.context.labels import defused, fenced
@@ -233,7 +234,7 @@ async def cached(
         (request.asset.key, request.view, request.excerpt, request.recalls, request.spoken),
         (request.tokens, request.scale, request.frame),
         (target.model, capabilities, target.can_view),
-        (policy.max_frames, policy.frame_interval),
+        (policy.max_frames, policy.frame_interval, READER_VERSION),
         [engine and engine.id for engine in (target.ocr, target.transcriber)],
     )
     name = f"showing/{hashlib.sha256(ascii(recipe).encode()).hexdigest()[:16]}"

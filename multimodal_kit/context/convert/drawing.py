@@ -1,24 +1,29 @@
-"""An image, or a page of a PDF, drawn in tiles."""
+"""Drawing an image, a page of a PDF or a picture inside a document at the size that a model takes.
 
-import asyncio
+One that is very long is cut into overlapping tiles, since shrinking it would make its text unreadable.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
 from math import ceil
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from multimodal_kit import media
 from multimodal_kit.assets import Asset
+from multimodal_kit.errors import MediaError
 from multimodal_kit.messages import Attachment, ImageTokens, Size
 from multimodal_kit.messages.capabilities import scaled
 
+T = TypeVar("T")
 Region = tuple[int, int, int, int]
 
 _TALL, _WIDE = 2.5, 5  # past these proportions, shrinking to fit would make text unreadable
 _TILE_SHAPES = (4, 3, 2, 1.5, 1, 0.6)  # length over breadth, longest first
 _OVERLAP = 0.06  # so that a line of text is whole in at least one tile
 MAX_TILES = 24
+_PICTURES_A_BATCH = 24
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,52 @@ class Pdf:
             return [media.Cut(*tile) for tile in lay_out((0, 0, *size)).tiles]
 
         self._data = self._data or await self._asset.read()
-        return await asyncio.to_thread(
+        work = partial(
             media.cut_page, BytesIO(self._data), page, cuts, types=types, max_bytes=max_bytes
         )
+        return await _in_thread(self._asset, work)
+
+
+class EmbeddedPictures:
+    """Draws the pictures of a document that is not a PDF, by the numbers that its pages give."""
+
+    def __init__(self, document: Asset) -> None:
+        self._document, self._limits = document, document.registry.backend.limits
+        self._files: dict[int, bytes] = {}
+        self._sizes: dict[int, Size] = {}
+
+    async def size(self, number: int) -> Size:
+        """Raises `MediaError` if it cannot be drawn, as a Windows metafile or a damaged one cannot."""
+        if number not in self._sizes:
+            inspect = partial(media.inspect, BytesIO(await self._file(number)), limits=self._limits)
+            found = await _in_thread(self._document, inspect)
+            if found.kind != "image":
+                raise MediaError(f"Picture {number} of {self._document.key} cannot be drawn.")
+            self._sizes[number] = found.width or 1, found.height or 1
+        return self._sizes[number]
+
+    async def draw(
+        self, number: int, lay_out: Callable[[Region], Layout], types: Sequence[str], max_bytes: int
+    ) -> list[Attachment]:
+        """The picture, or its tiles if it is very long."""
+        region = 0, 0, *await self.size(number)
+        cuts = [media.Cut(None if r == region else r, to) for r, to in lay_out(region).tiles]
+        work = partial(
+            media.render_image, await self._file(number), cuts, types=types, max_bytes=max_bytes
+        )
+        return await _in_thread(self._document, work)
+
+    async def _file(self, number: int) -> bytes:
+        if number not in self._files:  # the document is read again for each batch
+            numbers, mime_type = range(number, number + _PICTURES_A_BATCH), self._document.mime_type
+            files = await self._document.process(
+                lambda file: media.document_pictures(file, mime_type, numbers, self._limits)
+            )
+            self._files = dict(zip(numbers, files, strict=True))
+        return self._files[number]
+
+
+async def _in_thread(asset: Asset, work: Callable[[], T]) -> T:
+    """Like `Asset.process`, for work on bytes that are loaded already."""
+    home = asset.registry
+    return await media.run_in_thread(work, user=home.namespace.owner_id, limits=home.backend.limits)

@@ -9,7 +9,15 @@ from functools import partial
 
 from multimodal_kit import media, tracing
 from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.context.convert.drawing import MAX_TILES, ImageFrame, Pdf, Region, render, whole
+from multimodal_kit.context.convert.drawing import (
+    MAX_TILES,
+    EmbeddedPictures,
+    ImageFrame,
+    Pdf,
+    Region,
+    render,
+    whole,
+)
 from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading
@@ -61,9 +69,9 @@ async def ocr_of(
     meter: UsageMeter,
     page: int = 1,
     region: Region | None = None,
-    pdf: Pdf | None = None,
+    pdf: Pdf | EmbeddedPictures | None = None,
 ) -> Reading:
-    """The text in an image, or on a page of a TIFF or of `pdf`."""
+    """The text in an image, on a page of a TIFF or of a PDF, or in a picture of another document."""
 
     async def read() -> Reading:
         lay_out, types = (

@@ -7,6 +7,7 @@ a file's XML and find it again at the right place in the library's output.
 """
 
 import re
+import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 
 from multimodal_kit.limits import Limits
@@ -18,6 +19,7 @@ TOKEN = "\ufdd0"
 PAGE_BREAK = "\ufdd2"
 _TOKENS = re.compile(f"{TOKEN}([a-z][0-9]+)\ufdd1")
 _WORDS = re.compile(r"\w+")
+_EMF_TEXT, _EMF_GLYPH_NUMBERS = 84, 0x10  # EMR_EXTTEXTOUTW and ETO_GLYPH_INDEX in [MS-EMF]
 _MAX_SEARCHES = 2000  # for words that are out of order, each of which scans the whole text
 
 
@@ -52,7 +54,7 @@ class Content:
 
     def picture_of(self, data: bytes, alt: str = "") -> str:
         """`picture`, for one that is loaded already."""
-        return self.picture(data, alt, lambda: data)
+        return self.picture(data, _metafile_words(data) or alt, lambda: data)
 
     def loss(self, sentence: str) -> str:
         """A token that reports, on the page where it stands, something that could not be read."""
@@ -146,6 +148,23 @@ def missing_from(text: str, pieces: Iterable[str]) -> list[str]:
         if unknown:
             missing[piece.strip()] = None
     return list(missing)
+
+
+def _metafile_words(data: bytes) -> str:
+    """The text in an EMF picture, which is how Office keeps a pasted table or chart.
+
+    Such a picture cannot be drawn here, so its words serve as its description.
+    """
+    words, at = [], 0
+    while data[40:44] == b" EMF" and at + 56 <= len(data):
+        kind, size = struct.unpack_from("<II", data, at)
+        if kind == _EMF_TEXT:
+            length, offset, options = struct.unpack_from("<III", data, at + 44)
+            if not options & _EMF_GLYPH_NUMBERS:
+                text = data[at + offset : min(at + offset + 2 * length, at + size)]
+                words.append(text.decode("utf-16-le", "replace"))
+        at += max(size, 8)
+    return " ".join(words)
 
 
 def one_line(text: str) -> str:

@@ -99,6 +99,8 @@ class Package:
         return next(iter(self.related("", "officeDocument")), usual)
 
     def picture(self, part: str, alt: str = "") -> str:
+        if part.lower().endswith(".emf"):  # it may hold words
+            return self.content.picture_of(self.read(part), alt)
         return self.content.picture((self, part), alt, partial(self.read, part))
 
 

@@ -16,9 +16,9 @@ _PIECE = re.compile(
     re.DOTALL,
 )
 _FONT = re.compile(r"\\f(\d+)(?:\\[a-z]+-?\d* ?|\{[^{}]*\}|\s)*+([\w ]+?) ?[;{]")
-_NUMBERED = re.compile(
-    r"(?:\\[a-tv-z][a-z]*-?\d*|\s)*+[(\[]?[0-9A-Za-z][^{}\\]*(?<!o)(?:\\[^{}]*)?\}"
-)
+# The formatting before a list item's number. A bullet is an escaped character, or a lone "o".
+_BEFORE_NUMBER = re.compile(r"(?:\\(?!u-?\d|tab)[a-z]+-?\d*|\s)*+(?=[(\[]?[0-9A-Za-z])(?!o[\\\s])")
+_HEADER = re.compile(r"\n\n(\[Header\]\n.*?\[End of header\])", re.DOTALL)
 _ASIDE = re.compile("(header|footer)[lrf]?|annotation")
 _NOT_TEXT = {
     "fonttbl",
@@ -65,8 +65,9 @@ def read_rtf(data: bytes, content: Content) -> str:
             asides.append((aside[1] or "comment", []))
             group.out.append(piece)
             group, piece = _Group(asides[-1][1]), ""
-        elif word == "listtext" and _NUMBERED.match(source, at):
+        elif word == "listtext" and (start := _BEFORE_NUMBER.match(source, at)):
             piece, is_numbered = rf"{{\uc0\u{ord(LIST_ITEM) - 65536} }}", True
+            at = start.end()
         elif word == "ls" and is_numbered:  # the number is written already, as it was displayed
             piece = ""
         elif word:
@@ -78,7 +79,8 @@ def read_rtf(data: bytes, content: Content) -> str:
             rf"\par\pard\plain [{kind.title()}]\par {{{pieces}}}\par\pard\plain [End of {kind}]"
         )
     text = Markdown(parse("".join([*body, r"\par}"]).encode("latin-1"), "rtf"), content).text()
-    return re.sub(r"\n*\[(?:Header|Footer)\][\s\d]*\[End of \w+\]", "", text)
+    text = re.sub(r"\n\n\[(?:Header|Footer)\][\s\d]*\[End of \w+\]", "", text)  # a page number
+    return "\n\n".join([*_HEADER.findall(text), _HEADER.sub("", text)])
 
 
 def _with_setting(group: _Group, word: str, number: str | None, fonts: dict[str, str]) -> _Group:
