@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -40,6 +40,8 @@ class ToolSpec:
     name: str
     description: str
     parameters: Mapping[str, Any]
+    takes_media: frozenset[str] = frozenset()
+    """The kinds of asset that it can be given, so that a file which no model reads is no error."""
 
 
 class ProviderFile(Value):
@@ -106,6 +108,32 @@ class SentMedia(Value):
     reason: str | None = None
     """Why only a label was sent."""
     tokens: int = 0
+    recalled: str | None = None
+    """Why it was shown again, if recall brought it back."""
+
+
+class Recollection(Value):
+    """One thing that recall brought back into a request."""
+
+    key: str | None = None
+    """`None` for a message."""
+    where: str
+    """Such as `pages 3, 7-9` or `message 12`; empty for a whole asset."""
+    reason: str
+
+
+class SearchHit(NamedTuple):
+    where: str
+    """A key with a page or a time, or a message's number and role."""
+    text: str
+
+
+class SearchResult(NamedTuple):
+    hits: Sequence[SearchHit]
+    unread: int
+    """Images, scanned pages and recordings that were left for another search to read."""
+    unreadable: int
+    """Those with no engine, or on which it failed."""
 
 
 @dataclass(frozen=True)
@@ -130,8 +158,9 @@ class GenerateRequest:
     estimated_tokens: int = 0
     sightings: Sequence[SentMedia] = ()
     degradations: Sequence[Degradation] = ()
+    recalled: Sequence[Recollection] = ()
     shown_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """For each image, the size in which the model gives coordinates."""
+    """For each image, the size in which the model gives coordinates. `"*"` stands for any other."""
 
 
 @dataclass(frozen=True)
