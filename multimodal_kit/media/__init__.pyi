@@ -14,12 +14,14 @@ from ._images import encode_image as encode_image
 from ._images import open_image as open_image
 from ._images import render_image as render_image
 from ._inspect import inspect as inspect
+from ._inspect import thumbnail as thumbnail
 from ._pdf import cut_page as cut_page
 from ._pdf import sub_pdf as sub_pdf
 from ._pdf import unlocked_pdf as unlocked_pdf
+from ._recordings import sendable_copy as sendable_copy
 from ._recordings import strip_location as strip_location
-from ._thumbnail import thumbnail as thumbnail
+from ._recordings import unheard_sound as unheard_sound
+from ._recordings import wav as wav
 from ._video import Frame as Frame
 from ._video import sample_frames as sample_frames
-from ._wav import wav as wav
 from ._workers import run_in_thread as run_in_thread

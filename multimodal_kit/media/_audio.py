@@ -1,15 +1,28 @@
-"""Decode, convert and split sound, a video's too, in bounded memory."""
+"""Decode, convert and split sound, a video's too.
 
-from collections.abc import Iterable, Iterator
+Speech models want one channel, so all of a file's channels and tracks are mixed into one. The
+sound passes through in chunks, so that hours of it take no more memory than seconds.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from io import SEEK_END, BytesIO
+from itertools import chain
 from math import inf
 from typing import Any, BinaryIO
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import MediaError
 from multimodal_kit.media._formats import decoding
-from multimodal_kit.media._recordings import Span, opened, sound_frames, start_of
+from multimodal_kit.media._recordings import (
+    MICROSECONDS,
+    Span,
+    opened,
+    sound_frames,
+    sound_tracks,
+    start_of,
+)
 from multimodal_kit.messages import Attachment
 
 with needs_extra("av", "Reading audio or video"):
@@ -23,6 +36,7 @@ _ENCODINGS = {
     "audio/flac": ("flac", "flac", 0),
     "audio/wav": ("wav", "pcm_s16le", 0),
 }
+_MIX_SECONDS = 10  # how far one track may be stored ahead of another
 _OGG_PAGE_BYTES = 2**16
 _SEARCH_RATE, _QUIET_SECONDS, _SEARCH_SECONDS = 8000, 0.25, 30
 
@@ -50,7 +64,7 @@ class Resampler:
 def decode_audio(
     file: BinaryIO, *, sample_rate: int, seconds: Span | None = None
 ) -> Iterator[bytes]:
-    """Chunks of mono, 16-bit little-endian PCM."""
+    """Chunks of mono, 16-bit little-endian PCM, with the file's sound tracks mixed."""
     start, end = seconds or (0, inf)
     position = None  # in samples
     for time, pcm in _decoded(file, sample_rate, start):
@@ -105,21 +119,67 @@ def _quietest(file: BinaryIO, seconds: Span) -> float:
 
 def _decoded(file: BinaryIO, sample_rate: int, start: float) -> Iterator[tuple[float, bytes]]:
     """Each frame's time and samples, from shortly before `start`."""
-    seeks = start > 1 and not _is_chain(file)
+    seeks = start > 1 and not _is_ogg_chain(file)
     with opened(file) as container:
-        if not container.streams.audio:
+        if not (tracks := sound_tracks(container)):
             raise MediaError("The file has no sound.")
         origin, time = start_of(container), 0.0
         if seeks:
-            container.seek(int((origin + start - 1) * av.time_base))
+            with suppress(OSError):  # some formats cannot seek, and are read through
+                container.seek(int((origin + start - 1) * MICROSECONDS))
+        if len(tracks) > 1:
+            yield from _mixed(container, tracks, sample_rate, start)
+            return
         resampler = av.AudioResampler("s16", "mono", sample_rate)
-        for frame in sound_frames(container):
+        for _, frame in sound_frames(container, tracks):
             time = (frame.time or origin) - origin
             yield time, _pcm(resampler.resample(frame))
         yield time, _pcm(resampler.resample(None))
 
 
-def _is_chain(file: BinaryIO) -> bool:
+def _mixed(
+    container: Any, tracks: Sequence[Any], sample_rate: int, start: float
+) -> Iterator[tuple[float, bytes]]:
+    """The sum of the tracks from `start`, each at its own times, since one may begin late or pause."""
+    half = _MIX_SECONDS * sample_rate
+    window, first, filled = np.zeros(2 * half, np.int32), round(start * sample_rate), 0
+
+    def oldest(count: int) -> tuple[float, bytes]:
+        return first / sample_rate, window[:count].clip(-32768, 32767).astype("<i2").tobytes()
+
+    for position, samples in _placed_samples(container, tracks, sample_rate):
+        for offset in range(0, len(samples), half):
+            piece, at = samples[offset : offset + half], position + offset
+            while at + len(piece) > first + len(window):
+                yield oldest(half)
+                window[:half], window[half:] = window[half:], 0
+                first, filled = first + half, max(filled - half, 0)
+            if (end := at + len(piece) - first) > 0:
+                window[max(at - first, 0) : end] += piece[max(first - at, 0) :]
+                filled = max(filled, end)
+    yield oldest(filled)
+
+
+def _placed_samples(
+    container: Any, tracks: Sequence[Any], sample_rate: int
+) -> Iterator[tuple[int, Any]]:
+    """Each frame's samples, and the number of the first one in the whole recording."""
+    origin = start_of(container)
+    latest = (container.duration or inf) / MICROSECONDS  # a damaged time would be hours of silence
+    resamplers = {t.index: av.AudioResampler("s16", "mono", sample_rate) for t in tracks}
+    ends: dict[int, int] = {}
+    for index, frame in chain(sound_frames(container, tracks), dict.fromkeys(resamplers).items()):
+        time = frame.time - origin if frame and frame.time is not None else 0
+        stated = round(time * sample_rate) if time <= latest else 0
+        # Times are rounded, so frames are laid end to end unless there is a real pause.
+        is_pause = index not in ends or stated - ends[index] > sample_rate / 4
+        position = stated if is_pause else ends[index]
+        samples = np.frombuffer(_pcm(resamplers[index].resample(frame)), "<i2")
+        ends[index] = position + len(samples)
+        yield position, samples
+
+
+def _is_ogg_chain(file: BinaryIO) -> bool:
     """Whether an Ogg file ends in another stream than it began with. A time is then not one place."""
     file.seek(0)
     if not (first := file.read(18)).startswith(b"OggS"):

@@ -19,6 +19,7 @@ from multimodal_kit.limits import Limits
 
 PDF = "application/pdf"
 SVG = "image/svg+xml"
+RAW = "image/x-dcraw"
 UNKNOWN = "application/octet-stream"
 DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 XLSX = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
@@ -74,7 +75,7 @@ TEXTS = {
     ".htm": "text/html",
     ".xml": "text/xml",
 }
-READABLE = {*IMAGES, *RECORDINGS, *OFFICE, SVG, PDF}
+READABLE = {*IMAGES, *RECORDINGS, *OFFICE, SVG, RAW, PDF}
 _SPELLINGS = {
     "image/jpeg": "image/jpg image/pjpeg .jpeg",
     "image/png": "image/apng image/x-png",
@@ -110,6 +111,8 @@ _SVG_START = re.compile(
     rb"(?:\xef\xbb\xbf|\s|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^\[>]*(?:\[.*?\]\s*)?>)*+<(?:\w+:)?svg[\s>]",
     re.DOTALL,
 )
+# Canon, Olympus, Panasonic, Fujifilm and Minolta. Other makers' RAW files start as any TIFF does.
+_RAW_START = re.compile(rb"II\*\0.{4}CR|II.{4}HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD|\0MRM", re.S)
 _HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 _WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # UTF-16 also looks like an MP3 frame
 _MAIL_HEADERS = re.compile(rb"(?:\xef\xbb\xbf)?(?:From .*\n)?(?:[!-9;-~]+:.*\n(?:[ \t].*\n?)*+)++")
@@ -228,11 +231,15 @@ def signature_type(head: bytes) -> str | None:
         return PDF
     if _SVG_START.match(head):
         return SVG
+    if head.startswith(b"YUV4MPEG2 W"):  # light pixels look like text
+        return "video/x-yuv4mpeg"
     if is_text(head):  # a table that starts with "BMI" is no bitmap
         return None
     if head[4:8] == b"ftyp":
         return _box_type(head)
-    if head[:4] in (b"II*\0", b"MM\0*", b"II+\0") and head[8:10] != b"CR":
+    if _RAW_START.match(head):
+        return RAW
+    if head[:4] in (b"II*\0", b"MM\0*", b"II+\0"):
         return "image/tiff"
     if head[:4] == b"\x1aE\xdf\xa3":
         return "video/webm" if b"webm" in head[:64] else "video/x-matroska"
@@ -303,5 +310,7 @@ def _box_type(head: bytes) -> str | None:
     if brands & _HEIF_BRANDS:
         return "image/heic"
     if b"crx " in brands:
-        return "image/x-canon-cr3"
+        return RAW
+    if head[8:10] == b"3g":
+        return "video/3gpp"
     return "video/quicktime" if head[8:12] == b"qt  " else "video/mp4"

@@ -9,19 +9,21 @@ import re
 import struct
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from io import BytesIO
 from typing import Any
 
 from PIL import ExifTags, Image
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.errors import MediaError, MediaLimitError
+from multimodal_kit.errors import LimitError, MediaError, MediaLimitError
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _workers
 from multimodal_kit.media._formats import (
     HEAD_BYTES,
+    RAW,
     SVG,
     check_limit,
     check_page,
@@ -36,6 +38,7 @@ _PLUGINS = {
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _JPEG_END = b"\xff\xd9"
 _MAX_BOXES = 20
+_SENSOR_MOSAIC = 32803
 _PNG_MODES = {b"\x08\x02\0\0\0": "RGB", b"\x08\x06\0\0\0": "RGBA"}  # 8 bits, not interlaced
 _QUICK_PNG_PIXELS = 6_000_000  # the quick way holds the pixels twice
 _STORED_BLOCK = 0xFFFF  # the most that an uncompressed block of zlib holds
@@ -60,9 +63,13 @@ def _open(data: bytes, limits: Limits | None = None) -> Image.Image:
     mime_type = signature_type(data[:HEAD_BYTES])
     reader: Any
     if mime_type == SVG:
-        from multimodal_kit.media._svg import rasterise
+        from multimodal_kit.media._rasterise import svg
 
-        return _open(_workers.run(rasterise, data, limits=limits))
+        return _open(_workers.run(svg, data, limits=limits))
+    if _is_raw(mime_type, data):
+        from multimodal_kit.media._rasterise import raw_photo
+
+        return Image.frombytes("RGB", *_workers.run(raw_photo, data, limits=limits))
     if mime_type == "image/heic":
         with needs_extra("heic", "Reading a HEIC image"):
             from pillow_heif import HeifImageFile as reader
@@ -75,6 +82,22 @@ def _open(data: bytes, limits: Limits | None = None) -> Image.Image:
         )
     image: Image.Image = reader(BytesIO(data))
     return image
+
+
+def _is_raw(mime_type: str | None, data: bytes) -> bool:
+    """Most RAW formats are TIFF files, whose first picture is only a thumbnail."""
+    if mime_type != "image/tiff":
+        return mime_type == RAW
+    tags, names = Image.Exif(), ExifTags.Base
+    with suppress(Exception):  # opening it as a TIFF will say what is wrong
+        tags.load(data)
+        is_thumbnail = tags.get(names.NewSubfileType, 0) & 1 or names.ImageWidth not in tags
+        return bool(
+            names.DNGVersion in tags
+            or (names.SubIFDs in tags and is_thumbnail)
+            or tags.get(names.PhotometricInterpretation) == _SENSOR_MOSAIC
+        )
+    return False
 
 
 def decoded(image: Image.Image, data: bytes) -> Image.Image:
@@ -151,6 +174,20 @@ def square_size(image: Image.Image) -> tuple[int, int]:
 
 
 def measure_image(data: bytes, mime_type: str, limits: Limits) -> Measures:
+    if not _is_raw(mime_type, data):
+        return _measure(data, mime_type, limits)
+    # A RAW file that cannot be developed is kept for tools. No model is shown its thumbnail.
+    try:
+        if find_spec("rawpy"):
+            return _measure(data, RAW, limits)
+    except LimitError:
+        raise
+    except MediaError:
+        pass
+    return Measures(kind="file", mime_type=RAW)
+
+
+def _measure(data: bytes, mime_type: str, limits: Limits) -> Measures:
     with opened(data, limits) as image:
         check_limit(image.width * image.height, "pixels", limits, "max_pixels")
         pixels_start = image.fp.tell() if image.format == "JPEG" else 0  # type: ignore[attr-defined]

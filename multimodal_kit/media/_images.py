@@ -5,11 +5,13 @@ a photo's tags tell where it was taken. Most of a turn's CPU time can go here, s
 shrunk first, by its decoder if it can be, and only the small result is turned and converted.
 """
 
+import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from io import BytesIO
-from math import ceil, sqrt
+from math import ceil, exp, sqrt
 from typing import Any, cast
 
 from PIL import Image, ImageChops, ImageFilter, ImageMath, ImageOps
@@ -29,7 +31,17 @@ from multimodal_kit.messages.capabilities import Size, scaled
 
 _Box = tuple[float, float, float, float]
 _WHITE, _GREY, _DARK = 255, 128, 32
-_TURNS = {
+_PQ, _HLG = HDR_TRANSFERS = 16, 18  # their numbers in ITU-T H.273, which files use
+_PAPER_WHITE = 203  # nits, as in ITU-R BT.2408
+_KNEE = 0.7  # of paper white; brighter light is compressed
+_TO_SRGB_PRIMARIES = {
+    9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),  # 2020
+    12: ((1.2249, -0.2249, 0), (-0.0421, 1.0421, 0), (-0.0196, -0.0786, 1.0983)),  # Display P3
+}
+_COLOUR_CODES = re.compile(
+    rb"colr(?:nclx\0(.)\0(.)|prof|rICC)|\0\0\0\x04cICP(.)(.)|IDAT|mdat", re.S
+)
+TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -124,6 +136,9 @@ def render_image(
 def _pixels(source: Image.Image, data: bytes) -> Image.Image:
     """The current frame in square pixels of eight bits."""
     image = _eight_bit(decoded(source, data))
+    if source.format in ("AVIF", "HEIF", "PNG") and (codes := _hdr_codes(data)):
+        source.info.pop("icc_profile", None)  # it describes the same curve
+        image = tone_mapped(image, *codes)
     return _resized(image, square_size(source), (0, 0, *source.size))
 
 
@@ -135,7 +150,7 @@ def _padded(page: Image.Image, shape: Size) -> Image.Image:
 
 
 def _turned(image: Image.Image, turn: int) -> Image.Image:
-    return image.transpose(_TURNS[turn]) if turn in _TURNS else image
+    return image.transpose(TURNS[turn]) if turn in TURNS else image
 
 
 def _stored_box(cut: Cut, stored: Size, turn: int) -> _Box:
@@ -277,6 +292,58 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
         except (OSError, ImageCms.PyCMSError):
             pass  # viewers, too, ignore a profile that is broken or is for other channels
     return image.convert("RGB") if image.mode == "CMYK" else image
+
+
+def _hdr_codes(data: bytes) -> tuple[int, int] | None:
+    """The transfer curve and the primaries of an HDR photo. Pillow tells neither.
+
+    They are in the first note on colour. A later one is for a gain map, over an ordinary picture.
+    """
+    found = _COLOUR_CODES.search(data, 0, 2**16)
+    codes = [code[0] for code in found.groups() if code] if found else []
+    return (codes[1], codes[0]) if codes and codes[1] in HDR_TRANSFERS else None
+
+
+def tone_mapped(image: Image.Image, transfer: int, primaries: int) -> Image.Image:
+    """An HDR picture in sRGB. Taken as it is stored, its white would be grey and its colours dull."""
+    image = image if image.mode in ("RGB", "RGBA") else image.convert("RGB")
+    return image.filter(_tone_map(transfer, primaries))
+
+
+@cache
+def _tone_map(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
+    matrix = _TO_SRGB_PRIMARIES.get(primaries, ((1, 0, 0), (0, 1, 0), (0, 0, 1)))
+    light_of = cache(_pq_nits if transfer == _PQ else _hlg_scene_light)
+
+    def srgb(*signal: float) -> tuple[float, ...]:
+        red, green, blue = map(light_of, signal)
+        gain = 1.0
+        if transfer == _HLG:  # as a display of 1,000 nits shows it
+            gain = 1000 * (0.2627 * red + 0.678 * green + 0.0593 * blue) ** 0.2
+        colour = [
+            max(r * red + g * green + b * blue, 0) * gain / _PAPER_WHITE for r, g, b in matrix
+        ]
+        if (peak := max(colour)) > _KNEE:  # all three alike, which keeps the hue
+            rolled_off = 1 - (1 - _KNEE) * exp((_KNEE - peak) / (1 - _KNEE))
+            colour = [part * rolled_off / peak for part in colour]
+        return tuple(
+            12.92 * v if v <= 0.0031308 else 1.055 * v ** (1 / 2.4) - 0.055 for v in colour
+        )
+
+    return ImageFilter.Color3DLUT.generate(33, srgb)
+
+
+def _pq_nits(signal: float) -> float:
+    """The curve of SMPTE ST 2084."""
+    power = signal ** (1 / 78.84375)
+    return float(10_000 * (max(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** 6.277395)
+
+
+def _hlg_scene_light(signal: float) -> float:
+    """The curve of ITU-R BT.2100."""
+    if signal <= 0.5:
+        return signal**2 / 3
+    return (exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
 
 
 def _flatten(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""The check that every file passes on its way in."""
+"""What a file of any kind is: the check that it passes on its way in, and its thumbnail."""
 
 import os
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from typing import BinaryIO
 from multimodal_kit.errors import LimitError, MediaError
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _formats
-from multimodal_kit.media._formats import Page, check_limit
-from multimodal_kit.messages import Measures
+from multimodal_kit.media._formats import Cut, Page, check_limit
+from multimodal_kit.messages import Attachment, Measures, Size
+from multimodal_kit.messages.capabilities import scaled
 
 _CONVERTED = {
     *_formats.OFFICE,
@@ -133,15 +134,18 @@ def _measure_packed(
 
 def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measures:
     if mime_type in _formats.RECORDINGS:
-        from multimodal_kit.media._wav import measure_wav
-
-        if mime_type == "audio/wav" and (found := measure_wav(file, size)):
-            return found
         from multimodal_kit.media._recordings import measure_recording
 
-        return measure_recording(file, mime_type, limits)
+        return measure_recording(file, size, mime_type, limits)
     if mime_type not in _formats.READABLE and not _formats.is_text_type(mime_type):
-        return Measures(kind="file", mime_type=mime_type)
+        from multimodal_kit.media._recordings import probe_recording
+
+        # There are far more formats of recording than have a signature or a name that we know.
+        may_be_recording = mime_type.startswith(("audio/", "video/")) or not _formats.content_type(
+            file
+        )
+        found = probe_recording(file, size, limits) if may_be_recording else None
+        return found or Measures(kind="file", mime_type=mime_type)
     check_limit(size, "bytes", limits, "max_decoded_bytes")
     if mime_type.startswith("image/"):
         from multimodal_kit.media._image_files import measure_image
@@ -156,3 +160,36 @@ def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measu
 
     pages = document_pages(file, mime_type, limits)
     return Measures(kind="document", mime_type=mime_type, pages=len(pages))
+
+
+def thumbnail(
+    file: BinaryIO, measures: Measures, *, max_side: int, page: int = 1
+) -> Attachment | None:
+    """A JPEG or PNG of an image, a video or a PDF's page; `None` for anything else.
+
+    Every browser shows those two formats, and they can hold no script.
+    """
+    types, max_bytes = ("image/jpeg", "image/png"), 2**30
+
+    def size(full: Size) -> Size:
+        return scaled(full, max_side / max(full))
+
+    def whole(full: Size) -> list[Cut]:
+        return [Cut(None, size(full))]
+
+    if measures.kind == "video":
+        from multimodal_kit.media._video import sample_frames
+
+        moment = min((measures.duration or 0) / 2, 1)  # past a fade-in
+        return sample_frames(file, seconds=(moment, moment), count=1, size=size).frames[0].image
+    if measures.kind == "image":
+        from multimodal_kit.media._images import render_image
+
+        file.seek(0)
+        cuts = whole((measures.width or 1, measures.height or 1))
+        return render_image(file.read(), cuts, types=types, max_bytes=max_bytes, page=page)[0]
+    if measures.mime_type == _formats.PDF:
+        from multimodal_kit.media._pdf import cut_page
+
+        return cut_page(file, page, whole, types=types, max_bytes=max_bytes)[0]
+    return None

@@ -2,14 +2,16 @@ import base64
 import struct
 import subprocess
 import sys
+import tracemalloc
 import zlib
 from io import BytesIO
 from random import Random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, ImageDraw
+from PIL import Image, ImageCms, ImageDraw, PngImagePlugin
 
 from multimodal_kit import media
 from multimodal_kit.errors import MediaError, MediaLimitError, MissingExtraError
@@ -339,3 +341,79 @@ def test_a_png_has_pillows_own_pixels_however_it_is_compressed_and_chunked(seed)
     assert media.open_image(data).tobytes() == Image.open(BytesIO(data)).tobytes()
     with pytest.raises(MediaError, match="cut off or damaged"):
         media.open_image(png_file(width, height, stream[: len(stream) // 2], chunk_size))
+
+
+def test_a_png_that_inflates_far_past_its_size_takes_no_more_memory_than_its_picture():
+    data = png_file(2, 2, zlib.compress(bytes(50_000_000), 1), 10**6)
+    tracemalloc.start()
+    try:
+        assert media.open_image(data).tobytes() == bytes(12)
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("format", ["PNG", "HEIF"])
+def test_an_hdr_photo_is_tone_mapped(format):
+    paper_white, notes = Image.new("RGB", (64, 64), (148,) * 3), PngImagePlugin.PngInfo()
+    notes.add(b"cICP", bytes([9, 16, 0, 1]))
+    as_hdr = {
+        "PNG": {"pnginfo": notes},
+        "HEIF": {"transfer_characteristics": 16, "color_primaries": 9},
+    }
+    data = saved(paper_white, format, **as_hdr[format])
+    for image in seen(data), media.open_image(data):
+        assert corners(image) == [(242, 242, 242)] * 4
+    assert corners(seen(saved(paper_white, format))) == [(148, 148, 148)] * 4
+
+
+def dng(photo, orientation=1):
+    """As cameras write it: a grey thumbnail first, and the sensor's mosaic in a sub-directory."""
+    width, height = photo.size
+    mosaic = np.asarray(photo)[..., 1].astype("<u2")
+    mosaic[::2, ::2], mosaic[1::2, 1::2] = (
+        np.asarray(photo)[::2, ::2, 0],
+        np.asarray(photo)[1::2, 1::2, 2],
+    )
+
+    def directory(tags):
+        kinds = {bytes: 1, tuple: 3, int: 4}
+        entries = b""
+        for tag, value in sorted(tags.items()):
+            body = {
+                1: bytes,
+                3: lambda v: struct.pack(f"<{len(v)}H", *v),
+                4: struct.Struct("<I").pack,
+            }
+            kind = kinds[type(value)]
+            count = 1 if kind == 4 else len(value)
+            entries += struct.pack("<HHI4s", tag, kind, count, body[kind](value))
+        return (struct.pack("<H", len(tags)) + entries + bytes(4)).ljust(292, b"\0")
+
+    small = {254: 1, 256: 16, 257: 12, 258: (8,), 259: (1,), 262: (1,), 273: 592, 279: 192}
+    small |= {274: (orientation,), 330: 300, 50706: b"\1\4\0\0"}
+    full = {254: 0, 256: width, 257: height, 258: (16,), 259: (1,), 262: (32803,), 273: 784}
+    full |= {277: (1,), 279: mosaic.nbytes, 33421: (2, 2), 33422: b"\0\1\1\2", 50717: 255}
+    return (
+        b"II*\0\x08\0\0\0" + directory(small) + directory(full) + b"\x80" * 192 + mosaic.tobytes()
+    )
+
+
+@pytest.mark.parametrize(("orientation", "size", "first"), [(1, (240, 160), 0), (6, (160, 240), 2)])
+def test_a_raw_file_shows_its_photo_and_not_its_thumbnail(orientation, size, first):
+    data = dng(make.quadrants((240, 160)), orientation)
+    found = inspect(data)
+    assert (found.kind, found.mime_type, (found.width, found.height)) == (
+        "image",
+        "image/x-dcraw",
+        size,
+    )
+    colour = seen(data).getpixel((30, 30))
+    assert colour.index(max(colour)) == first
+
+
+def test_a_raw_file_that_cannot_be_developed_is_only_a_file(monkeypatch):
+    data = dng(make.quadrants((240, 160)))
+    assert inspect(data[:900]).kind == "file"
+    monkeypatch.setitem(sys.modules, "rawpy", None)
+    assert inspect(data).kind == "file"

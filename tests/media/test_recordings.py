@@ -1,12 +1,18 @@
 import random
+import subprocess
+import sys
+from fractions import Fraction
 from io import BytesIO
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ImageOps
 
-from multimodal_kit import Limits, MediaError, MediaLimitError, media
+from multimodal_kit import Agent, Capabilities, Limits, MediaError, MediaLimitError, media
+from multimodal_kit.testing import ScriptedModel
 from tests.media import fixtures as make
 from tests.pictures import opened
 
@@ -195,3 +201,173 @@ def test_tags_that_are_not_utf8_are_no_obstacle():
     assert data != tagged
     assert media.inspect(BytesIO(data)).duration == pytest.approx(1, abs=0.2)
     assert "Café".encode("latin-1") not in media.strip_location(BytesIO(data), "audio/mp4")
+
+
+def tracks(format, *sounds, codec="aac"):
+    """A file with a track for each (hertz, from, to, language)."""
+    with av.open(out := BytesIO(), "w", format) as container:
+        streams = [container.add_stream(codec, rate=16_000, layout="mono") for _ in sounds]
+        for stream, (*_, language) in zip(streams, sounds, strict=True):
+            stream.metadata["language"] = language
+        for second in range(max(end for _, _, end, _ in sounds)):
+            for stream, (hertz, start, end, _) in zip(streams, sounds, strict=True):
+                if start <= second < end:
+                    wave = 8000 * np.sin(2 * np.pi * hertz * np.arange(16_000) / 16_000)
+                    frame = av.AudioFrame.from_ndarray(wave.astype("<i2")[None], "s16", "mono")
+                    frame.sample_rate, frame.pts = 16_000, second * 16_000
+                    container.mux(stream.encode(frame))
+        for stream in streams:
+            container.mux(stream.encode(None))
+    return out.getvalue()
+
+
+def pitches(data, second):
+    pcm = b"".join(
+        media.decode_audio(BytesIO(data), sample_rate=8000, seconds=(second, second + 1))
+    )
+    spectrum = np.abs(np.fft.rfft(np.frombuffer(pcm, "<i2"), 8000)) / 4000
+    return [hertz for hertz in (440, 1000) if spectrum[hertz] > 4000]
+
+
+async def sent(data, *types):
+    model = ScriptedModel("Done.", capabilities=Capabilities(input_types=frozenset(types)))
+    reply = await Agent(model).run("What is this?", data)
+    return list(model.requests[0].media.values()), [each.reason for each in reply.degradations]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "aac"), ("matroska", "flac")])
+def test_sound_tracks_are_mixed_each_at_its_own_times(format, codec):
+    data = tracks(format, (440, 0, 30, "und"), (1000, 24, 45, "und"), codec=codec)
+    assert [pitches(data, second) for second in (3, 26, 40)] == [[440], [440, 1000], [1000]]
+    whole = media.encode_audio(BytesIO(data), "audio/wav")
+    assert whole.duration == pytest.approx(45, abs=0.2)
+    assert [pitches(whole.data, second) for second in (3, 26, 40)] == [[440], [440, 1000], [1000]]
+
+
+async def test_a_model_hears_both_tracks_or_is_told_of_a_translation():
+    call = tracks("mp4", (440, 0, 2, "eng"), (1000, 0, 2, "eng"))
+    (sound,), _ = await sent(call, "audio/mp4", "audio/wav")
+    assert (sound.mime_type, pitches(sound.data, 0.5)) == ("audio/wav", [440, 1000])
+    dubbed = tracks("mp4", (440, 0, 2, "eng"), (1000, 0, 2, "fra"))
+    (sound,), reasons = await sent(dubbed, "audio/mp4", "audio/wav")
+    assert (sound.mime_type, pitches(sound.data, 0.5)) == ("audio/mp4", [440])
+    assert reasons == ["Its sound tracks in other languages (fra) were left out."]
+
+
+async def test_a_video_that_cannot_be_copied_goes_as_frames(monkeypatch):
+    data = make.recording("mp4", video="libx264", pictures=make.slides(["Gate 4"], 5))
+    read = av.open
+
+    def refuse_to_write(file, mode, *args, **options):
+        if mode == "w":
+            raise ValueError("this codec is not allowed in this container")
+        return read(file, mode, *args, **options)
+
+    monkeypatch.setattr(av, "open", refuse_to_write)
+    files, reasons = await sent(data, "video/mp4", "image/jpeg")
+    assert ([file.mime_type for file in files], reasons) == (
+        ["image/jpeg"],
+        ["The model got 1 of its frames."],
+    )
+
+
+def video_of(format, codec, frames, *, rate=25, prepare=lambda stream: None, pixels="yuv420p"):
+    frames = list(frames)
+    with av.open(out := BytesIO(), "w", format) as container:
+        stream = container.add_stream(codec, rate=rate, options={"preset": "ultrafast"})
+        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pixels
+        prepare(stream)
+        for number, frame in enumerate(frames):
+            frame.pts, frame.time_base = number, Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "mime_type"),
+    [
+        ("asf", "wmv2", "video/x-ms-asf"),
+        ("flv", "flv", "video/x-flv"),
+        ("mpegts", "libx264", "video/mp2t"),
+        ("mpeg1video", "mpeg1video", "video/mpeg"),
+        ("h264", "libx264", "video/h264"),
+        ("3gp", "mpeg4", "video/3gpp"),
+    ],
+)
+@pytest.mark.parametrize("filename", [None, "clip.mp4"])
+def test_video_of_any_format_is_known_by_its_content(format, codec, mime_type, filename):
+    pictures = make.slides(["One", "Two 2", "Three 33"], 100, (176, 144))
+    data = video_of(format, codec, map(av.VideoFrame.from_image, pictures))
+    found = inspect(data, filename=filename)
+    assert (found.mime_type, found.duration) == (mime_type, pytest.approx(12, abs=0.2))
+    assert [frame.seconds for frame in sample(data, interval=4.5)] == pytest.approx(
+        [0, 4.5, 9], abs=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [("caf", "alac"), ("au", "pcm_mulaw"), ("wv", "wavpack"), ("w64", "pcm_s16le")],
+)
+def test_sound_of_any_format_is_known_by_its_content(format, codec):
+    data = tracks(format, (440, 0, 3, "und"), codec=codec)
+    found = inspect(data)
+    assert (found.kind, found.duration, pitches(data, 1.5)) == ("audio", 3, [440])
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_video_is_turned_and_mirrored_as_a_player_does(degrees, mirrored):
+    stored = make.quadrants((96, 64))
+    data = video_of(
+        "mp4",
+        "libx264",
+        [av.VideoFrame.from_image(stored)],
+        prepare=lambda stream: stream.set_display_rotation(degrees, hflip=mirrored),
+    )
+    expected = stored.rotate(degrees, expand=True)
+    expected = ImageOps.mirror(expected) if mirrored else expected
+    for file in data, media.strip_location(BytesIO(data), "video/mp4"):
+        shown = opened(sample(file)[0].image)
+        assert shown.size == expected.size
+        for corner in (10, 10), (shown.width - 10, 10):
+            assert shown.getpixel(corner) == pytest.approx(expected.getpixel(corner), abs=20)
+
+
+@pytest.mark.parametrize(
+    ("transfer", "signal", "shown"),
+    [
+        (16, (0.58, 0.58, 0.58), (242, 242, 242)),  # HDR10's paper white
+        (16, (0.409, 0.409, 0.409), (118, 118, 118)),  # middle grey
+        (16, (0.409, 0.282, 0.212), (144, 39, 21)),
+        (18, (0.75, 0.75, 0.75), (242, 242, 242)),  # HLG's paper white
+    ],
+)
+def test_hdr_video_is_tone_mapped(transfer, signal, shown):
+    red, green, blue = signal
+    luma = 0.2627 * red + 0.678 * green + 0.0593 * blue
+    levels = 64 + 876 * luma, 512 + 896 * (blue - luma) / 1.8814, 512 + 896 * (red - luma) / 1.4746
+    frame = av.VideoFrame(64, 64, "yuv420p10le")
+    for plane, level in zip(frame.planes, levels, strict=True):
+        plane.update(np.full(plane.buffer_size // 2, round(level), "<u2").tobytes())
+
+    def as_hdr(stream):
+        codec = stream.codec_context
+        codec.color_trc, codec.color_primaries, codec.colorspace = transfer, 9, 9
+
+    data = video_of("mov", "libx264", [frame], prepare=as_hdr, pixels="yuv420p10le")
+    assert opened(sample(data)[0].image).getpixel((30, 30)) == pytest.approx(shown, abs=10)
+
+
+def test_a_wav_file_is_measured_and_sent_without_the_av_extra():
+    script = """
+import io, sys
+sys.modules["av"] = None
+from multimodal_kit import media
+file = io.BytesIO(media.wav(bytes(32_000), 16_000))
+assert media.inspect(file).duration == 1
+assert media.sendable_copy(file, "audio/wav") == file.getvalue()
+assert media.inspect(io.BytesIO(bytes(range(256)))).kind == "file"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,4 +1,9 @@
-"""Audio and video: as they are, as other sound and frames, or as a transcript."""
+"""Turn audio or video into what one model can take.
+
+The best form that the model takes and that fits is used: the file itself, then its sound in
+another format and some of its frames, then a transcript and the text in the frames. Each step
+down is reported, and whatever is left out is also told to the model.
+"""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -48,6 +53,8 @@ async def _build(builder: ConversionBuilder) -> None:
     if request.excerpt:
         await _add_excerpt(builder, request.excerpt)
         return
+    if lost := await request.asset.process(partial(media.unheard_sound, mime_type=info.mime_type)):
+        builder.step_down("omitted", lost, note="without some of its sound")
     if request.view.seconds:
         builder.notes.append(
             f"{clock(request.view.seconds[0])} to {clock(request.view.seconds[1])}"
@@ -77,38 +84,31 @@ async def _build(builder: ConversionBuilder) -> None:
 
 
 async def _add_as_it_is(builder: ConversionBuilder) -> bool:
-    request, info, capabilities = (
-        builder.request,
-        builder.request.asset.info,
-        builder.request.target.capabilities,
-    )
+    """Whether the model takes the file itself, which it then gets without its GPS tags."""
+    request = builder.request
+    info, capabilities = request.asset.info, request.target.capabilities
     rate = (
         capabilities.video_tokens_per_second
         if info.kind == "video"
         else capabilities.audio_tokens_per_second
     )
     cost = request.native_cost(info.mime_type, ceil((info.duration or 0) * rate), info.size)
-    if cost:
-        data = await request.asset.process(partial(media.strip_location, mime_type=info.mime_type))
-        builder.add(
-            Attachment(data, info.mime_type, None, info.width, info.height, info.duration),
-            cost=cost,
-        )
-    return cost is not None
+    if cost is None:
+        return False
+    data = await request.asset.process(partial(media.sendable_copy, mime_type=info.mime_type))
+    if data is None:
+        return False
+    copy = Attachment(data, info.mime_type, None, info.width, info.height, info.duration)
+    builder.add(copy, cost=cost)
+    return True
 
 
 async def _add_sound(builder: ConversionBuilder, tokens: int) -> bool:
     """All of the sound if the model can hear it, else a transcript, else as much sound as fits."""
     request, (start, end) = builder.request, _span(builder.request)
     capabilities, transcriber = request.target.capabilities, request.target.transcriber
-    mime_type = next(
-        (
-            t
-            for t in _BYTES_PER_SECOND
-            if t in capabilities.input_types and not request.view.as_text
-        ),
-        None,
-    )
+    taken = () if request.view.as_text else capabilities.input_types
+    mime_type = next((each for each in _BYTES_PER_SECOND if each in taken), None)
     room = 0.0
     if mime_type:
         room = min(
@@ -190,15 +190,11 @@ def _with_times(lines: Sequence[tuple[float, str]]) -> str:
 
 
 async def _add_frames(builder: ConversionBuilder) -> None:
-    request, info, policy = (
-        builder.request,
-        builder.request.asset.info,
-        builder.request.target.policy,
-    )
-    capabilities, ocr = (
-        request.target.capabilities,
-        request.target.ocr if request.wants_ocr else None,
-    )
+    """As many distinct frames as fit, or the text in them for a model that cannot see."""
+    request = builder.request
+    info, policy = request.asset.info, request.target.policy
+    capabilities = request.target.capabilities
+    ocr = request.target.ocr if request.wants_ocr else None
     frame = ImageFrame(
         capabilities.image_tokens, min(request.frame.max_side, request.view.max_side or _FRAME_SIDE)
     )

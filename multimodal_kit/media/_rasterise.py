@@ -1,12 +1,13 @@
-"""Draw an SVG using nothing but its own bytes and the system's fonts.
+"""Make pixels from the images that have none ready: SVG drawings and cameras' RAW files.
 
 This runs in a worker process, because a tiny drawing can overflow the renderer's stack or keep it
-busy for minutes. It imports little, so that the worker stays small.
+busy for minutes, and a RAW file takes hundreds of megabytes to develop.
 """
 
 import re
 from contextlib import suppress
 from functools import cache
+from io import BytesIO
 from math import sqrt
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,12 +21,29 @@ from multimodal_kit._imports import needs_extra
 _NAMESPACE = "http://www.w3.org/2000/svg"
 _PIXELS_PER_UNIT = {"": 1, "px": 1, "pt": 4 / 3, "pc": 16, "mm": 3.78, "cm": 37.8, "in": 96}
 _MIN_SIDE, _MAX_SIDE, _MAX_PIXELS = 1024, 16_000, 16_000_000
+_FULL_RAW_PIXELS = 40_000_000  # more would not be developed within the default memory limit
 _EMBEDDED = re.compile(r"data:[\w/+;= -]*,")
 _FRAGMENT = re.compile(r"#[^/\\]*\Z")
 
 
-def rasterise(data: bytes) -> bytes:
-    """A PNG of the drawing, large enough for small text to be read."""
+def raw_photo(data: bytes) -> tuple[tuple[int, int], bytes]:
+    """The size and RGB pixels of the photo, upright and with the camera's white balance."""
+    with needs_extra("raw", "Reading a RAW photo"):
+        import rawpy
+
+    with rawpy.imread(BytesIO(data)) as photo:
+        pixels = photo.postprocess(
+            demosaic_algorithm=rawpy.DemosaicAlgorithm.PPG,  # far quicker than the default
+            use_camera_wb=True,
+            half_size=photo.sizes.width * photo.sizes.height > _FULL_RAW_PIXELS,
+        )
+    if pixels.shape[2] == 1:  # from a monochrome sensor
+        pixels = pixels.repeat(3, 2)
+    return (pixels.shape[1], pixels.shape[0]), pixels.tobytes()
+
+
+def svg(data: bytes) -> bytes:
+    """A PNG of the drawing, large enough for small text to be read. It uses no other file but fonts."""
     with needs_extra("svg", "Reading an SVG image"):
         import resvg_py
 
