@@ -320,17 +320,16 @@ def _tone_map(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
         gain = 1.0
         if transfer == _HLG:  # as a display of 1,000 nits shows it
             gain = 1000 * (0.2627 * red + 0.678 * green + 0.0593 * blue) ** 0.2
-        colour = [
-            max(r * red + g * green + b * blue, 0) * gain / _PAPER_WHITE for r, g, b in matrix
-        ]
-        if (peak := max(colour)) > _KNEE:  # all three alike, which keeps the hue
-            rolled_off = 1 - (1 - _KNEE) * exp((_KNEE - peak) / (1 - _KNEE))
-            colour = [part * rolled_off / peak for part in colour]
-        return tuple(
-            12.92 * v if v <= 0.0031308 else 1.055 * v ** (1 / 2.4) - 0.055 for v in colour
-        )
+        return tuple(_srgb_level(gain * (r * red + g * green + b * blue)) for r, g, b in matrix)
 
     return ImageFilter.Color3DLUT.generate(33, srgb)
+
+
+def _srgb_level(nits: float) -> float:
+    light = max(nits, 0) / _PAPER_WHITE
+    if light > _KNEE:
+        light = 1 - (1 - _KNEE) * exp((_KNEE - light) / (1 - _KNEE))
+    return 12.92 * light if light <= 0.0031308 else 1.055 * light ** (1 / 2.4) - 0.055
 
 
 def _pq_nits(signal: float) -> float:
