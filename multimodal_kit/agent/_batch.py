@@ -53,6 +53,7 @@ from multimodal_kit.errors import (
     MediaError,
     MissingExtraError,
     MultimodalKitError,
+    ProviderError,
     RateLimitError,
     redact,
 )
@@ -437,6 +438,7 @@ def _until_it_fails(inputs: Iterable[Prompt]) -> Iterator[object]:
 
 def _spoils_the_job(error: Exception) -> bool:
     """Whether every other input would fail the same way."""
-    no_quota = isinstance(error, RateLimitError) and not error.retryable
+    is_capped = isinstance(error, RateLimitError) and not error.retryable
+    no_quota = is_capped or (isinstance(error, ProviderError) and error.out_of_credit)
     set_up = isinstance(error, AuthenticationError | ConfigurationError)
     return no_quota or (set_up and not isinstance(error, MissingExtraError))

@@ -4,21 +4,28 @@ Their descriptions are in every request, so they are short, and each tool is off
 can help.
 """
 
-import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cache, cached_property, partial
+from typing import Any, Unpack
 
 from multimodal_kit.agent.run_context import RunContext
-from multimodal_kit.agent.tools import Tool
+from multimodal_kit.agent.tools import Tool, ToolOptions
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import VIEW_TOOL, labels
-from multimodal_kit.context.asset_text import AssetText
-from multimodal_kit.context.history import HistoryMessage
 from multimodal_kit.errors import ConfigurationError, ToolError
 from multimodal_kit.messages import AnyMediaPart, Box, View, media_part
 from multimodal_kit.protocols import Embedder, ModelAdapter
-from multimodal_kit.recall import Corpus, Passage, SemanticRanker, VectorCache, search
 from multimodal_kit.routing import ModalityRouter
+
+
+class _Builtin(Tool):
+    """It can only show what the model could be shown anyway, so it does not excuse a file."""
+
+    def __init__(self, function: Callable[..., Any], **options: Unpack[ToolOptions]) -> None:
+        super().__init__(function, **options)
+        self.spec = replace(self.spec, takes_media=frozenset())
+
 
 _MAX_PAGES = 50
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
@@ -62,7 +69,9 @@ def view_tool(images_only: bool) -> Tool:
         description += "; pages=[n,...] of a document; seconds=[from,to] of a recording"
     fields = _FOR_IMAGES if images_only else _FOR_ALL
     parameters = {"type": "object", "properties": fields, "required": ["key"]}
-    return Tool(view_asset, name=VIEW_TOOL, description=f"{description}.", parameters=parameters)
+    return _Builtin(
+        view_asset, name=VIEW_TOOL, description=f"{description}.", parameters=parameters
+    )
 
 
 _NAMES = ("view_asset", "list_assets", "search_history")
@@ -100,7 +109,7 @@ class Builtins:
     @cached_property
     def _list(self) -> Tool:
 
-        return Tool(list_assets)
+        return _Builtin(list_assets)
 
     @cached_property
     def _search(self) -> Tool:
@@ -109,14 +118,11 @@ class Builtins:
 
 
 _PAGE = 30
-_HITS = 6
-_ROWS_A_SHELF = 32
-_OWN_TOOLS = ("search_history", "list_assets")
 
 
 async def list_assets(run: RunContext, page: int = 1) -> str:
     """List assets, newest first."""
-    assets = await _all_assets(run)
+    assets = await run.session.all_assets()
     pages = max((len(assets) - 1) // _PAGE + 1, 1)
     page = min(max(page, 1), pages)
     lines = [
@@ -133,66 +139,25 @@ async def search_history(
     key: Asset | None = None,
 ) -> str:
     """Search earlier messages and the text in assets, or in one asset."""
-    reader = AssetText(
-        router.ocr_for(router.models[0]), router.transcriber_for(router.models[0]), run.turn._meter
+    engines = router.engines_for(router.models[0])
+    hits, unread, unreadable = await run.session.search(
+        query,
+        key=key.key if key else None,
+        ocr=engines.ocr,
+        transcriber=engines.transcriber,
+        embedder=embedder,
     )
-    shelves = [] if key else await _message_shelves(run)
-    for asset in [key] if key else await _all_assets(run):
-        shelves.append(Corpus(await reader.passages(asset), asset.derive))
-    meaning = SemanticRanker(embedder, run.turn.charge) if embedder else None
-    hits = await search(query, shelves, meaning, _HITS)
     found = "\n".join(f"{where}: {text}" for where, text in hits)
     lines = [labels.fenced(found, None, "search") if hits else "Nothing matches."]
-    if reader.unread:
-        lines.append(
-            f"{reader.unread} images, scanned pages or recordings are not read yet; search again for more."
-        )
-    if reader.unreadable:
-        lines.append(
-            f"{reader.unreadable} images, scanned pages or recordings cannot be read, only viewed."
-        )
+    things = "images, scanned pages or recordings"
+    if unread:
+        lines.append(f"{unread} {things} are not read yet; search again for more.")
+    if unreadable:
+        lines.append(f"{unreadable} {things} cannot be read, only viewed.")
     return "\n".join(lines)
 
 
 def search_tool(router: ModalityRouter, embedder: Embedder | None) -> Tool:
     fields = {"query": {"type": "string"}, "key": {"type": "string"}}
     parameters = {"type": "object", "properties": fields, "required": ["query"]}
-    return Tool(partial(search_history, router, embedder), parameters=parameters)
-
-
-async def _all_assets(run: RunContext) -> list[Asset]:
-    library = await run.assets.library.list() if run.assets.library else []
-    return [*library, *await run.assets.list()][::-1]
-
-
-async def _message_shelves(run: RunContext) -> list[Corpus]:
-    """Earlier turns and what was cut from this one, in blocks. A full block keeps its vectors."""
-    history, session = await run.session.history(), run.session
-    keep = partial(session.store.backend.derived.get_or_make, session.namespace.id)
-    end = max([history.turn_start, *(window.start for window in history.windows.values())])
-    return await asyncio.to_thread(_shelved, history.rows[:end], keep)
-
-
-def _shelved(rows: Sequence[HistoryMessage], keep: VectorCache) -> list[Corpus]:
-    keys = dict[int, dict[str, None]]()
-    for row in rows:
-        keys.setdefault(row.turn, {}).update({ref.key: None for ref in row.refs})
-    blocks = [rows[start : start + _ROWS_A_SHELF] for start in range(0, len(rows), _ROWS_A_SHELF)]
-    return [
-        Corpus(
-            [_passage(row, list(keys[row.turn])) for row in block if _is_searched(row)],
-            keep if len(block) == _ROWS_A_SHELF else None,
-        )
-        for block in blocks
-    ]
-
-
-def _is_searched(row: HistoryMessage) -> bool:
-    is_own = any(result.name in _OWN_TOOLS for result in row.message.tool_results)
-    return row.message.role != "system" and not is_own
-
-
-def _passage(row: HistoryMessage, keys: Sequence[str]) -> Passage:
-    """With its turn's keys, so that what was said about a picture leads to the picture."""
-    about = f" (turn with {' '.join(keys[:5])})" if keys else ""
-    return f"message {row.index + 1}, {row.message.role}{about}", row.message.text
+    return _Builtin(partial(search_history, router, embedder), parameters=parameters)

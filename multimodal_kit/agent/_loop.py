@@ -224,6 +224,7 @@ async def _prepare(
         output_schema=config.output.schema if config.output else None,
         ocr=config.router.ocr,
         transcriber=config.router.transcriber,
+        embedder=config.embedder,
         capabilities=capabilities,
     )
 

@@ -21,10 +21,11 @@ from multimodal_kit.context import ContextPolicy
 from multimodal_kit.errors import ToolError
 from multimodal_kit.events import Degraded
 from multimodal_kit.messages import Degradation, FinishReason, Modality, ModelSettings, ToolCallPart
+from multimodal_kit.metering import UsageLimits
 from multimodal_kit.protocols import Embedder
 from multimodal_kit.routing import ModalityRouter
 from multimodal_kit.sessions import Session
-from multimodal_kit.usage import Usage, UsageLimits
+from multimodal_kit.usage import Usage
 
 E = TypeVar("E", bound=HookEvent)
 Instructions = str | Callable[[RunContext], str | Awaitable[str]]

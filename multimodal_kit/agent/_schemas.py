@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -64,14 +64,12 @@ class CoordinateMapper:
             and max(numbers) <= 1
             and (len(numbers) > 2 or any(n % 1 for n in numbers))
         ):
-            raise ToolError(f"Use pixels within {shown[0]}x{shown[1]}, not fractions.")
+            raise ToolError(f"Use {self._scale(shown)}, not fractions.")
         for names, seen, real in zip((xs, ys), shown, (image.width, image.height), strict=True):
             values = [getattr(place, name) for name in names]
             inside = isinstance(place, Point) or (values[0] < seen and values[1] > 0)
             if not (inside and all(-_SLACK <= value / seen <= 1 + _SLACK for value in values)):
-                raise ToolError(
-                    f"That is outside {image.key}. Use pixels within {shown[0]}x{shown[1]}."
-                )
+                raise ToolError(f"That is outside {image.key}. Use {self._scale(shown)}.")
             for name, value in zip(names, values, strict=True):
                 vars(place)[name] = min(max(value, 0), seen) * real / seen
         vars(place)["image"] = image.key
@@ -90,7 +88,14 @@ class CoordinateMapper:
 
     def _shown(self, image: ImageAsset) -> Size:
         """The size that the image's label gave."""
-        return self.shown_sizes.get(image.key, (image.width, image.height))
+        unshown = self.shown_sizes.get("*", (image.width, image.height))
+        return self.shown_sizes.get(image.key, unshown)
+
+    def _scale(self, shown: Size) -> str:
+        in_thousandths = "*" in self.shown_sizes
+        return (
+            "numbers from 0 to 1000" if in_thousandths else f"pixels within {shown[0]}x{shown[1]}"
+        )
 
 
 _MAX_PROBLEMS = 8
@@ -106,7 +111,6 @@ class _NoTitles(GenerateJsonSchema):
         generated = super().generate(schema, mode)
         for definition in [generated, *generated.get("$defs", {}).values()]:
             definition.pop("title", None)
-        _explain_keys(generated)
         return generated
 
 
@@ -123,6 +127,9 @@ class Schema:
     def __init__(self, annotation: Any) -> None:
         self._adapter = TypeAdapter[Any](annotation)
         self.schema = self._adapter.json_schema(schema_generator=_NoTitles)
+        kinds = _explain_keys(self.schema)
+        self.asset_kinds = frozenset(get_args(Kind) if "asset" in kinds else kinds)
+        """Of the assets that a value can hold."""
 
     async def load(self, data: object, seen: ValidationContext) -> tuple[Any, list[Asset]]:
         """The validated value and the assets in it. A `ToolError` tells the model what is wrong."""
@@ -157,15 +164,16 @@ def record(name: str, annotations: Mapping[str, Any]) -> Any:
     return with_config(ConfigDict(extra="forbid"))(make(name, annotations))
 
 
-def _explain_keys(schema: object) -> None:
-    """Say that a string is a key, after any words of the application's own."""
+def _explain_keys(schema: object) -> set[str]:
+    """Say that a string is a key, after any words of the application's own. Returns the kinds."""
+    kinds = set[str]()
     if isinstance(schema, dict) and isinstance(schema.get(KIND_KEYWORD), str):
+        kinds.add(schema[KIND_KEYWORD])
         words = f"{schema.pop(KIND_KEYWORD)} key"
         schema["description"] = (
             f"{schema['description']} ({words})" if "description" in schema else words
         )
-    for child in children(schema):
-        _explain_keys(child)
+    return kinds.union(*map(_explain_keys, children(schema)))
 
 
 def children(value: object) -> Sequence[Any]:

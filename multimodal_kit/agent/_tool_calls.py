@@ -169,10 +169,15 @@ class ToolRound:
         ]
 
     def _last_result(self, name: str) -> list[str] | None:
-        if not self._tools[name].options.get("replaces_last"):
+        """The keys that this tool's next result replaces, or `None` to leave that to the result."""
+        if not (group := self._tools[name].options.get("replaces_last")):
             return None
+        sharing = (
+            n for n, tool in self._tools.items() if tool.options.get("replaces_last") == group
+        )
+        names = {name} if group is True else set(sharing)
         for row in reversed(self._run.turn.history.rows):
-            if row.refs and any(result.name == name for result in row.message.tool_results):
+            if row.refs and any(result.name in names for result in row.message.tool_results):
                 return [ref.key for ref in row.refs]
         return []
 

@@ -16,6 +16,7 @@ from typing import (
     NotRequired,
     TypedDict,
     Unpack,
+    get_args,
     get_origin,
     get_type_hints,
     overload,
@@ -31,7 +32,7 @@ from multimodal_kit.agent._schemas import Schema, ValidationContext, record
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.messages import ResultPart, ToolSpec
+from multimodal_kit.messages import Kind, ResultPart, ToolSpec
 from multimodal_kit.sessions import Session
 
 
@@ -139,6 +140,7 @@ def _field(parameter: inspect.Parameter, hint: Any, note: str) -> Any:
     return NotRequired[hint] if default is None else Annotated[hint, Field(default=default)]
 
 
+_ALL_KINDS = frozenset(get_args(Kind))
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
@@ -153,8 +155,9 @@ class ToolOptions(TypedDict, total=False):
     """Never run it beside another call."""
     needs_approval: bool
     """Pause the turn until `Agent.resume` decides."""
-    replaces_last: bool
-    """Each result takes the place of this tool's last in the media window, as screenshots do."""
+    replaces_last: bool | str
+    """Each result takes the place of this tool's last in the media window, as screenshots do.
+    Tools that are given the same name here, such as `"screen"`, replace each other's results."""
     paid: bool
     """Each call counts towards the agent's `max_generations`."""
 
@@ -177,6 +180,7 @@ class Tool:
             self.name,
             options.get("description", self._signature.description),
             options.get("parameters", self._signature.shape.schema),
+            _ALL_KINDS if self._signature.injected else self._signature.shape.asset_kinds,
         )
 
     async def parse(

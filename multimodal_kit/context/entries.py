@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from multimodal_kit._value import Value
-from multimodal_kit.messages import Degradation, FinishReason, Kind, Message, Size
+from multimodal_kit.messages import AnyMediaPart, Degradation, FinishReason, Kind, Message, Size
 from multimodal_kit.usage import Usage
 
 MediaRefId = tuple[int, int]
@@ -109,6 +109,37 @@ class Excerpt(Value):
     """They are spread evenly over the whole, and were not chosen by their words."""
 
 
+RecallReason = Literal["named", "matched", "spread", "kept"]
+
+
+class RecalledMedia(Value):
+    part: Annotated[AnyMediaPart, Field(discriminator="type")]
+    excerpt: Excerpt | None = None
+    why: RecallReason
+    words: tuple[str, ...] = Field(default=(), exclude=True)
+    """Those of the message that it matched. They tell of its content, so only traces keep them."""
+
+
+class RecalledMessage(Value):
+    row: int
+    text: str
+    words: tuple[str, ...] = Field(default=(), exclude=True)
+
+
+class RecallEntry(Value):
+    """What the message at `row` needs. Each request shows those parts that it otherwise lacks.
+
+    It takes the place of what earlier turns recalled.
+    """
+
+    type: Literal["recall"] = "recall"
+    row: int
+    media: tuple[RecalledMedia, ...] = ()
+    messages: tuple[RecalledMessage, ...] = ()
+    tokens: int = 0
+    """By estimate."""
+
+
 class StateEntry(Value):
     """A small value that a tool keeps with the session. `None` removes it."""
 
@@ -151,6 +182,7 @@ Entry = (
     | HeardEntry
     | UsageEntry
     | StateEntry
+    | RecallEntry
     | ReceiptEntry
 )
 

@@ -6,8 +6,7 @@ turn's cost does not grow with the session. Code outside `context` and `sessions
 """
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from multimodal_kit.context.entries import (
@@ -16,6 +15,8 @@ from multimodal_kit.context.entries import (
     MediaRefId,
     MessageEntry,
     Outcome,
+    RecalledMedia,
+    RecallEntry,
     SummaryEntry,
     WindowEntry,
 )
@@ -30,6 +31,9 @@ from multimodal_kit.messages import (
 )
 from multimodal_kit.usage import Usage
 
+_FIRST_RECALLED = 1_000_000  # numbers recalled media apart from a message's own
+_MAX_NAMED = 8
+_MAX_PROMPT = 500
 _INTERRUPTED = TextPart(text=" [interrupted]")
 
 
@@ -48,6 +52,10 @@ class MediaRef:
     """It is here because the model asked to see it."""
     spoken: bool = False
     """It is a recording that the user sent in place of words."""
+    prompt: str = ""
+    """For a tool's result, the words that its call was given."""
+    recalled: RecalledMedia | None = None
+    """Set if it is in no message, and recall shows it after the one at `row`."""
 
     @property
     def id(self) -> MediaRefId:
@@ -56,6 +64,57 @@ class MediaRef:
     @property
     def key(self) -> str:
         return self.part.key
+
+    @property
+    def is_label_only(self) -> bool:
+        """It was attached not to be shown: on request, or as the model's own speech."""
+        is_own_speech = self.role == "assistant" and self.part.type == "audio"
+        return is_own_speech or (self.part.view is not None and self.part.view.label_only)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it stands for all of its asset, and not for a region, pages or a stretch."""
+        view = self.part.view
+        is_part = view is not None and bool(view.region or view.pages or view.seconds)
+        return not (is_part or (self.recalled and self.recalled.excerpt))
+
+
+@dataclass(frozen=True)
+class Recalls:
+    """What recall has brought back and still shows."""
+
+    turn: int = -1
+    """The first row of the latest turn that recalled anything."""
+    entries: tuple[RecallEntry, ...] = ()
+    refs: tuple[MediaRef, ...] = ()
+    """That turn's entries, and their media."""
+    last_named: tuple[MediaRef, ...] = ()
+    """What the user named in the turn that recalled before it."""
+    earlier_named: tuple[MediaRef, ...] = ()
+    """What they named before that. Named media is the current work, so it joins the window."""
+
+    def after(self, entry: RecallEntry, turn: int) -> "Recalls":
+        kept = self
+        if turn != self.turn:
+            named = (
+                r for r in self.refs if r.is_whole and r.recalled and r.recalled.why == "named"
+            )
+            earlier = (*self.earlier_named, *self.last_named)[-_MAX_NAMED:]
+            kept = Recalls(turn, last_named=tuple(named), earlier_named=earlier)
+        refs = (
+            MediaRef(entry.row, number, item.part, "recall", recalled=item)
+            for number, item in enumerate(entry.media, _FIRST_RECALLED + len(kept.refs))
+        )
+        return replace(kept, entries=(*kept.entries, entry), refs=(*kept.refs, *refs))
+
+    def entries_of(self, turn: int) -> tuple[RecallEntry, ...]:
+        return self.entries if turn == self.turn else ()
+
+
+def prompt_of(call: ToolCallPart) -> str:
+    """The words among a call's arguments. Keys and other identifiers are not words."""
+    texts = (value for value in call.arguments.values() if isinstance(value, str))
+    return " ".join(text[:_MAX_PROMPT] for text in texts if " " in text or "_" not in text)
 
 
 VIEW_TOOL = "view_asset"
@@ -70,7 +129,9 @@ class HistoryMessage:
 
     __slots__ = ("index", "message", "refs", "sent", "tokens", "trace_id", "turn")
 
-    def __init__(self, index: int, message: Message, turn: int, trace_id: str | None) -> None:
+    def __init__(
+        self, index: int, message: Message, turn: int, trace_id: str | None, prompt: str = ""
+    ) -> None:
         self.index, self.message, self.trace_id = index, message, trace_id
         self.turn = turn
         """The index of its turn's first message."""
@@ -82,13 +143,13 @@ class HistoryMessage:
             marker = _INTERRUPTED if message.interrupted else TextPart(text="[no answer]")
             self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
         self.tokens = message_tokens(self.sent)
-        self.refs = tuple(starmap(self._ref, enumerate(message.media)))
+        self.refs = tuple(self._ref(n, part, prompt) for n, part in enumerate(message.media))
 
-    def _ref(self, number: int, part: AnyMediaPart) -> MediaRef:
+    def _ref(self, number: int, part: AnyMediaPart, prompt: str) -> MediaRef:
         message = self.message
         looked_at = any(result.name == VIEW_TOOL for result in message.tool_results)
         spoken = message.role == "user" and part.type == "audio" and not message.text.strip()
-        return MediaRef(self.index, number, part, message.role, looked_at, spoken)
+        return MediaRef(self.index, number, part, message.role, looked_at, spoken, prompt)
 
 
 _EVICTION_BATCH = 1000
@@ -162,6 +223,8 @@ class History:
         """By idempotency key: where its turn starts, then how it ended, and `None` once evicted."""
         self.paused_by: str | None = None
         """The idempotency key of the run whose calls wait for approval."""
+        self.recalls = Recalls()
+        self._edited_rows: list[int] = []
         self.state: dict[str, str | None] = {}
         self.usages: list[Usage] = []
         # By model:
@@ -196,6 +259,8 @@ class History:
                 self._keep_heard(entry)
             case "usage":
                 self._count(entry.usage)
+            case "recall":
+                self.recalls = self.recalls.after(entry, self.turn_start)
             case "state":
                 self.state[entry.name] = entry.value
             case "receipt":
@@ -221,6 +286,15 @@ class History:
     def ref(self, at: MediaRefId) -> MediaRef:
         return self.rows[at[0]].refs[at[1]]
 
+    @property
+    def edits(self) -> int:
+        """How many times a stored message was cut to what the user heard of it."""
+        return len(self._edited_rows)
+
+    def first_edited_row(self, since: int) -> int:
+        """The earliest row that an edit after the first `since` has changed."""
+        return min(self._edited_rows[since:], default=0)
+
     def is_current_upload(self, ref: MediaRef) -> bool:
         """Whether the user sent it in this turn, and so expects an answer about it."""
         return ref.role == "user" and ref.row >= self.turn_start
@@ -243,7 +317,11 @@ class History:
             self.turn_start = index
         if entry.idempotency_key:
             self.receipts[entry.idempotency_key] = index
-        row = HistoryMessage(index, message, self.turn_start, entry.trace_id)
+        prompt = ""
+        if message.role == "tool" and message.media:
+            calls = (self.open_calls.get(result.call_id) for result in message.tool_results)
+            prompt = " ".join(map(prompt_of, filter(None, calls)))
+        row = HistoryMessage(index, message, self.turn_start, entry.trace_id, prompt)
         self.rows.append(row)
         self.kinds.update(ref.part.type for ref in row.refs)
         if message.role == "system":
@@ -272,6 +350,7 @@ class History:
             if row.message.role == "assistant":
                 length = len(row.message.text)
                 if length > left:
+                    self._edited_rows.append(row.index)
                     heard = _cut(row.message, left)
                     self.rows[row.index] = HistoryMessage(row.index, heard, row.turn, row.trace_id)
                 left = max(left - length, 0)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 from multimodal_kit.messages import AssetInfo
 
@@ -12,6 +13,7 @@ REPEATED = "it appears again below"
 
 _MAX_FILENAME = 80
 _MAX_DESCRIPTION = 300
+_MAX_HINT = 80
 _MAX_PARENTS = 4
 _GAP = r"[\s/\u00ad\u200b-\u200f\u2060\ufeff]{0,9}"  # with characters that cannot be seen
 _KINDS = "image|audio|video|document|file|earlier|pinned"
@@ -20,16 +22,36 @@ _LABEL_START = re.compile(rf"\[(?={_GAP}(?:{_KINDS})\s(?!for \w+ in ))", re.I)
 _FENCE = re.compile(rf"<(?={_GAP}content\b)", re.I)
 
 
-def label(info: AssetInfo, note: str = "") -> str:
+def label(info: AssetInfo, note: str = "", hint: str = "") -> str:
     """For example `[image gen_v2_crop 640x480, from user_upload_001; not shown]`."""
     facts = [f"{info.kind} {info.key} {_measures(info)}"]
     if info.filename:
         facts.append(f"file {_quoted(info.filename, _MAX_FILENAME)}")
     if info.description:
         facts.append(_quoted(info.description, _MAX_DESCRIPTION))
+    elif hint:
+        facts.append(hint)
     if info.parents:
         facts.append(f"from {' '.join(info.parents[:_MAX_PARENTS])}")
     return f"[{', '.join(facts)}{'; ' if note else ''}{note}]"
+
+
+def hint(lead: str, text: str) -> str:
+    """The start of a prompt, a caption or a text, for the label of an asset that is not shown."""
+    words = " ".join(text[: 4 * _MAX_HINT].split())
+    short = words if len(words) <= _MAX_HINT else f"{words[: _MAX_HINT - 1]}…"
+    return f"{lead} {_quoted(short, _MAX_HINT)}" if short else ""
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Such as `1-3, 7`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
 def gone_label(kind: str, key: str) -> str:

@@ -5,10 +5,11 @@ from typing import Literal
 
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Capabilities
-from multimodal_kit.protocols import ModelAdapter, OcrEngine, Transcriber
-from multimodal_kit.usage import UsageMeter
+from multimodal_kit.metering import UsageMeter
+from multimodal_kit.protocols import Embedder, ModelAdapter, OcrEngine, Transcriber
 
 _WINDOW_IMAGES = 6
+_RECALL_IMAGES, _RECALL_TOKENS = 4, 8000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,14 @@ class ContextPolicy:
     """`"current_turn"` attaches nothing older, except what is pinned."""
     recall: bool = True
     """Bring back what a message names or matches, if it is out of view."""
+    max_recall_tokens: int | None = None
+    """For what recall brings back. By default about four images, or 8,000 tokens of text."""
+    max_recall_readings: int = 32
+    """How many images or scanned pages recall may have an engine read in one turn."""
+    paid_recall: bool = False
+    """Let recall call an OCR engine, a transcriber or an embedder that is paid for."""
+    captioner: ModelAdapter | None = None
+    """A vision model that describes each picture of which nothing was said, as it leaves view."""
     summarizer: ModelAdapter | None = None
     """Summarises what trimming leaves out."""
     max_image_side: int = 1568
@@ -34,11 +43,18 @@ class ContextPolicy:
     def __post_init__(self) -> None:
         if self.media not in ("window", "current_turn"):
             raise ConfigurationError(f"media is 'window' or 'current_turn', not {self.media!r}.")
-        if isinstance(self.summarizer, str):
-            raise ConfigurationError(
-                "The summarizer is an adapter, not a name. Pass adapters.resolve_model(name)."
-            )
-        for name in ("max_input_tokens", "max_image_side", "max_frames", "frame_interval"):
+        for name in ("summarizer", "captioner"):
+            if isinstance(getattr(self, name), str):
+                raise ConfigurationError(
+                    f"The {name} is an adapter, not a name. Pass adapters.resolve_model(name)."
+                )
+        for name in (
+            "max_input_tokens",
+            "max_image_side",
+            "max_frames",
+            "frame_interval",
+            "max_recall_tokens",
+        ):
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ConfigurationError(f"ContextPolicy.{name} must be above zero, not {value}.")
 
@@ -49,7 +65,7 @@ def input_budget(capabilities: Capabilities, max_output_tokens: int | None = Non
     answer = min(
         max_output_tokens or min(capabilities.max_output_tokens, context // 4), context // 2
     )
-    return int((context - answer) * 0.95)
+    return int(min(context - answer, capabilities.max_input_tokens or context) * 0.95)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +80,10 @@ class Target:
     """Whether the model is offered `view_asset`."""
     ocr: OcrEngine | None
     transcriber: Transcriber | None
+    embedder: Embedder | None
     meter: UsageMeter
+    tools_take: frozenset[str]
+    """The kinds of media that the application's tools can be given."""
 
     @property
     def keeps_all(self) -> bool:
@@ -82,6 +101,11 @@ class Target:
         """What an ordinary photo costs."""
         side = self.policy.max_image_side
         return self.capabilities.image_tokens.count((side, side * 3 // 4))
+
+    @property
+    def recall_budget(self) -> int:
+        usual = max(_RECALL_IMAGES * self.image_tokens, _RECALL_TOKENS)
+        return min(self.policy.max_recall_tokens or usual, self.budget // 2)
 
     @property
     def media_budget(self) -> int:

@@ -1,16 +1,27 @@
-"""From the untouched history to one model's request."""
+"""From the untouched history to one model's request.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+This is where the other modules of `context` meet, in this order:
+
+1. `window.py` says which assets are shown, and `fitting.py` converts them within the hard limits.
+2. `trimming.py` cuts old messages if the request is still over its budget.
+3. `recall.py` brings back what the user's message needs of all that was left out.
+4. `rendering.py` writes the messages.
+
+Nothing here changes the session. The steps that were taken come back as entries for its log.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
-from multimodal_kit.context.entries import Entry, SummaryEntry, WindowEntry
-from multimodal_kit.context.history import EvictedRowsError, History, HistoryMessage, MediaRef
+from multimodal_kit.context.entries import Entry, RecalledMessage, SummaryEntry, WindowEntry
+from multimodal_kit.context.history import EvictedRowsError, History, MediaRef
 from multimodal_kit.context.policy import Target
+from multimodal_kit.context.rendering import Rendering, in_thousandths, recalled_messages
 from multimodal_kit.context.tokens import (
     MESSAGE_TOKENS,
     clip,
@@ -22,195 +33,118 @@ from multimodal_kit.context.tokens import (
 from multimodal_kit.context.trimming import Trimming, last_cut, sent_rows, summarize, summary_tokens
 from multimodal_kit.context.window import MediaWindow, Selection
 from multimodal_kit.errors import AssetNotFoundError, ContextOverflowError, redact
-from multimodal_kit.messages import (
-    Attachment,
-    Degradation,
-    GenerateRequest,
-    MediaPart,
-    Message,
-    ResultPart,
-    SentMedia,
-    Size,
-    TextPart,
-    media_part,
-)
+from multimodal_kit.messages import Degradation, GenerateRequest, Message, TextPart
 
-if TYPE_CHECKING:
-    from multimodal_kit.context.convert import ConvertedMedia
-
-
-_ATTACHED_KINDS = ("image", "audio", "video")
-
-
-class Rendering:
-    """Puts a label in each asset's place, and after it whatever is shown of the asset."""
-
-    def __init__(
-        self,
-        assets: Mapping[str, Asset],
-        converted: Mapping[MediaRef, "ConvertedMedia"],
-        reasons: Mapping[MediaRef, str],
-        can_view: bool,
-    ) -> None:
-        self._assets, self._converted, self._reasons = assets, converted, reasons
-        self._can_view = can_view
-        self._labels: dict[MediaRef, str] = {}
-        self.media: dict[str, Attachment] = {}
-        self.sightings: list[SentMedia] = []
-        self.shown_sizes: dict[str, Size] = {}
-
-    def label_tokens(self, ref: MediaRef) -> int:
-        return text_tokens(self._label(ref))
-
-    def message(self, row: HistoryMessage) -> Message:
-        return row.sent.model_copy(update={"parts": self._placed(row.sent.parts, iter(row.refs))})
-
-    def notice(self, text: str, refs: Sequence[MediaRef]) -> Message:
-        parts = [part for ref in refs for part in self._parts(ref, in_place=False)]
-        return Message(role="user", parts=(TextPart(text=text), *parts))
-
-    def _placed(self, parts: Iterable[Any], refs: Iterator[MediaRef]) -> tuple[Any, ...]:
-        placed: list[Any] = []
-        for part in parts:
-            if isinstance(part, MediaPart):
-                placed += self._parts(next(refs), in_place=True)
-            elif part.type == "tool_result":
-                placed.append(part.model_copy(update={"content": self._placed(part.content, refs)}))
-            else:
-                placed.append(part)
-        return tuple(placed)
-
-    def _parts(self, ref: MediaRef, *, in_place: bool) -> list[ResultPart]:
-        parts: list[ResultPart] = [TextPart(text=self._label(ref))]
-        key, kind, showing = ref.key, ref.part.type, self._converted.get(ref)
-        if showing is None:
-            self.sightings.append(
-                SentMedia(key=key, kind=kind, form="label", reason=self._reasons[ref])
-            )
-            return parts
-        parts += [self._item(key, item) for item in showing.items]
-        if in_place and ref.part.echo:
-            parts[-1] = parts[-1].model_copy(update={"echo": ref.part.echo})
-        if showing.shown_size:
-            self.shown_sizes[key] = showing.shown_size
-        self.sightings.append(
-            SentMedia(
-                key=key,
-                kind=kind,
-                form=showing.form,
-                renditions=showing.renditions,
-                tokens=showing.cost.tokens,
-            )
-        )
-        return parts
-
-    def _item(self, key: str, item: str | Attachment) -> ResultPart:
-        if isinstance(item, str):
-            return TextPart(text=item)
-        name, number = key, 1
-        while name in self.media:
-            number += 1
-            name = f"{key}#{number}"
-        self.media[name] = item
-        kind = item.mime_type.partition("/")[0]
-        return media_part(kind if kind in _ATTACHED_KINDS else "document", name)
-
-    def _label(self, ref: MediaRef) -> str:
-        if ref not in self._labels:
-            asset = self._assets.get(ref.key)
-            gone = labels.gone_label(ref.part.type, ref.key)
-            self._labels[ref] = labels.label(asset.info, self._note(ref)) if asset else gone
-        return self._labels[ref]
-
-    def _note(self, ref: MediaRef) -> str:
-        if showing := self._converted.get(ref):
-            return showing.note
-        reason = self._reasons[ref]
-        if reason in (labels.TOOLS_ONLY, labels.UNSHOWABLE, labels.REPEATED):
-            return f"not shown: {reason}"
-        return labels.not_shown(self._can_view)
-
+if TYPE_CHECKING:  # a turn with no media and no trimming needs none of these
+    from multimodal_kit.context.fitting import Fitting
+    from multimodal_kit.context.index import SessionIndex
+    from multimodal_kit.context.recall import Recall
 
 _NOTICE_TOKENS = 60
 _NOTE_TOKENS = 14  # the most that a label's note adds
 _BYTES_PER_TOKEN = 8  # text's share of a request's size, with room for escapes
+_RECALL_SHARE = 0.6  # of the spare room; the rest is for the window and recent text
 
 
 @dataclass(frozen=True)
 class Prepared:
     request: GenerateRequest
     entries: Sequence[Entry]
-    """The steps that the window took, for the log."""
+    """The steps that the window, trimming and recall took, for the log."""
     uncorrected_tokens: int
     assets: Mapping[str, Asset]
     """Those that the request names."""
 
 
 async def prepare(
-    history: History, registry: AssetRegistry, target: Target, base: GenerateRequest
+    history: History,
+    index: Callable[[], "SessionIndex"],
+    registry: AssetRegistry,
+    target: Target,
+    base: GenerateRequest,
 ) -> Prepared:
     """`base` holds the instructions, tools and settings, to which history and media are added."""
-    if (ceiling := history.learned_input_limits.get(target.model, target.budget)) < target.budget:
-        # A ceiling is a guess from an overflow. What cannot fit it is left for the provider to judge.
+    if target.capabilities.coordinates == "thousandths":
+        base = in_thousandths(base)
+    if (learned := history.learned_input_limits.get(target.model, target.budget)) < target.budget:
+        # That limit is a guess from an overflow. What cannot fit it is left for the provider to judge.
         with suppress(ContextOverflowError):
-            return await _Preparation(
-                history, registry, replace(target, budget=ceiling), base
-            ).run()
-    return await _Preparation(history, registry, target, base).run()
+            smaller = replace(target, budget=learned)
+            return await _Preparation(history, index, registry, smaller, base).run()
+    return await _Preparation(history, index, registry, target, base).run()
 
 
 class _Preparation:
     def __init__(
-        self, history: History, registry: AssetRegistry, target: Target, base: GenerateRequest
+        self,
+        history: History,
+        index: Callable[[], "SessionIndex"],
+        registry: AssetRegistry,
+        target: Target,
+        base: GenerateRequest,
     ) -> None:
         self._history, self._registry, self._target, self._base = history, registry, target, base
-        budgets = target.budget, target.media_budget
-        stored = history.windows.get(target.model)
-        fresh = stored is None or stored.budgets != budgets
+        self._index = index
+        budgets, stored = (target.budget, target.media_budget), history.windows.get(target.model)
+        is_current = stored is not None and stored.budgets == budgets
         self._window = (
-            stored if stored and not fresh else WindowEntry(model=target.model, budgets=budgets)
+            stored if stored and is_current else WindowEntry(model=target.model, budgets=budgets)
         )
         self._correction = history.estimate_correction(target.model, target.budget)
         self._fixed = self._fixed_tokens()
         self._room = int(target.budget / self._correction) - self._fixed
         self._summary = history.summary if target.policy.summarizer else None
         summarized = self._summary.end if self._summary else 0
-        if (
-            min(self._window.start, summarized if target.policy.summarizer else inf)
-            < history.evicted_until
-        ):
+        first_needed = min(self._window.start, summarized if target.policy.summarizer else inf)
+        if first_needed < history.evicted_until:
             raise EvictedRowsError
+        self._rows = sent_rows(history, self._window.start, self._room)
+        self._refs: list[MediaRef] = []
+        """Every place where an asset appears in those rows or outlasts its own, oldest first."""
         self._assets: dict[str, Asset] = {}
         self._selection = Selection()
-        self._converted: dict[MediaRef, ConvertedMedia] = {}
+        self._media_window: MediaWindow | None = None
+        self._fitting: Fitting | None = None
+        self._recall: Recall | None = None
+        self._recalls = history.recalls
+        self._recalled_messages: dict[int, list[RecalledMessage]] = {}
         self._degradations: list[Degradation] = []
         self._entries: list[Entry] = []
 
     async def run(self) -> Prepared:
-        first = self._window
-        rows = sent_rows(self._history, first.start, self._room)
-        refs = await self._refs(rows) if self._history.kinds else []
-        if refs:
-            await self._show(refs)
-        rendering = Rendering(
-            self._assets, self._converted, self._selection.reasons, self._target.can_view
-        )
-        trimming = Trimming(self._history, first, rows, rendering.label_tokens, self._converted)
-        tokens = self._tokens(trimming, rows, refs)
-        if tokens > self._room:
-            rows = await self._trim(trimming, refs)
-            tokens = self._tokens(trimming, rows, refs)
+        history, first = self._history, self._window
+        if history.kinds or self._recalls.entries:
+            await self._find_refs()
+        if self._refs:
+            await self._fit_window()
+        if self._wants_recall():
+            await self._start_recall()
+        rendering = self._rendering()
+        tokens = await self._trim_to_fit(rendering)
+        if self._recall is None and self._wants_recall():  # it has just been trimmed
+            await self._start_recall()
+        if self._recall and await self._add_recalled(self._recall):
+            rendering = self._rendering()
+            tokens = await self._trim_to_fit(rendering)
+        if tokens > self._room and self._recalled_messages:
+            self._recalled_messages = {}
+            tokens = await self._trim_to_fit(rendering)
         if tokens > self._room:
             raise self._overflow(tokens)
+        if dropped := {ref.id for ref in self._selection.dropped} - self._window.dropped:
+            self._window = self._window.model_copy(
+                update={"dropped": self._window.dropped | dropped}
+            )
         if self._window is not first:
             self._entries.append(self._window)
         request = replace(
             self._base,
-            messages=self._messages(rendering, rows, refs),
+            messages=self._messages(rendering),
             media=rendering.media,
             estimated_tokens=round((self._fixed + tokens) * self._correction),
             sightings=rendering.sightings,
-            degradations=self._degradations,
+            degradations=self._all_degradations(first),
+            recalled=rendering.recalled,
             shown_sizes=rendering.shown_sizes,
         )
         return Prepared(request, self._entries, self._fixed + tokens, self._assets)
@@ -221,41 +155,61 @@ class _Preparation:
         tokens += sum(history.rows[index].tokens for index in history.system_rows)
         return tokens + (json_tokens(base.output_schema) if base.output_schema else 0)
 
-    async def _refs(self, rows: Sequence[HistoryMessage]) -> list[MediaRef]:
-        """Every place where an asset appears in the request, oldest first."""
-        history = self._history
-        refs = [*map(history.ref, self._window.carried), *(s for row in rows for s in row.refs)]
+    def _all_degradations(self, first: WindowEntry) -> list[Degradation]:
+        found = [*self._degradations, *(self._fitting.degradations if self._fitting else ())]
+        if (start := self._window.start) > first.start:
+            reason = f"The first {start} messages no longer fit, and are left out from now on."
+            found.append(Degradation(kind="trimmed", reason=reason, model=self._target.model))
+        return [*found, *(self._recall.degradations if self._recall else ())]
+
+    # The media window.
+
+    async def _find_refs(self) -> None:
+        history, recalls = self._history, self._recalls
+        refs = [
+            *map(history.ref, self._window.carried),
+            *(r for row in self._rows for r in row.refs),
+        ]
+        if self._target.policy.recall:
+            # What was named joins the window only in a later turn, so that this one's stays as it is.
+            refs += recalls.earlier_named
+            refs += recalls.last_named if recalls.turn < history.turn_start else ()
         refs.sort(key=lambda ref: ref.id)
-        self._assets = await self._registry.find([*(ref.key for ref in refs), *history.pins])
-        placed = {ref.key for ref in refs if not ref.looked_at}
+        keys = (ref.key for ref in (*refs, *recalls.refs, *recalls.last_named))
+        self._assets = await self._registry.find([*keys, *history.pins])
+        placed = {ref.key for ref in refs if not (ref.looked_at or ref.recalled)}
         pins = [key for key in history.pins if key in self._assets and key not in placed]
-        return [*(MediaRef(-1, n, self._assets[key].part) for n, key in enumerate(pins)), *refs]
+        self._refs = [*(MediaRef(-1, n, self._assets[k].part) for n, k in enumerate(pins)), *refs]
 
-    async def _show(self, refs: Sequence[MediaRef]) -> None:
-        from multimodal_kit.context.window import Fitting
-
-        history, target = self._history, self._target
-        gone = self._gone_uploads(refs)
-        window = MediaWindow(history, self._window, refs, self._assets, target)
-        self._selection = selection = window.select()
-        text_bytes = min(self._room, sum(row.tokens for row in history.rows[self._window.start :]))
-        inline_bytes = target.capabilities.max_request_bytes - _BYTES_PER_TOKEN * (
-            text_bytes + self._fixed
-        )
-        fitting = Fitting(
-            history, selection, self._assets, target, self._media_room(), inline_bytes
-        )
-        window.step(selection, await fitting.earlier_tokens())
+    async def _fit_window(self) -> None:
+        self._degradations += self._gone_uploads()
+        window = MediaWindow(self._history, self._window, self._refs, self._assets, self._target)
+        self._media_window, self._selection = window, window.select()
+        fitting = self._start_fitting()
+        fitting.check_unreadable()
+        window.step(self._selection, await fitting.earlier_tokens())
         await fitting.fit()
-        self._converted, self._degradations = fitting.converted, [*gone, *fitting.degradations]
-        if selection.dropped:
-            dropped = self._window.dropped | {ref.id for ref in selection.dropped}
-            self._window = self._window.model_copy(update={"dropped": dropped})
 
-    def _gone_uploads(self, refs: Sequence[MediaRef]) -> list[Degradation]:
+    def _start_fitting(self) -> "Fitting":
+        from multimodal_kit.context.fitting import Fitting
+
+        if self._fitting is None:
+            text = self._fixed + min(self._room, sum(row.tokens for row in self._rows))
+            inline_bytes = self._target.capabilities.max_request_bytes - _BYTES_PER_TOKEN * text
+            self._fitting = Fitting(
+                self._history,
+                self._selection,
+                self._assets,
+                self._target,
+                self._media_room(),
+                inline_bytes,
+            )
+        return self._fitting
+
+    def _gone_uploads(self) -> list[Degradation]:
         """What the user sent in this turn and is no more. No model answers about it unseen."""
         history, model = self._history, self._target.model
-        gone = [s for s in refs if history.is_current_upload(s) and s.key not in self._assets]
+        gone = [s for s in self._refs if history.is_current_upload(s) and s.key not in self._assets]
         for ref in gone:
             later = history.rows[ref.row + 1 :]
             if ref.row > history.last_answer_index and all(
@@ -271,8 +225,7 @@ class _Preparation:
         """The tokens that are left once all text that can go has gone."""
         start = last_cut(self._history, self._window.start)
         rows = sent_rows(self._history, start, self._room)
-        chosen = [*self._selection.required, *self._selection.optional]
-        named = {*chosen, *(ref for row in rows for ref in row.refs)}
+        named = {*self._selection.shown, *(ref for row in rows for ref in row.refs)}
         text = sum(row.tokens for row in rows if row.message.role != "system")
         if text > self._room:
             raise self._overflow(text)
@@ -288,38 +241,132 @@ class _Preparation:
             summary_tokens(self._target) if self._target.policy.summarizer else 0
         )
 
-    def _tokens(
-        self, trimming: Trimming, rows: Sequence[HistoryMessage], refs: Sequence[MediaRef]
-    ) -> int:
-        tokens = sum(map(trimming.weight, rows)) + self._media_tokens()
-        carried = self._carried(refs)
-        if carried or self._window.start:
-            tokens += MESSAGE_TOKENS + text_tokens(self._notice())
-        return tokens + sum(map(trimming.label_tokens, carried))
+    # Recall.
 
-    def _media_tokens(self) -> int:
-        return sum(showing.cost.tokens for showing in self._converted.values())
+    def _wants_recall(self) -> bool:
+        """Whether there may be anything to bring back, or to keep in view for being named."""
+        if not self._target.policy.recall:
+            return False
+        if self._window.start or self._recalls.entries or self._selection.reasons:
+            return True
+        shown = self._fitting.shown_until if self._fitting else {}
+        if any(until < inf for until in shown.values()):
+            return True
+        history = self._history
+        if len(shown) > 1 and self._refs[0].row < history.turn_start:
+            return True
+        said = (row.message.text for row in history.rows[history.turn_start :])
+        return self._registry.library is not None and any("asset_" in text for text in said)
 
-    def _carried(self, refs: Sequence[MediaRef]) -> list[MediaRef]:
-        carried = set(self._window.carried)
-        return [ref for ref in refs if ref.row < 0 or ref.id in carried]
+    async def _start_recall(self) -> None:
+        from multimodal_kit.context.recall import Recall
 
-    async def _trim(self, trimming: Trimming, refs: Sequence[MediaRef]) -> list[HistoryMessage]:
-        pins = sum(trimming.label_tokens(ref) for ref in refs if ref.row < 0)
-        room = self._room - self._media_tokens() - self._notice_room() - pins
-        start, earlier = trimming.step([ref for ref in refs if ref.key in self._assets], room)
-        rows = sent_rows(self._history, start, self._room)
+        self._recall = Recall(self._history, self._index(), self._registry, self._target)
+        await self._recall.read(self._fitting.shown_until if self._fitting else {})
+
+    async def _add_recalled(self, recall: "Recall") -> bool:
+        """Add this turn's choice, or the last turn's if that stands. False if there is nothing."""
+        from multimodal_kit.context.recall import InView
+
+        shown = self._fitting.shown_until if self._fitting else {}
+        room = self._fitting.spare_tokens if self._fitting else self._media_room()
+        view = InView(shown, self._window.start, self._recalled_refs(shown))
+        if entry := await recall.choose(view, int(room * _RECALL_SHARE)):
+            self._entries.append(entry)
+            self._recalls = self._recalls.after(entry, self._history.turn_start)
+            if missing := {item.part.key for item in entry.media} - self._assets.keys():
+                self._assets |= await self._registry.find(missing)
+        self._recalled_messages = {
+            e.row: list(e.messages) for e in self._recalls.entries if e.messages
+        }
+        self._selection.recalled += self._recalled_refs(shown)
+        if self._selection.recalled:
+            await self._start_fitting().fit()
+        return bool(self._selection.recalled or self._recalled_messages or self._selection.dropped)
+
+    def _recalled_refs(self, shown_until: Mapping[str, float]) -> list[MediaRef]:
+        """Those of recall's choices that this request would otherwise lack, and may still show."""
+        history, recalls, target = self._history, self._recalls, self._target
+        is_this_turn = recalls.turn == history.turn_start
+        refs = [*recalls.refs, *(recalls.last_named if is_this_turn else ())]
+        if not is_this_turn:
+            is_large = sum(entry.tokens for entry in recalls.entries) > target.recall_budget
+            is_old = recalls.turn < history.rows[max(history.turn_start - 1, 0)].turn
+            if target.policy.media == "current_turn" or (is_large and is_old):
+                return []
+        refused, found = history.refused.get(target.model, ()), dict[object, MediaRef]()
+        for ref in refs:
+            if ref.key not in self._assets or (ref.key in refused and ref.key not in shown_until):
+                continue
+            is_closer_look = ref.part.type == "video" and ref.part.view and ref.part.view.seconds
+            is_in_view = shown_until.get(ref.key) == inf and not is_closer_look
+            successor = self._media_window and self._media_window.successor(ref)
+            # As in the window, an edit's source stays for the turn, to be compared with the result.
+            if not is_in_view and not (successor and successor.row < history.turn_start):
+                found.setdefault(ref.key if ref.is_whole else ref, ref)
+        return list(found.values())
+
+    def _trimmed_excerpts(self) -> dict[int, list[RecalledMessage]]:
+        """By the row that they follow, the recalled messages that this request does not hold."""
+        start = self._window.start
+        trimmed = {
+            row: [message for message in messages if message.row < start]
+            for row, messages in self._recalled_messages.items()
+        }
+        return {
+            row: messages
+            for row, messages in trimmed.items()
+            if messages and (row >= start or row >= self._history.turn_start)
+        }
+
+    # Trimming.
+
+    async def _trim_to_fit(self, rendering: Rendering) -> int:
+        """Take a step if the request is over its budget. Returns its tokens then."""
+        converted = self._fitting.converted if self._fitting else {}
+        trimming = Trimming(
+            self._history, self._window, self._rows, rendering.label_tokens, converted
+        )
+        if (tokens := self._tokens(trimming)) <= self._room:
+            return tokens
+        pins = sum(trimming.label_tokens(ref) for ref in self._refs if ref.row < 0)
+        room = self._room - self._untrimmable_tokens(trimming) - self._notice_room() - pins
+        in_rows = [ref for ref in self._refs if ref.key in self._assets and not ref.recalled]
+        start, earlier = trimming.step(in_rows, room)
+        self._rows = sent_rows(self._history, start, self._room)
+        outlasting = [*earlier, *(ref for ref in self._refs if ref.recalled)]
         # What stays as a label must stay one, even once the asset that replaced it is out of sight.
-        dropped = {ref.id for ref in earlier if self._is_retired(ref)}
-        visible = {ref.id for row in rows for ref in row.refs} | {ref.id for ref in earlier}
+        dropped = {ref.id for ref in outlasting if self._is_retired(ref)}
+        visible = {ref.id for ref in (*outlasting, *(r for row in self._rows for r in row.refs))}
         step = {
             "start": start,
             "carried": tuple(ref.id for ref in earlier),
             "dropped": (self._window.dropped & visible) | dropped,
         }
         self._window = self._window.model_copy(update=step)
+        self._refs = [ref for ref in self._refs if ref.row < 0 or ref.id in visible]
         await self._summarize(start)
-        return rows
+        return self._tokens(trimming)
+
+    def _tokens(self, trimming: Trimming) -> int:
+        tokens = sum(map(trimming.weight, self._rows)) + self._untrimmable_tokens(trimming)
+        carried = self._carried()
+        if carried or self._window.start:
+            tokens += MESSAGE_TOKENS + text_tokens(self._notice())
+        return tokens + sum(map(trimming.label_tokens, carried))
+
+    def _untrimmable_tokens(self, trimming: Trimming) -> int:
+        """Of the media that is shown, and of all that recall adds."""
+        converted = self._fitting.converted if self._fitting else {}
+        tokens = sum(each.cost.tokens for each in converted.values())
+        tokens += sum(trimming.label_tokens(ref) for ref in converted if ref.recalled)
+        excerpts = map(recalled_messages, self._trimmed_excerpts().values())
+        return tokens + sum(text_tokens(part.text) for part in excerpts)
+
+    def _carried(self) -> list[MediaRef]:
+        """Pins, and media that the model is still told of although its message is trimmed."""
+        carried = set(self._window.carried)
+        return [ref for ref in self._refs if ref.row < 0 or ref.id in carried]
 
     def _is_retired(self, ref: MediaRef) -> bool:
         return self._selection.reasons.get(ref, "").startswith("replaced")
@@ -340,6 +387,18 @@ class _Preparation:
             reason = redact(f"Old messages were left out with no summary: {error}")
             self._degradations.append(Degradation(kind="trimmed", reason=reason, model=model.id))
 
+    # Rendering.
+
+    def _rendering(self) -> Rendering:
+        return Rendering(
+            self._assets,
+            self._fitting.converted if self._fitting else {},
+            self._selection.reasons,
+            self._target,
+            self._history.turn_start,
+            self._recall.hint if self._recall else None,
+        )
+
     def _notice(self) -> str:
         if not self._window.start:
             return "[Pinned for this conversation:]"
@@ -348,17 +407,29 @@ class _Preparation:
             text += " search_history finds them."
         return f"{text}]{_summary_text(self._summary, self._target)}"
 
-    def _messages(
-        self, rendering: Rendering, rows: Sequence[HistoryMessage], refs: Sequence[MediaRef]
-    ) -> list[Message]:
+    def _messages(self, rendering: Rendering) -> list[Message]:
         history, start = self._history, self._window.start
+        added: dict[int, list[MediaRef | TextPart]] = {}
+        for row, excerpts in self._trimmed_excerpts().items():
+            added[row] = [recalled_messages(excerpts)]
+            rendering.note_messages(row, excerpts)
+        for ref in self._fitting.converted if self._fitting else ():
+            if ref.recalled:
+                added.setdefault(ref.row, []).append(ref)
+        sent = {row.index for row in self._rows} if added else set()
+        homeless = [item for row, items in added.items() if row not in sent for item in items]
         messages = [
             *self._base.messages,
             *(history.rows[i].sent for i in history.system_rows if i < start),
         ]
-        if (carried := self._carried(refs)) or start:
-            messages.append(rendering.notice(self._notice(), carried))
-        return messages + [rendering.message(row) if row.refs else row.sent for row in rows]
+        if (carried := self._carried()) or start:
+            messages.append(rendering.notice(self._notice(), [*carried, *homeless]))
+        return messages + [
+            rendering.message(row, added.get(row.index, ()))
+            if row.refs or row.index in added
+            else row.sent
+            for row in self._rows
+        ]
 
     def _overflow(self, tokens: int) -> ContextOverflowError:
         needed = round((self._fixed + tokens) * self._correction)

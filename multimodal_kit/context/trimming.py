@@ -1,4 +1,8 @@
-"""Which messages are sent. Trimming moves in large steps, so that prefixes stay cached."""
+"""Which messages are sent, and the summary of those that are not.
+
+Trimming moves in large steps, so that the start of the request stays the same, and cached, for many
+turns. Keys do not depend on a summary: their labels are carried beside it.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,22 +19,26 @@ from multimodal_kit.errors import OutputError
 from multimodal_kit.messages import ContentPart, GenerateRequest, Message, TextPart
 from multimodal_kit.protocols import ModelAdapter
 
-_EXCERPT = 400  # characters kept of a text that could never fit
+_KEPT_CHARACTERS = 400  # characters kept of a text that could never fit
 
 
-def opening_rows(history: History, start: int) -> list[HistoryMessage]:
-    """What the user said to open the turn that a cut at `start` falls inside."""
-    if start >= len(history.rows):
+def opening_rows(history: History, inside: int, end: int | None = None) -> list[HistoryMessage]:
+    """What the user said to open the turn that the row `inside` is in, before that row or `end`."""
+    if inside >= len(history.rows):
         return []
-    said = (r for r in history.rows[history.rows[start].turn : start] if r.message.role != "system")
+    rows = history.rows[history.rows[inside].turn : inside if end is None else end]
+    said = (row for row in rows if row.message.role != "system")
     return list(takewhile(lambda row: row.message.role == "user", said))
 
 
 def sent_rows(history: History, start: int, room: int) -> list[HistoryMessage]:
-    """The rows from `start` on. An earlier one that could never fit stands as an excerpt, so that
-    one mistaken paste does not push out all that came before it."""
+    """The rows from `start` on.
+
+    A message of an earlier turn that could never fit is cut short, so that one mistaken paste does
+    not push out all that came before it.
+    """
     rows = [*opening_rows(history, start), *history.rows[start:]]
-    return [_excerpt(r) if r.tokens > room and r.index < history.turn_start else r for r in rows]
+    return [_cut_short(r) if r.tokens > room and r.index < history.turn_start else r for r in rows]
 
 
 def last_cut(history: History, start: int) -> int:
@@ -42,6 +50,8 @@ def last_cut(history: History, start: int) -> int:
 
 @dataclass(frozen=True)
 class Trimming:
+    """Finds where to cut: between turns if it can, and else between the rounds of this one."""
+
     history: History
     window: WindowEntry
     rows: Sequence[HistoryMessage]
@@ -55,8 +65,10 @@ class Trimming:
         return 0 if row.message.role == "system" else row.tokens
 
     def step(self, refs: Sequence[MediaRef], room: int) -> tuple[int, list[MediaRef]]:
-        """The new first row, and the earlier slots to keep naming. Text is cut to half the room,
-        and old labels get up to a quarter."""
+        """The new first row, and the media of earlier rows that the model is still to be told of.
+
+        Text is cut to half the room, and the labels of trimmed media get up to a quarter.
+        """
         history = self.history
         tails = list(accumulate(map(self.weight, reversed(self.rows))))[::-1]
         after = {
@@ -95,7 +107,7 @@ class Trimming:
         return sorted([*kept.values(), *looks], key=lambda ref: ref.id)
 
 
-def _excerpt(row: HistoryMessage) -> HistoryMessage:
+def _cut_short(row: HistoryMessage) -> HistoryMessage:
     if row.message.role == "system":
         return row
     message = row.message.model_copy(update={"parts": tuple(map(_shortened, row.message.parts))})
@@ -107,8 +119,8 @@ def _excerpt(row: HistoryMessage) -> HistoryMessage:
 def _shortened(part: ContentPart) -> ContentPart:
     if part.type == "tool_result":
         return part.model_copy(update={"content": tuple(map(_shortened, part.content))})
-    if part.type == "text" and len(part.text) > _EXCERPT:
-        return TextPart(text=f"{part.text[:_EXCERPT]}… [the rest is too long to show]")
+    if part.type == "text" and len(part.text) > _KEPT_CHARACTERS:
+        return TextPart(text=f"{part.text[:_KEPT_CHARACTERS]}… [the rest is too long to show]")
     return part
 
 

@@ -1,6 +1,21 @@
-"""Search over a session's messages and the text of its assets."""
+"""Ranking text against a message. Recall and `search_history` both stand on this.
 
-from multimodal_kit.recall.meaning import SemanticRanker, VectorCache
-from multimodal_kit.recall.search import Corpus, Passage, search
+It knows nothing of sessions or assets: `context/index.py` gives it their text.
+"""
 
-__all__ = ["Corpus", "Passage", "SemanticRanker", "VectorCache", "search"]
+from multimodal_kit.recall.mentions import Mentions, mentions_in
+from multimodal_kit.recall.ranking import Corpus, Ranking, SemanticRanker, VectorCache
+from multimodal_kit.recall.words import Query, best_stretch, content_words, fold
+
+__all__ = [
+    "Corpus",
+    "Mentions",
+    "Query",
+    "Ranking",
+    "SemanticRanker",
+    "VectorCache",
+    "best_stretch",
+    "content_words",
+    "fold",
+    "mentions_in",
+]

@@ -30,7 +30,7 @@ class BestOf:
             raise ConfigurationError(
                 "BestOf needs at least one engine, and below='best' or 'raise'."
             )
-        self._engines, self._parallel = engines, parallel
+        self.engines, self._parallel = engines, parallel
         self._threshold, self._below = threshold, below
         self.id = f"best-of:{'+'.join(engine.id for engine in engines)}@{threshold:g},{below}"
 
@@ -69,9 +69,9 @@ class BestOf:
                 return engine.id, error
 
         if self._parallel:
-            return await gather_or_cancel(map(attempt, self._engines))
+            return await gather_or_cancel(map(attempt, self.engines))
         results = []
-        for engine in self._engines:
+        for engine in self.engines:
             results.append(await attempt(engine))
             if self._is_enough(results[-1][1]):
                 break

@@ -7,18 +7,30 @@ up to date without reading the log again.
 import asyncio
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import PydanticSerializationError, ValidationError
 
 from multimodal_kit.assets import AssetRegistry, Media, StorageBackend
-from multimodal_kit.context import History
+from multimodal_kit.context import VIEW_TOOL, History
 from multimodal_kit.context.entries import Entry, load_entry
 from multimodal_kit.errors import AssetNotFoundError, HistoryError, StorageError
-from multimodal_kit.messages import ContentPart, GenerateResponse, MediaPart, Message, ToolCallPart
+from multimodal_kit.messages import (
+    ContentPart,
+    GenerateResponse,
+    MediaPart,
+    Message,
+    ToolCallPart,
+    media_part,
+)
 from multimodal_kit.storage import Namespace, erasure, session_sql
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.session_sql import NewEntry, Position, Tail
+
+if TYPE_CHECKING:
+    from multimodal_kit.context.asset_text import AssetTexts
+    from multimodal_kit.context.index import SessionIndex
 
 _MANY_ENTRIES = 200  # more would keep the event loop busy for too long
 
@@ -33,6 +45,8 @@ class SessionLog:
 
     def forget(self) -> None:
         self.history, self._position = History(), Position()
+        self.index: SessionIndex | None = None
+        """Made when recall or a search first needs it."""
 
     async def refresh(self, end: Position | None = None) -> History:
         """`end` is where the log ends, if the caller has just learned that."""
@@ -79,7 +93,7 @@ class SessionLog:
             if tail.start != self._position:
                 if tail.start.next_seq or tail.start.revision == self._position.revision:
                     return False
-                self.history = History()
+                self.history, self.index = History(), None
                 if self._position.revision:  # another process has erased something
                     self._derived.forget([self._namespace.id])
             self.history = built or _applied(self.history, tail, own)
@@ -118,6 +132,7 @@ class LogCache:
         self._backend = weakref.proxy(backend)  # it holds this in turn
         self._in_use = weakref.WeakValueDictionary[str, SessionLog]()
         self._recent = Cache[str, SessionLog](backend.limits.cached_sessions)
+        self._asset_texts: AssetTexts | None = None
         backend.on_erasure.append(self._forget)
 
     def of(self, namespace: Namespace) -> SessionLog:
@@ -127,10 +142,27 @@ class LogCache:
         self._recent.put(namespace.id, log)
         return log
 
+    def index_of(self, log: SessionLog) -> "SessionIndex":
+        if log.index is None:
+            from multimodal_kit.context.asset_text import AssetTexts
+            from multimodal_kit.context.index import SessionIndex
+
+            self._asset_texts = self._asset_texts or AssetTexts(
+                4 * self._backend.limits.cache_bytes
+            )
+            log.index = SessionIndex(self._asset_texts)
+        return log.index
+
     def _forget(self, erased: erasure.Erased) -> None:
         for namespace in erased.namespaces:
             if log := self._in_use.get(namespace):
                 log.forget()
+        if erased.keys:
+            for log in list(self._in_use.values()):
+                if log.index:
+                    log.index.forget_assets_of(erased.owner_id)
+        if self._asset_texts:
+            self._asset_texts.forget(erased.sources)
 
 
 # What may enter history, so that it stays valid for every provider.
@@ -194,6 +226,34 @@ async def check_message(message: Message, assets: AssetRegistry) -> None:
     for part in media:
         if part.key not in found or found[part.key].kind != part.type:
             raise AssetNotFoundError(await assets.explain_missing(part.key, part.type))
+
+
+async def with_members(message: Message, assets: AssetRegistry) -> Message:
+    """The message with what was unpacked from each archive or mail placed after it."""
+    containers = [part.key for part in message.media if part.type in ("document", "file")]
+    found = await assets.find(containers) if containers else {}
+    if not (members := [key for asset in found.values() for key in asset.info.members]):
+        return message
+    found |= await assets.find(members)
+    placed = {part.key for part in message.media}
+
+    def expanded(parts: Sequence[Any]) -> Iterator[Any]:
+        for part in parts:
+            if part.type == "tool_result":
+                is_look = part.name == VIEW_TOOL
+                yield (
+                    part
+                    if is_look
+                    else part.model_copy(update={"content": tuple(expanded(part.content))})
+                )
+                continue
+            yield part
+            if isinstance(part, MediaPart) and part.key in found:
+                keys = [k for k in found[part.key].info.members if k in found and k not in placed]
+                placed.update(keys)
+                yield from expanded([media_part(found[key].kind, key, part.view) for key in keys])
+
+    return message.model_copy(update={"parts": tuple(expanded(message.parts))})
 
 
 async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -> Message:

@@ -6,12 +6,12 @@ Everything that `Agent` does to a conversation goes through the public methods o
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from functools import cached_property
-from typing import Any, Unpack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Unpack
 
 from multimodal_kit import context
 from multimodal_kit._value import check_options
-from multimodal_kit.assets import AssetRegistry, Erasure, Media
+from multimodal_kit.assets import Asset, AssetRegistry, Erasure, Media
 from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.context import ContextPolicy, HistoryView, Target
 from multimodal_kit.context.entries import (
@@ -32,12 +32,14 @@ from multimodal_kit.messages import (
     Modality,
     ModelSettings,
     Reading,
+    SearchResult,
     TextPart,
     ToolCallPart,
     ToolSpec,
     media_part,
 )
 from multimodal_kit.protocols import (
+    Embedder,
     Engines,
     ModelAdapter,
     OcrEngine,
@@ -51,6 +53,10 @@ from multimodal_kit.sessions.turn import Turn, TurnOptions, current_lease, curre
 from multimodal_kit.storage import Namespace, erasure, session_sql
 from multimodal_kit.usage import Usage
 
+if TYPE_CHECKING:
+    from multimodal_kit.context.index import SessionIndex
+
+_SEARCH_READINGS = 20  # engines are slow or paid for, and a library may hold thousands of scans
 _POLICY, _SETTINGS = ContextPolicy(), ModelSettings()
 
 Decisions = Mapping[str, bool | str]
@@ -129,6 +135,7 @@ class Session:
         output_schema: Mapping[str, Any] | None = None,
         ocr: OcrEngine | None = None,
         transcriber: Transcriber | None = None,
+        embedder: Embedder | None = None,
         capabilities: Capabilities | None = None,
     ) -> GenerateRequest:
         """Build the request for one call of this model, from the untouched history.
@@ -163,18 +170,63 @@ class Session:
                 can_view=any(tool.name == context.VIEW_TOOL for tool in tools),
                 ocr=engines.ocr,
                 transcriber=engines.transcriber,
+                embedder=embedder,
                 meter=turn._meter,
+                tools_take=frozenset().union(*(tool.takes_media for tool in tools)),
             )
             base = GenerateRequest(
                 system, {}, tools, settings, output_modalities, output_schema, turn.trace.request_id
             )
+            prepare = partial(
+                context.prepare, index=self._index, registry=self.assets, target=target, base=base
+            )
             try:
-                prepared = await context.prepare(history, self.assets, target, base)
+                prepared = await prepare(history)
             except context.EvictedRowsError:  # another model or budget starts its window afresh
-                prepared = await context.prepare(await self._log.whole(), self.assets, target, base)
+                prepared = await prepare(await self._log.whole())
             await turn._record(*prepared.entries)
             turn._calls.add(adapter.id, prepared)
             return prepared.request
+
+    async def search(
+        self,
+        query: str,
+        *,
+        key: str | None = None,
+        limit: int = 6,
+        ocr: OcrEngine | None = None,
+        transcriber: Transcriber | None = None,
+        embedder: Embedder | None = None,
+    ) -> SearchResult:
+        """Search earlier messages and the text of all assets, or of the one with this key.
+
+        The engines read up to 20 images, scanned pages or recordings that have not been read yet.
+        """
+        from multimodal_kit.context.asset_text import TextReader
+        from multimodal_kit.recall import SemanticRanker
+
+        async with self._some_turn() as turn:
+            history, index = self._log.history, self._index()
+            trimmed = (window.start for window in history.windows.values())
+            end = max([history.turn_start, *trimmed]) if turn._traced else len(history.rows)
+            try:
+                await index.catch_up(history, self.assets, end)
+            except context.EvictedRowsError:
+                await index.catch_up(await self._log.whole(), self.assets, end)
+            return await index.search(
+                query,
+                [await self.assets.get(key)] if key else await self.all_assets(),
+                self.assets,
+                TextReader(ocr, transcriber, turn._meter, _SEARCH_READINGS, use_paid=True),
+                SemanticRanker(embedder, turn._meter) if embedder else None,
+                with_messages=key is None,
+                limit=limit,
+            )
+
+    async def all_assets(self) -> list[Asset]:
+        """The session's assets, newest first, and then its library's."""
+        library = await self.assets.library.list() if self.assets.library else []
+        return [*library, *await self.assets.list()][::-1]
 
     async def pending(self) -> list[ToolCallPart]:
         """The calls that wait for approval."""
@@ -264,6 +316,9 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r} of {self.user!r}>"
+
+    def _index(self) -> "SessionIndex":
+        return self.store.logs.index_of(self._log)
 
     def _some_turn(self) -> AbstractAsyncContextManager[Turn]:
         """The turn that the caller is in, or else a short one that leaves no trace."""

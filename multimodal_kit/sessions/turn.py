@@ -36,6 +36,7 @@ from multimodal_kit.errors import (
     StorageError,
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message
+from multimodal_kit.metering import UsageLimits, UsageMeter
 from multimodal_kit.sessions._lease import SessionLease
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.log import (
@@ -43,13 +44,14 @@ from multimodal_kit.sessions.log import (
     check_message,
     closing_results,
     with_closings,
+    with_members,
     with_stored_media,
 )
 from multimodal_kit.storage import erasure
 from multimodal_kit.storage.session_sql import LeaseRequest
 from multimodal_kit.storage.trace_sql import Ending
 from multimodal_kit.tracing import Span, Trace, current_span
-from multimodal_kit.usage import Usage, UsageLimits, UsageMeter
+from multimodal_kit.usage import Usage
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _NO_LIMITS = UsageLimits()
@@ -101,6 +103,8 @@ class ModelCalls:
             media=request.sightings,
             degradations=request.degradations,
         )
+        if request.recalled:
+            span.attributes["recalled"] = request.recalled
         span.request = request
         if call := self.latest.get(model):
             span.assets = call.prepared.assets.values()
@@ -306,6 +310,7 @@ class Turn:
                 origin = self._count_response(message)
                 message = await with_stored_media(message, self._assets)
             await check_message(message, self._assets)
+            message = await with_members(message, self._assets)
             messages.append(self._redactions.withheld(message) if self._redactions else message)
             origins[id(messages[-1])] = origin
         history, entries = self._log.history, []
@@ -435,7 +440,8 @@ def _adjustment_for(
     attached = {s.key for s in request.sightings if s.form in ("original", "rendition")}
     unanswered = [ref for row in history.rows[history.last_answer_index + 1 :] for ref in row.refs]
     if isinstance(error, MediaRejectedError):
-        suspects = attached & {ref.key for ref in unanswered} or attached
+        recalled = attached & {s.key for s in request.sightings if s.recalled}
+        suspects = attached & {ref.key for ref in unanswered} or recalled or attached
     elif isinstance(error, ContentFilterError) or error.status in (400, 415, 422):
         # The cause may lie elsewhere, so blame only media that has already failed in a past turn.
         suspects = attached & {ref.key for ref in unanswered if ref.row < history.turn_start}

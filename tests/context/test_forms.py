@@ -6,11 +6,14 @@ import pytest
 from multimodal_kit import (
     Agent,
     Asset,
+    AudioAsset,
     Capabilities,
     ConfigurationError,
     ContextPolicy,
+    ImageAsset,
     Media,
     Message,
+    RunContext,
     Store,
     UnsupportedMediaError,
     media,
@@ -93,8 +96,9 @@ async def test_a_long_pdf_is_shown_in_part_then_searched_and_paged(able):
     reply = await Agent(model, context_policy=ContextPolicy(max_input_tokens=12_000)).run(
         "Cap?", make.pdf(pages)
     )
-    assert "only, use view_asset for more" in text_of(model.requests[0])
-    assert reply.degradations[1].reason.endswith("-500 did not fit.")
+    assert "use view_asset for more" in text_of(model.requests[0])
+    assert "70 million" in text_of(model.requests[0])
+    assert any(step.reason.endswith("those that match: 412.") for step in reply.degradations)
     assert (
         last_result(model.requests[1]).text.splitlines()[1].startswith("user_upload_001 page 412")
     )
@@ -116,11 +120,33 @@ async def test_text_files_are_fenced_and_a_guessed_code_page_is_named():
 
 
 async def test_any_other_file_is_a_label_that_tools_can_use():
-    request, types, reply = await ask(Media(bytes(range(256)), filename="model.bin"))
-    assert (types, steps(reply)) == ([], [])
+    def load(file: Asset):
+        """Load a model."""
+
+    request, types, reply = await ask(Media(bytes(range(256)), filename="model.bin"), tools=[load])
+    assert (types, steps(reply)) == ([], ["omitted"])
     assert 'application/octet-stream 256 bytes, file "model.bin"; not shown: only tools' in text_of(
         request
     )
+
+
+async def test_an_upload_that_nothing_can_read_raises_unless_a_fitting_tool_can_take_it():
+    def crop(image: ImageAsset):
+        """Crop a picture."""
+
+    def play(sound: AudioAsset):
+        """Play a recording."""
+
+    def anything(run: RunContext):
+        """Look at the session."""
+
+    binary, sound = bytes(range(256)), media.wav(make.tone(1), 16_000)
+    for file, tools in (binary, []), (binary, [crop]), (sound, [crop]):
+        with pytest.raises(UnsupportedMediaError, match="user_upload_001"):
+            await ask(file, tools=tools)
+    for file, tools in (binary, [anything]), (sound, [play]):
+        assert steps((await ask(file, tools=tools))[2]) == ["omitted"]
+    assert steps((await ask(Media(binary, label_only=True)))[2]) == []
 
 
 async def test_an_animation_and_a_tiff_show_more_than_their_first_picture():
@@ -242,7 +268,7 @@ async def test_a_scan_is_shown_under_a_budget_that_its_first_page_overfills():
     )
     assert len(types) == 1
     assert request.estimated_tokens <= 1500
-    assert "Pages 2 did not fit." in [step.reason for step in reply.degradations]
+    assert "Its 2 pages do not fit" in reply.degradations[0].reason
 
 
 @pytest.mark.parametrize("rotation", [0, 90])

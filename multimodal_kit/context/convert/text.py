@@ -6,6 +6,7 @@ recall and `search_history` all use the same readings.
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import starmap
 
 from multimodal_kit import media, tracing
 from multimodal_kit.assets import Asset, Derived
@@ -18,11 +19,22 @@ from multimodal_kit.context.convert.drawing import (
     render,
     whole,
 )
-from multimodal_kit.errors import MultimodalKitError
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError
 from multimodal_kit.limits import MB
-from multimodal_kit.messages import AreaTokens, Attachment, Finding, Reading
-from multimodal_kit.protocols import Engine, OcrEngine, Transcriber
-from multimodal_kit.usage import Usage, UsageMeter
+from multimodal_kit.messages import (
+    IMAGE_TYPES,
+    AreaTokens,
+    Attachment,
+    Finding,
+    GenerateRequest,
+    ImagePart,
+    Message,
+    ModelSettings,
+    Reading,
+)
+from multimodal_kit.metering import UsageMeter
+from multimodal_kit.protocols import Engine, ModelAdapter, OcrEngine, Transcriber, start_adapter
+from multimodal_kit.usage import Usage
 
 ADD_OCR = "To send the text in it, add ocr=adapters.LocalOcr() to Agent(...) or prepare(...)."
 ADD_TRANSCRIBER = (
@@ -32,6 +44,11 @@ ADD_TRANSCRIBER = (
 FOR_OCR = ImageFrame(AreaTokens(max_pixels=4_000_000, max_side=2400), 2400)
 _PIECE_SECONDS = 600  # bounds memory, and is within every provider's limit as FLAC
 LINE_SECONDS = 15  # between the times in a transcript
+_CAPTION_SIDE = 768
+_CAPTION_PROMPT = "Describe this picture briefly: what is in it, its colours, and any words on it."
+_CAPTION_SETTINGS = ModelSettings(max_output_tokens=300)
+Span = tuple[float, float]
+"""From one second to another."""
 _SMALL_RECORDING = 10 * MB
 
 
@@ -87,45 +104,46 @@ async def ocr_of(
     return await read_with(ocr, asset, meter, (page, *region) if region else page, read)
 
 
-async def transcript_of(
-    asset: Asset,
-    transcriber: Transcriber,
-    meter: UsageMeter,
-    seconds: tuple[float, float] | None = None,
-) -> Reading:
-    """What is said in a recording or a video, or in a stretch of it. It has at least one segment."""
-    duration = asset.info.duration or 0
+async def caption_of(asset: Asset, model: ModelAdapter, meter: UsageMeter) -> str:
+    """A sentence or two on what a picture shows, by a vision model."""
 
-    async def piece(span: tuple[float, float]) -> Reading:
-        if span == (0, duration) and asset.kind == "audio" and asset.size <= _SMALL_RECORDING:
-            info = asset.info
-            data = await asset.process(lambda file: media.strip_location(file, info.mime_type))
-            sound = Attachment(data, info.mime_type, duration=duration)
-        else:
-            sound = await asset.process(
-                lambda file: media.encode_audio(file, "audio/flac", seconds=span)
-            )
-        return _timed(await transcriber.transcribe(sound), span)
+    async def read() -> Reading:
+        await start_adapter(model)
+        capabilities = model.capabilities
+        if not capabilities.vision:
+            raise ConfigurationError(f"The captioner {model.id} cannot see. Use a vision model.")
+        layout = ImageFrame(capabilities.image_tokens, _CAPTION_SIDE).lay_out(whole(asset), 1)
+        types = sorted(capabilities.input_types & IMAGE_TYPES)
+        (image,) = await render(asset, layout, types, capabilities.max_image_bytes, [1])
+        prompt = Message.user(ImagePart(key=asset.key), _CAPTION_PROMPT)
+        response = await model.generate(
+            GenerateRequest([prompt], {asset.key: image}, settings=_CAPTION_SETTINGS)
+        )
+        is_caption = response.finish_reason in ("stop", "length")
+        return Reading(text=response.message.text.strip() * is_caption, usage=response.usage)
+
+    return (await read_with(model, asset, meter, "caption", read)).text
+
+
+async def transcript_of(
+    asset: Asset, transcriber: Transcriber, meter: UsageMeter, seconds: Span | None = None
+) -> Reading:
+    """What is said in a recording or a video, or in a stretch of it. It has at least one segment.
+
+    A stretch is cut from the whole transcript if there is one, and transcribed alone if not.
+    """
 
     async def make() -> Derived:
-        spans = [(0.0, duration)]
-        if duration > _PIECE_SECONDS:
-            spans = await asset.process(
-                partial(media.split_audio, duration=duration, max_seconds=_PIECE_SECONDS)
-            )
-        pieces = [
-            await read_with(transcriber, asset, meter, span, partial(piece, span)) for span in spans
-        ]
-        return Derived(
-            text=_joined(pieces, " ".join(p.text.strip() for p in pieces)).model_dump_json()
-        )
+        pieces = [await _piece(asset, transcriber, meter, span) for span in await _spans(asset)]
+        if len(pieces) > 1:
+            pieces = list(starmap(_with_own_speakers, enumerate(pieces, 1)))
+        text = " ".join(piece.text.strip() for piece in pieces)
+        return Derived(text=_joined(pieces, text).model_dump_json())
 
-    is_short = seconds and seconds[1] - seconds[0] <= _PIECE_SECONDS
-    if seconds and is_short and not await asset.derived(reading_name(transcriber, 1)):
-        return await read_with(transcriber, asset, meter, seconds, partial(piece, seconds))
-    reading = Reading.model_validate_json(
-        (await asset.derive(reading_name(transcriber, 1), make)).text
-    )
+    name = reading_name(transcriber, 1)
+    if seconds and seconds[1] - seconds[0] <= _PIECE_SECONDS and not await asset.derived(name):
+        return await _piece(asset, transcriber, meter, seconds)
+    reading = Reading.model_validate_json((await asset.derive(name, make)).text)
     if seconds is None:
         return reading
     inside = tuple(
@@ -134,6 +152,47 @@ async def transcript_of(
         if s.seconds and s.seconds[1] > seconds[0] and s.seconds[0] < seconds[1]
     )
     return reading.model_copy(update={"segments": inside, "text": " ".join(s.text for s in inside)})
+
+
+async def transcribe_next_piece(asset: Asset, transcriber: Transcriber, meter: UsageMeter) -> bool:
+    """Transcribe up to ten more minutes of a recording. Returns whether any are still left."""
+    spans = await _spans(asset)
+    left = [span for span in spans if not await asset.derived(reading_name(transcriber, span))]
+    if left:
+        await _piece(asset, transcriber, meter, left[0])
+    return len(left) > 1
+
+
+def _with_own_speakers(part: int, piece: Reading) -> Reading:
+    """An engine names speakers afresh in each piece, so "A" in two pieces may be two people."""
+    segments = tuple(
+        s.model_copy(update={"speaker": f"{s.speaker} of part {part}"}) if s.speaker else s
+        for s in piece.segments
+    )
+    return piece.model_copy(update={"segments": segments})
+
+
+async def _spans(asset: Asset) -> list[Span]:
+    duration = asset.info.duration or 0
+    if duration <= _PIECE_SECONDS:
+        return [(0.0, duration)]
+    split = partial(media.split_audio, duration=duration, max_seconds=_PIECE_SECONDS)
+    return await asset.process(split)
+
+
+async def _piece(asset: Asset, transcriber: Transcriber, meter: UsageMeter, span: Span) -> Reading:
+    async def read() -> Reading:
+        info = asset.info
+        if span == (0, info.duration) and info.kind == "audio" and info.size <= _SMALL_RECORDING:
+            data = await asset.process(lambda file: media.strip_location(file, info.mime_type))
+            sound = Attachment(data, info.mime_type, duration=info.duration)
+        else:
+            sound = await asset.process(
+                lambda file: media.encode_audio(file, "audio/flac", seconds=span)
+            )
+        return _timed(await transcriber.transcribe(sound), span)
+
+    return await read_with(transcriber, asset, meter, span, read)
 
 
 def timed_lines(reading: Reading) -> list[tuple[float, str]]:

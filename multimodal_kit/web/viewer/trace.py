@@ -153,7 +153,7 @@ async def _card(gallery: Gallery, item: SentMedia, altered: bool) -> Html:
     original = gallery.original(found) if isinstance(found, Asset) else found
     cost = tag("small", f"about {counted(item.tokens, 'token')}") if item.tokens else None
     form = badge(_FORMS[item.form], "plain" if item.form == "label" else item.kind)
-    reason = getattr(item, "recalled", None)
+    reason = item.recalled
     recalled = [badge("recalled", "route"), tag("small", reason), " "] if reason else None
     return tag(
         "section.card",

@@ -1,0 +1,228 @@
+"""A session's index: its messages, and what was said around each of its assets.
+
+It is built when something first leaves the model's view, and then takes in only what is new. It is
+kept in memory with the session and never stored. `recall.py` chooses from it, and `search` here
+serves `search_history` from the same text with the same ranking.
+"""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from heapq import nlargest
+from typing import NamedTuple
+
+from multimodal_kit.assets import Asset, AssetRegistry
+from multimodal_kit.context import labels
+from multimodal_kit.context.asset_text import CAPTION, AssetText, AssetTexts, TextReader
+from multimodal_kit.context.history import EvictedRowsError, History, HistoryMessage, prompt_of
+from multimodal_kit.messages import AnyMediaPart, AssetInfo, Role, SearchHit, SearchResult
+from multimodal_kit.recall import Corpus, Query, Ranking, SemanticRanker, best_stretch
+
+_OWN_TOOLS = ("search_history", "list_assets")
+_PASSAGE, _OVERLAP = 1500, 100  # characters of a long message
+_MANY_ROWS = 200  # more would keep the event loop busy for too long
+_HIT_LENGTH = 300
+
+
+@dataclass(slots=True)
+class Appearance:
+    """How an asset has appeared in the messages."""
+
+    part: AnyMediaPart
+    is_hidden: bool
+    """It was sent as a label only, so recall neither reads nor attaches it."""
+    prompt: str
+    row: int
+    turns: list[int] = field(default_factory=list)
+    """The numbers of the turns that it was attached in."""
+    is_talked_about: bool | None = None
+    """Whether enough was said in them to find it by. `None` until that is asked."""
+
+
+class Source(NamedTuple):
+    """A corpus, and the id of the content or session under which its vectors are stored."""
+
+    corpus: Corpus
+    stored_under: str | None = None
+
+
+class SessionIndex:
+    def __init__(self, texts: AssetTexts) -> None:
+        self._shared_texts = texts
+        self._reset(0)
+        self.readings_left: tuple[int, int] = (-1, 0)
+        """For the turn that starts at this row, how many more readings recall may ask for."""
+
+    def _reset(self, edits: int) -> None:
+        self._edits, self._rows_with_text, self._rows_with_media = edits, 0, 0
+        self.messages = Corpus(grows=True)
+        """Each passage's place is its message's index."""
+        self.roles: list[Role] = []
+        self.turns: list[int] = []
+        """For each passage, its role and the number of its turn."""
+        self.turn_numbers: dict[int, int] = {}
+        """By the index of a turn's first message."""
+        self.appearances: dict[str, Appearance] = {}
+        self.keys_by_turn: dict[int, list[str]] = {}
+        self._texts: dict[str, AssetText] = {}
+        self.forget_assets()
+
+    def forget_assets_of(self, owner_id: str) -> None:
+        if owner_id in self._owners:
+            self.forget_assets()
+
+    def forget_assets(self) -> None:
+        """After an erasure. What is still stored is looked up again on the next use."""
+        self._owners: set[str] = set()
+        self.infos: dict[str, AssetInfo] = {}
+        self.content_ids: dict[str, str] = {}
+        self.names = Corpus(grows=True)
+        """File names, descriptions and prompts. A passage's place is an index into `named_keys`."""
+        self.named_keys: list[str] = []
+        self._not_looked_up = list(self.appearances)
+
+    async def catch_up(self, history: History, registry: AssetRegistry, end: int) -> None:
+        """Take in all media, and the text of the messages before `end`."""
+        if history.edits != self._edits:
+            if history.first_edited_row(self._edits) < self._rows_with_text:
+                self._reset(history.edits)
+            self._edits = history.edits
+        if self._rows_with_text < history.evicted_until:
+            raise EvictedRowsError
+        for row in history.rows[self._rows_with_media :]:
+            self._add_media(row)
+        self._rows_with_media = len(history.rows)
+        while self._rows_with_text < end:
+            for row in history.rows[
+                self._rows_with_text : min(end, self._rows_with_text + _MANY_ROWS)
+            ]:
+                self._add_text(row)
+            if self._rows_with_text < end:
+                await asyncio.sleep(0)
+        if keys := list(self._not_looked_up):
+            found = await registry.find(keys)
+            self._not_looked_up = []
+            for key in keys:
+                if key in found:
+                    self.add_asset(found[key])
+
+    def add_asset(self, asset: Asset) -> None:
+        if asset.key in self.infos:
+            return
+        self.infos[asset.key], self.content_ids[asset.key] = asset.info, asset.content_id
+        self._owners.add(asset.registry.namespace.owner_id)
+        appearance = self.appearances.get(asset.key)
+        name = (asset.filename or "").rpartition(".")[0] or asset.filename
+        said = [name, asset.description or (appearance.prompt if appearance else None)]
+        self.names.add(len(self.named_keys), " ".join(filter(None, said)))
+        self.named_keys.append(asset.key)
+
+    def text_of(self, key: str) -> AssetText:
+        """What has been read of an asset that `infos` has; it may be nothing yet."""
+        content_id = self.content_ids[key]
+        if content_id not in self._texts:
+            self._texts[content_id] = self._shared_texts.of(content_id)
+        return self._texts[content_id]
+
+    def read_text_of(self, key: str) -> AssetText | None:
+        """`text_of`, if anything has been read."""
+        text = self._texts.get(self.content_ids.get(key, ""))
+        return text if text and (text.corpus or text.sections) else None
+
+    def said_in(self, turn: int) -> str:
+        """All the text of a turn that has been taken in."""
+
+        first, last = bisect_left(self.turns, turn), bisect_left(self.turns, turn + 1)
+        return " ".join(self.messages.texts[first:last])
+
+    def _add_media(self, row: HistoryMessage) -> None:
+        turn = self.turn_numbers.setdefault(row.turn, len(self.turn_numbers))
+        for ref in row.refs:
+            if ref.looked_at:
+                continue
+            if (earlier := self.appearances.get(ref.key)) is None:
+                self._not_looked_up.append(ref.key)
+            turns, prompt = (earlier.turns, earlier.prompt) if earlier else ([], ref.prompt)
+            self.appearances[ref.key] = Appearance(
+                ref.part, ref.is_label_only, prompt, row.index, [*turns, turn]
+            )
+            self.keys_by_turn.setdefault(turn, []).append(ref.key)
+
+    def _add_text(self, row: HistoryMessage) -> None:
+        self._rows_with_text, message = row.index + 1, row.message
+        if message.role == "system" or any(r.name in _OWN_TOOLS for r in message.tool_results):
+            return
+        calls = (call for call in message.tool_calls if call.name not in _OWN_TOOLS)
+        text = " ".join([message.text, *map(prompt_of, calls)]).strip()
+        for start in range(0, max(len(text) - _OVERLAP, 1), _PASSAGE - _OVERLAP):
+            self.messages.add(row.index, text[start : start + _PASSAGE])
+        added = len(self.messages) - len(self.roles)
+        self.roles += [message.role] * added
+        self.turns += [self.turn_numbers[row.turn]] * added
+
+    async def search(
+        self,
+        text: str,
+        assets: Sequence[Asset],
+        registry: AssetRegistry,
+        reader: TextReader,
+        meaning: SemanticRanker | None,
+        *,
+        with_messages: bool,
+        limit: int,
+    ) -> SearchResult:
+        """The best passages of these assets, each cut to the stretch that matters."""
+        names, sources = Corpus(), list[Source]()
+        for number, asset in enumerate(assets):
+            names.add(number, " ".join(filter(None, [asset.filename, asset.description])))
+            read = self._shared_texts.of(asset.content_id)
+            if asset.kind != "file" and reader.has_work(asset.kind, read):
+                await reader.read(asset, read)
+            self._shared_texts.keep(asset.content_id, read)
+            sources.append(Source(read.corpus, asset.content_id))
+        messages = Source(self.messages if with_messages else Corpus(), registry.namespace.id)
+        sources += [Source(names), messages]
+        query = Query.of(text, self.messages.has_word, keep_all_if_none=True)
+        ranking = await rank(query, sources, registry, meaning)
+        scores = ranking.scores()
+
+        def hits() -> Iterator[SearchHit]:
+            for passage in nlargest(limit, scores, key=scores.__getitem__):
+                source, index = ranking.locate(passage)
+                place = sources[source].corpus.places[index]
+                if source < len(assets):
+                    where = _place_in(assets[source].info, place)
+                else:
+                    where = assets[place].key if source == len(assets) else self.place_of(index)
+                yield SearchHit(where, best_stretch(query, ranking.text(passage), _HIT_LENGTH))
+
+        return SearchResult(list(hits()), reader.postponed, reader.unreadable)
+
+    def place_of(self, passage: int) -> str:
+        """With its turn's keys, so that what was said about a picture leads to the picture."""
+        keys = list(dict.fromkeys(self.keys_by_turn.get(self.turns[passage], ())))[:5]
+        about = f" (turn with {' '.join(keys)})" if keys else ""
+        return f"message {self.messages.places[passage] + 1}, {self.roles[passage]}{about}"
+
+
+async def rank(
+    query: Query, sources: Iterable[Source], registry: AssetRegistry, meaning: SemanticRanker | None
+) -> Ranking:
+    corpora, homes = zip(*sources, strict=True)
+    if all(corpus.is_stemmed(query.language) for corpus in corpora):
+        ranking = Ranking(query, corpora)
+    else:
+        ranking = await asyncio.to_thread(Ranking, query, corpora)
+    if meaning:
+        store = registry.backend.derived.get_or_make
+        await meaning.add_to(ranking, [partial(store, home) if home else None for home in homes])
+    return ranking
+
+
+def _place_in(info: AssetInfo, place: int) -> str:
+    if info.kind in ("audio", "video"):
+        return f"{info.key} at {labels.clock(place)}"
+    is_paged = info.kind == "document" or info.pages
+    return f"{info.key} page {place}" if is_paged and place != CAPTION else info.key
