@@ -14,7 +14,7 @@ from multimodal_kit._imports import needs_extra
 from multimodal_kit.limits import Limits
 from multimodal_kit.media import _formats, _workers
 from multimodal_kit.media._formats import Member, Page, decoding
-from multimodal_kit.media._readers.content import Content, cut
+from multimodal_kit.media._readers.content import DocumentContent, cut
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ def _in_worker(
         return _workers.run(job, file.read(), mime_type, limits, *more, limits=limits)
 
 
-def _reader(data: bytes, mime_type: str) -> Callable[[bytes, Content], str] | None:
+def _reader(data: bytes, mime_type: str) -> Callable[[bytes, DocumentContent], str] | None:
     """`None` for what is shown as it is written."""
     if mime_type == "text/plain":  # release 0.1.0 stored mails, notebooks and RTF under this type
         mime_type = _formats.marked_up_type(data[: _formats.HEAD_BYTES]) or mime_type
@@ -94,7 +94,7 @@ def _reader(data: bytes, mime_type: str) -> Callable[[bytes, Content], str] | No
     if is_source or mime_type not in _READERS:
         return None
 
-    def read(data: bytes, content: Content) -> str:
+    def read(data: bytes, content: DocumentContent) -> str:
         module, name = _READERS[mime_type].split(".")
         text: str = getattr(import_module(f"{__package__}._readers.{module}"), name)(data, content)
         return text
@@ -104,7 +104,7 @@ def _reader(data: bytes, mime_type: str) -> Callable[[bytes, Content], str] | No
 
 def _pages(data: bytes, mime_type: str, limits: Limits) -> list[Page]:
     if read := _reader(data, mime_type):
-        content = Content(limits, _embedded)
+        content = DocumentContent(limits, _embedded)
         return content.pages(read(data, content))
     from multimodal_kit.media._readers.text import decoded
 
@@ -112,7 +112,7 @@ def _pages(data: bytes, mime_type: str, limits: Limits) -> list[Page]:
     return [Page(page, code_page=code_page) for page in cut(text)]
 
 
-def _embedded(data: bytes, content: Content) -> str:
+def _embedded(data: bytes, content: DocumentContent) -> str:
     from multimodal_kit.media._readers.text import decoded
 
     head = data[: _formats.HEAD_BYTES]
@@ -125,7 +125,7 @@ def _embedded(data: bytes, content: Content) -> str:
 
 
 def _pictures(data: bytes, mime_type: str, limits: Limits, numbers: Sequence[int]) -> list[bytes]:
-    content = Content(limits, _embedded)
+    content = DocumentContent(limits, _embedded)
     if read := _reader(data, mime_type):
         read(data, content)
 
@@ -143,7 +143,7 @@ def _pictures(data: bytes, mime_type: str, limits: Limits, numbers: Sequence[int
 def _members(data: bytes, mime_type: str, limits: Limits) -> list[Member]:
     from multimodal_kit.media._readers.containers import members
 
-    return members(data, mime_type, Content(limits, _embedded))
+    return members(data, mime_type, DocumentContent(limits, _embedded))
 
 
 def _compound_type(data: bytes, mime_type: str, limits: Limits) -> str | None:

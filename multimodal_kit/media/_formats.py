@@ -41,7 +41,7 @@ _OPENDOCUMENT = "application/vnd.oasis.opendocument."
 OPENDOCUMENT = {
     _OPENDOCUMENT + kind for kind in ("text", "spreadsheet", "presentation", "graphics")
 }
-OTHER_OFFICE = {DOC, XLS, PPT, XLSB, RTF, EPUB, MSG, *OPENDOCUMENT}
+OTHER_OFFICE = {DOC, XLS, PPT, XLSB, EPUB, MSG, *OPENDOCUMENT}
 """Documents that are stored as plain files where the `office` extra is not installed."""
 COMPOUND_STREAMS = {
     "__properties_version1.0": MSG,
@@ -116,9 +116,11 @@ _RAW_START = re.compile(rb"II\*\0.{4}CR|II.{4}HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFI
 _HEIF_BRANDS = {b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"}
 _WIDE_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # UTF-16 also looks like an MP3 frame
 _MAIL_HEADERS = re.compile(rb"(?:\xef\xbb\xbf)?(?:From .*\n)?(?:[!-9;-~]+:.*\n(?:[ \t].*\n?)*+)++")
-_ONLY_IN_MAIL = re.compile(rb"^(?:MIME-Version|Received|Message-ID|Return-Path):", re.I | re.M)
+_MAIL_SIGNS = re.compile(
+    rb"(?im)^(mime-version|received|message-id|return-path|content-type|from):"
+)
 _NOTEBOOK_START = re.compile(
-    rb'\s*\{\s*"(?:cells"\s*:\s*\[.*"cell_type"|nbformat(?:_minor)?")', re.S
+    rb'\s*\{\s*"(?:cells"\s*:\s*\[.*"cell_type"\s*:\s*"(?:code|markdown|raw)"|nbformat")', re.DOTALL
 )
 _HTML_START = re.compile(
     rb"(?:\xef\xbb\xbf|\xff\xfe|\s|<\?.*?\?>|<!--.*?-->)*+"
@@ -273,7 +275,10 @@ def marked_up_type(head: bytes) -> str | None:
     if _NOTEBOOK_START.match(head):
         return NOTEBOOK
     headers = _MAIL_HEADERS.match(head)
-    return EML if headers and _ONLY_IN_MAIL.search(headers[0]) else None
+    signs = set(_MAIL_SIGNS.findall(headers[0].lower())) if headers else set()
+    return (
+        EML if len(signs) > 1 and signs & {b"mime-version", b"message-id", b"return-path"} else None
+    )
 
 
 def is_html(head: bytes) -> bool:

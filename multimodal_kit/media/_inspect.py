@@ -14,6 +14,7 @@ from multimodal_kit.messages.capabilities import scaled
 _CONVERTED = {
     *_formats.OFFICE,
     *_formats.OTHER_OFFICE,
+    _formats.RTF,
     *(_formats.HTML, _formats.NOTEBOOK, _formats.EML, _formats.ZIP, _formats.COMPOUND_FILE),
 }
 
@@ -40,6 +41,8 @@ def inspect(
     claimed = _formats.claimed_type(filename, mime_type)
     try:
         identified = _identify(file, claimed)
+        if not (filename or mime_type) and identified == "text/plain":
+            identified = _formats.HTML if _formats.is_html(file.read(1024)) else identified
         found = _measure_packed(file, size, identified, filename, limits, on_pages) or _measure(
             file, size, identified, limits
         )

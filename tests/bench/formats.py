@@ -3,20 +3,21 @@
     uv run python -m tests.bench.formats [--gigabyte]
 
 Each case runs in a process of its own, on a folder store, for a model that takes only images and
-audio, after a small file of the same kind has loaded the decoders. Times include a worker
-process, and the peak is the larger of the two processes'.
+audio, after a small file of the same kind has loaded the decoders. Times include the
+warm workers', to the nearest 10 ms, and the peak is that of the largest process.
 """
 
 import asyncio
 import random
 import re
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from multimodal_kit import Capabilities, Message, Store
 from multimodal_kit.messages import IMAGE_TYPES
@@ -95,8 +96,13 @@ def gigabyte(path):
 
 
 def cpu():
-    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + workers.ru_utime + workers.ru_stime
+    workers = psutil.Process().children()
+    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
+
+
+def peak_megabytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
 
 async def measure(folder, *files):
@@ -109,8 +115,7 @@ async def measure(folder, *files):
             added = cpu()
             await session.append(Message.user("Look", asset))
             await session.prepare(ScriptedModel(capabilities=able))
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-    peak = max(peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+    peak = max(map(peak_megabytes, [psutil.Process(), *psutil.Process().children()]))
     times = f"{(added - start) * 1e3:,.0f} | {(cpu() - added) * 1e3:,.0f}"
     print(f"{asset.size / 1e6:,.1f} | {times} | {peak:.0f} | {stall.seconds * 1e3:.0f} |")
 

@@ -225,5 +225,14 @@ def test_a_notebook_shows_its_cells_and_outputs_without_base64():
     ]
 
 
-def test_notes_that_begin_like_a_mail_stay_as_they_are():
-    assert pages(text := b"From: me\nSubject: a=20b\n\nHello\n")[0].text == text.decode()
+@pytest.mark.parametrize(
+    "text", [b"From: me\nReceived: 5 boxes\n\na=20b\n", b'{"cells": [{"cell_type": "T"}]}']
+)
+def test_text_that_only_begins_like_a_mail_or_a_notebook_stays_as_it_is(text):
+    assert pages(text)[0].text == text.decode()
+
+
+def test_a_long_exported_table_keeps_its_columns():
+    html = "<table>" + "<tr><td colspan=2>a<br>b<td>10<sup>6</sup>" * 2500
+    text = "".join(page.text for page in pages(html.encode()))
+    assert text.count("| a b |  | 10<sup>6</sup> |\n") == 2500

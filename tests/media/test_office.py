@@ -366,3 +366,35 @@ def test_without_the_extra_what_worked_before_still_does(monkeypatch):
     assert "Сумма 4471" in text_of(documents.mail().as_bytes())[0]
     with pytest.raises(MissingExtraError, match="'office' extra"):
         media.inspect(BytesIO(documents.sample("xlsx")))
+
+
+def test_a_chart_of_office_2016_and_a_diagram_are_read():
+    def level(*values):
+        return "<lvl>" + "".join(f'<pt idx="{n}">{v}</pt>' for n, v in enumerate(values)) + "</lvl>"
+
+    def point(id, text):
+        return f'<pt modelId="{id}"><t><p><r><t>{text}</t></r></p></t></pt>'
+
+    data = f'<strDim type="cat">{level("Start", "Tax")}</strDim><numDim type="val">{level(9, -2)}</numDim>'
+    series = '<series layoutId="waterfall"><tx><txData><v>Cash</v></txData></tx><dataId val="0"/></series>'
+    links = "".join(f'<Relationship Id="{n}" Type="x" Target="{n}.xml"/>' for n in "abc")
+    drawings = '<chart r:id="a"/><relIds r:dm="b"/><chart r:id="c"/>'
+    parts = {
+        "word/document.xml": f"<w:document {nsdecls('w', 'r')}><w:body><w:p><w:r>"
+        f"<w:drawing>{drawings}</w:drawing></w:r></w:p></w:body></w:document>",
+        "word/_rels/document.xml.rels": f"<Relationships>{links}</Relationships>",
+        "word/a.xml": f'<chartSpace><data id="0">{data}</data><chart>{series}</chart></chartSpace>',
+        "word/b.xml": f'<d>{point(2, "Clerk")}{point(1, "Head")}<cxn srcId="1" destId="2"/></d>',
+        "word/c.xml": "<cut",
+    }
+    text, (page,) = text_of(documents.zipped(parts))
+    assert "(waterfall)\n\n| Category | Cash |\n| --- | --- |\n| Start | 9 |\n| Tax | -2 |" in text
+    assert "- Head\n  - Clerk" in text
+    assert page.losses == ("A chart or diagram in it is damaged.",)
+
+
+def test_a_struck_cell_and_a_hidden_column_are_not_taken_for_current():
+    book = sheet(["Pen", "SECRET", 5])
+    book.active["A1"].font = openpyxl.styles.Font(strike=True)
+    book.active.column_dimensions["B"].hidden = True
+    assert read(book)[0].text == "## Sheet\n~~Pen~~,5\n\n[Left out: 1 hidden column]\n"

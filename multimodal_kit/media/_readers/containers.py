@@ -19,7 +19,7 @@ from zipfile import ZipFile, ZipInfo
 
 from multimodal_kit.limits import Limits
 from multimodal_kit.media._formats import EML, MSG, ZIP, Member, check_limit, locked
-from multimodal_kit.media._readers.content import Content, one_line
+from multimodal_kit.media._readers.content import DocumentContent, one_line
 from multimodal_kit.media._readers.text import decoded
 
 _HEADERS = "From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject"
@@ -38,7 +38,7 @@ _CODE_PAGES = {
 }
 
 
-def members(data: bytes, mime_type: str, content: Content) -> list[Member]:
+def members(data: bytes, mime_type: str, content: DocumentContent) -> list[Member]:
     if mime_type != ZIP:
         return _Mail(_outlook(data) if mime_type == MSG else _parsed(data), content).attachments
     with ZipFile(BytesIO(data)) as archive:
@@ -48,7 +48,7 @@ def members(data: bytes, mime_type: str, content: Content) -> list[Member]:
         ]
 
 
-def read_zip(data: bytes, content: Content) -> str:
+def read_zip(data: bytes, content: DocumentContent) -> str:
     lines = []
     with ZipFile(BytesIO(data)) as archive:
         entries = _entries(archive, content.limits)
@@ -94,11 +94,11 @@ def _extracted(archive: ZipFile, entry: ZipInfo) -> bytes | None:
         return None
 
 
-def read_eml(data: bytes, content: Content) -> str:
+def read_eml(data: bytes, content: DocumentContent) -> str:
     return _Mail(_parsed(data), content).text
 
 
-def read_msg(data: bytes, content: Content) -> str:
+def read_msg(data: bytes, content: DocumentContent) -> str:
     return _Mail(_outlook(data), content).text
 
 
@@ -111,7 +111,7 @@ def _parsed(data: bytes) -> EmailMessage:
 class _Mail:
     """A message as a mail program shows it: pictures in the body, and other files attached."""
 
-    def __init__(self, message: EmailMessage, content: Content) -> None:
+    def __init__(self, message: EmailMessage, content: DocumentContent) -> None:
         self._content = content
         self._others: list[EmailMessage] = []
         self._by_address = {

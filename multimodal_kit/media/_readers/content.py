@@ -1,7 +1,7 @@
 """What a reader gathers from one document, and how that is cut into pages.
 
 A reader returns the document as one string. Whatever is not plain words (a picture, a loss, the
-start of a slide) stands in that string as a short token, which `Content` gives out and later
+start of a slide) stands in that string as a short token, which `DocumentContent` gives out and later
 resolves. Tokens are ordinary text to the libraries that we read with, so a reader can plant one in
 a file's XML and find it again at the right place in the library's output.
 """
@@ -17,16 +17,17 @@ PAGE_CHARACTERS = 3000
 # These are Unicode noncharacters, which are set aside for a program's internal use.
 TOKEN = "\ufdd0"
 PAGE_BREAK = "\ufdd2"
+SCRIPT_TAGS = {"superscript": "sup", "subscript": "sub"}
 _TOKENS = re.compile(f"{TOKEN}([a-z][0-9]+)\ufdd1")
 _WORDS = re.compile(r"\w+")
 _EMF_TEXT, _EMF_GLYPH_NUMBERS = 84, 0x10  # EMR_EXTTEXTOUTW and ETO_GLYPH_INDEX in [MS-EMF]
 _MAX_SEARCHES = 2000  # for words that are out of order, each of which scans the whole text
 
 
-class Content:
+class DocumentContent:
     """The pictures, losses and attachments of the document that is being read."""
 
-    def __init__(self, limits: Limits, read_embedded: "Callable[[bytes, Content], str]") -> None:
+    def __init__(self, limits: Limits, read_embedded: "Callable[[bytes, DocumentContent], str]") -> None:
         self.limits = limits
         self.pictures: list[Callable[[], bytes]] = []
         """For each distinct picture, a function that loads it. Picture 1 is the first."""

@@ -58,10 +58,19 @@ def graphics(drawing: Element, package: Package, part: str) -> Iterator[str]:
             if to or name != "imagedata":
                 lost = "A picture or chart is not stored in the file, and was not read."
                 yield f"![{one_line(alt)}]()" + package.content.loss(lost)
-        elif name == "chart":
-            yield _Chart(package, to.target).text()
-        elif name == "relIds":
-            yield diagram(package, to.target)
+        elif name in ("chart", "relIds"):
+            try:
+                yield (
+                    _Chart(package, to.target).text()
+                    if name == "chart"
+                    else diagram(package, to.target)
+                )
+            except (
+                SyntaxError,
+                ValueError,
+                RecursionError,
+            ):  # the rest of the document is still good
+                yield "[Chart]" + package.content.loss("A chart or diagram in it is damaged.")
         else:
             yield package.picture(to.target, alt)
 

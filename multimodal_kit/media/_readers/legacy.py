@@ -21,7 +21,8 @@ import olefile
 
 from multimodal_kit.media._formats import locked
 from multimodal_kit.media._readers.content import (
-    Content,
+    SCRIPT_TAGS,
+    DocumentContent,
     comment,
     in_font,
     is_symbol_font,
@@ -36,11 +37,10 @@ from multimodal_kit.media._readers.ooxml import Package
 from multimodal_kit.media._readers.sheets import left_out, sheet_drawings, sheet_text
 
 Node = dict[str, Any]
-_SCRIPTS = {"superscript": "sup", "subscript": "sub"}
 _SCRIPT_TAG = re.compile("</?su[bp]>")
 
 
-def read_doc(data: bytes, content: Content) -> str:
+def read_doc(data: bytes, content: DocumentContent) -> str:
     with suppress(struct.error, OSError, IndexError, ValueError):  # anydoc says what is wrong
         data = _with_characters_as_shown(data)
     try:
@@ -78,11 +78,11 @@ def _superscripts(sections: list[Node]) -> dict[str, Iterator[str]]:
     return {plain: iter(lines) for plain, lines in found.items() if any(lines)}
 
 
-def read_xls(data: bytes, content: Content) -> str:
+def read_xls(data: bytes, content: DocumentContent) -> str:
     return _workbook(data, "xls", content)
 
 
-def read_xlsb(data: bytes, content: Content) -> str:
+def read_xlsb(data: bytes, content: DocumentContent) -> str:
     """Its drawings are the same XML as those of an XLSX file."""
     package = Package(data, content)
     text = _workbook(data, "xlsx", content)
@@ -93,7 +93,7 @@ def read_xlsb(data: bytes, content: Content) -> str:
     return text
 
 
-def _workbook(data: bytes, format: Literal["xls", "xlsx"], content: Content) -> str:
+def _workbook(data: bytes, format: Literal["xls", "xlsx"], content: DocumentContent) -> str:
     cells = {}
     with suppress(anydoc.ConvertError):  # such as a file of Excel 4
         cells = dict(_tables(data, content))
@@ -114,7 +114,7 @@ def _workbook(data: bytes, format: Literal["xls", "xlsx"], content: Content) -> 
     return "".join(texts) + "\n" + left_out(sheet=sum(bool(each.get("hidden")) for each in sheets))
 
 
-def _tables(data: bytes, content: Content) -> Iterator[tuple[str, list[list[str]]]]:
+def _tables(data: bytes, content: DocumentContent) -> Iterator[tuple[str, list[list[str]]]]:
     """anydoc's reading of the visible sheets. It gives no name to a workbook's only sheet."""
     document, name = parse(data, "xlsx"), ""
     markdown = Markdown(document, content)
@@ -125,7 +125,7 @@ def _tables(data: bytes, content: Content) -> Iterator[tuple[str, list[list[str]
             name = markdown.blocks([block]).removeprefix("## ")
 
 
-def read_ppt(data: bytes, content: Content) -> str:
+def read_ppt(data: bytes, content: DocumentContent) -> str:
     other = None
     with suppress(anydoc.ConvertError):
         other = Markdown(parse(data, "ppt"), content).text()
@@ -172,11 +172,11 @@ def _line(node: Node) -> str:
     text = ""
     for run in node.get("content") or ():
         words = in_font(run.get("text", "\n" * (run["type"] == "line_break")), run.get("font_name"))
-        text += scripted(words, _SCRIPTS.get(run.get("vertical_align")))
+        text += scripted(words, SCRIPT_TAGS.get(run.get("vertical_align")))
     return text.replace("\xad", "").strip()
 
 
-def _rows(table: Node, content: Content) -> Iterator[list[str]]:
+def _rows(table: Node, content: DocumentContent) -> Iterator[list[str]]:
     for row in table["rows"]:
         cells = []
         for cell in row["cells"]:
@@ -184,11 +184,11 @@ def _rows(table: Node, content: Content) -> Iterator[list[str]]:
         yield cells
 
 
-def _blocks(nodes: list[Node], content: Content) -> str:
+def _blocks(nodes: list[Node], content: DocumentContent) -> str:
     return "\n".join(filter(None, (_block(node, content) for node in nodes)))
 
 
-def _block(node: Node, content: Content) -> str:
+def _block(node: Node, content: DocumentContent) -> str:
     kind = node["type"]
     if kind in ("paragraph", "heading"):
         text = _line(node)

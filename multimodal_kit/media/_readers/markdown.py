@@ -13,7 +13,7 @@ import anydoc
 
 from multimodal_kit.errors import MediaLimitError
 from multimodal_kit.media._formats import locked
-from multimodal_kit.media._readers.content import TOKEN, Content, markdown_table, numeral, one_line
+from multimodal_kit.media._readers.content import TOKEN, DocumentContent, markdown_table, numeral, one_line
 
 LIST_ITEM = "\ufdd3"
 """Starts a paragraph that a reader has numbered itself, and that follows the last with no gap."""
@@ -49,13 +49,17 @@ class Markdown:
     def __init__(
         self,
         document: anydoc.Document,
-        content: Content,
+        content: DocumentContent,
         corrections: Mapping[str, Iterator[str]] | None = None,
+        note_numbers: dict[str | None, int] | None = None,
     ) -> None:
-        """`corrections` gives, by their plain text, what to write for some paragraphs, in order."""
+        """`corrections` gives, by their plain text, what to write for some paragraphs, in order.
+
+        The parts of one document share their `note_numbers`.
+        """
         self._document, self._content, self._corrections = document, content, corrections
         self._assets = document.assets
-        self._notes: dict[str | None, int] = {}
+        self._notes = {} if note_numbers is None else note_numbers
 
     def text(self) -> str:
         blocks = [self.blocks(self._document.blocks)]
@@ -107,11 +111,13 @@ class Markdown:
 
     def _table(self, table: anydoc.Table) -> str:
         rows = [row for row in self.rows(table) if any(row)]
-        # Mails and web pages use tables for layout, and Markdown cannot nest one in another.
+        # Mails and web pages use tables for layout, and those are written as the blocks they hold.
         if all(len(row) == 1 for row in rows):
             return "\n\n".join(row[0] for row in rows)
+        if 2 * sum(map(_holds_a_table, rows)) < len(rows):
+            return markdown_table(rows)
         parts: list[str] = []
-        for nests, group in groupby(rows, lambda row: any("\n| --- |" in cell for cell in row)):
+        for nests, group in groupby(rows, _holds_a_table):
             run = list(group)
             parts += (
                 [cell for row in run for cell in row if cell] if nests else [markdown_table(run)]
@@ -161,6 +167,10 @@ class Markdown:
 
     def _note_number(self, note: str | None) -> int:
         return self._notes.setdefault(note, len(self._notes) + 1)
+
+
+def _holds_a_table(row: Sequence[str]) -> bool:
+    return any("\n| --- |" in cell for cell in row)
 
 
 def _plain(inlines: Iterable[anydoc.Inline]) -> str:

@@ -17,7 +17,7 @@ from zipfile import ZipFile
 from lxml import etree
 
 from multimodal_kit.media._formats import check_limit
-from multimodal_kit.media._readers.content import Content, in_font, scripted
+from multimodal_kit.media._readers.content import DocumentContent, in_font, scripted
 from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
 
 Element: TypeAlias = Any  # lxml ships no types
@@ -38,7 +38,7 @@ class Relation(NamedTuple):
 class Package:
     """A ZIP file of XML parts. Exporters differ in the case and the slashes of the parts' names."""
 
-    def __init__(self, data: bytes, content: Content) -> None:
+    def __init__(self, data: bytes, content: DocumentContent) -> None:
         self.content = content
         self._archive = ZipFile(BytesIO(data))
         members = self._archive.infolist()
@@ -172,7 +172,7 @@ def drawn_text(element: Element, package: Package, part: str) -> str:
     return "\n".join(line for line in lines if line.strip())
 
 
-def equation(element: Element, content: Content) -> str:
+def equation(element: Element, content: DocumentContent) -> str:
     """An equation as LaTeX, which anydoc writes when it finds one in a Word file."""
     math = "".join(etree.tostring(m, encoding="unicode") for m in element.iter("{*}oMath"))
     body = f'<document xmlns="{_SCHEMAS}/wordprocessingml/2006/main"><body><p>{math}</p></body></document>'

@@ -13,7 +13,7 @@ from lxml import etree
 
 from multimodal_kit.media._formats import locked
 from multimodal_kit.media._readers.content import (
-    Content,
+    DocumentContent,
     comment,
     in_font,
     markdown_table,
@@ -36,7 +36,7 @@ _PARAGRAPHS = _P, f"{_TEXT}h"
 _HIDDEN = ("collapse", "filter")
 
 
-def read_opendocument(data: bytes, content: Content) -> str:
+def read_opendocument(data: bytes, content: DocumentContent) -> str:
     package = Package(data, content)
     manifest = "META-INF/manifest.xml"
     if manifest in package and b":encryption-data" in package.read(manifest):

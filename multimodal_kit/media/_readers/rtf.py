@@ -8,7 +8,7 @@ import re
 import struct
 from typing import NamedTuple
 
-from multimodal_kit.media._readers.content import Content, in_font, is_symbol_font, scripted
+from multimodal_kit.media._readers.content import DocumentContent, in_font, is_symbol_font, scripted
 from multimodal_kit.media._readers.markdown import LIST_ITEM, Markdown, parse
 
 _PIECE = re.compile(
@@ -42,7 +42,7 @@ class _Group(NamedTuple):
     is_hidden: bool = False
 
 
-def read_rtf(data: bytes, content: Content) -> str:
+def read_rtf(data: bytes, content: DocumentContent) -> str:
     source = data.decode("latin-1")
     fonts = dict(reversed(_FONT.findall(source[:100_000])))
     asides: list[tuple[str, list[str]]] = []

@@ -14,9 +14,11 @@ from lxml import etree
 
 from multimodal_kit.media._readers.content import (
     PAGE_BREAK,
-    Content,
+    SCRIPT_TAGS,
+    DocumentContent,
     comment,
     in_font,
+    is_symbol_font,
     one_line,
     scripted,
 )
@@ -34,6 +36,7 @@ from multimodal_kit.media._readers.ooxml import (
 )
 
 MAX_COLUMNS = 16_384
+_ROWS_A_BATCH = 10_000
 _DIGITS = "0123456789"
 _ESCAPE = re.compile(r"_x([0-9A-Ca-cEeFf][0-9A-Fa-f]{3})_")
 _HEADER_CODE = re.compile(r'&(?:"[^"]*"|K[0-9A-Fa-f+-]{6}|\d+|[A-Z])')
@@ -50,7 +53,6 @@ _LOCAL_FORMATS = {
     43: 39,
     44: 39,
 }
-_SCRIPTS = {"superscript": "sup", "subscript": "sub"}
 
 
 def sheet_text(name: str, rows: Iterable[Sequence[str]], after: Iterable[str] = ()) -> str:
@@ -72,8 +74,65 @@ def left_out(**counts: int) -> str:
     return f"[Left out: {', '.join(parts)}]" if parts else ""
 
 
-def read_xlsx(data: bytes, content: Content) -> str:
+def read_xlsx(data: bytes, content: DocumentContent) -> str:
     return _Workbook(Package(data, content)).text()
+
+
+_Unformatted = tuple[list[str], int, tuple[str, int | str]]
+"""A row, the index of one of its cells, and that cell's number and format."""
+
+
+class _Rows:
+    """The rows of one sheet. Once its numbers are formatted, a row is kept as a single string,
+    which takes a tenth of the memory of a list of cells."""
+
+    def __init__(self, from_1904: bool) -> None:
+        self.unformatted: list[_Unformatted] = []
+        self.hidden, self.hidden_columns = 0, set[int]()
+        self._from_1904, self._width = from_1904, 0
+        self._recent: dict[int, list[str]] = {}
+        self._packed: dict[int, str] = {}
+
+    def add(self, number: int, row: list[str]) -> None:
+        while number in self._recent or number in self._packed:  # an exporter repeated a number
+            number = -len(self._recent) - len(self._packed) - 1
+        self._recent[number] = row
+        if len(self._recent) >= _ROWS_A_BATCH:
+            self._pack()
+
+    def finish(self) -> None:
+        self._pack()
+        self.hidden_columns &= set(range(self._width))
+
+    def _pack(self) -> None:
+        shown = formatted((value for _, _, value in self.unformatted), from_1904=self._from_1904)
+        for (row, column, _), text in zip(self.unformatted, shown, strict=True):
+            row[column] = text
+        self._width = max([self._width, *map(len, self._recent.values())])
+        self._packed |= {number: "\0".join(row) for number, row in self._recent.items()}
+        self.unformatted, self._recent = [], {}
+
+    def __iter__(self) -> Iterator[list[str]]:
+        return map(self._visible, self._packed.values())
+
+    def _visible(self, packed: str) -> list[str]:
+        row, hidden = packed.split("\0"), self.hidden_columns
+        return [text for n, text in enumerate(row) if n not in hidden] if hidden else row
+
+    def _find(self, cell: str) -> tuple[str, int]:
+        """The packed row and the column of an address such as `B2`."""
+        found = re.match(r"([A-Z]+)(\d+)", cell)
+        return (self._packed.get(int(found[2]), ""), _COLUMNS[found[1]]) if found else ("", 0)
+
+    def value(self, cell: str) -> str:
+        packed, column = self._find(cell)
+        return "" if column in self.hidden_columns else "".join(packed.split("\0")[column:][:1])
+
+    def describe(self, cell: str) -> str:
+        """A cell's address with the start of its row and its value, since CSV shows no addresses."""
+        start = next(filter(None, self._visible(self._find(cell)[0])), "")
+        words = [one_line(text)[:60] for text in dict.fromkeys([start, self.value(cell)]) if text]
+        return f"{cell} ({': '.join(words) or 'empty or hidden'})"
 
 
 class _Workbook:
@@ -87,25 +146,30 @@ class _Workbook:
             for part in self._parts("sharedStrings")
             for item in _streamed(package, part, "si")
         ]
-        self._formats = self._read_formats()
+        self._formats: dict[str, int | str] = {}
+        """The number format of each cell style, apart from those that are General or Text."""
+        self._fonts: dict[str, dict[str, str]] = {}
+        """The font of each cell style that changes what its text says, by striking it out, say."""
+        for part in self._parts("styles"):
+            self._read_styles(package.xml(part))
         self._characters = 0
 
     def _parts(self, kind: str) -> list[str]:
         usual = f"xl/{kind}.xml"
         return self._package.related(self._main, kind)[:1] or [usual] * (usual in self._package)
 
-    def _read_formats(self) -> dict[str, int | str]:
-        """The number format of each cell style, apart from those that are General or Text."""
-        formats: dict[str, int | str] = {}
-        for root in map(self._package.xml, self._parts("styles")):
-            listed = root.iterfind("{*}numFmts/{*}numFmt")
-            codes = {each.get("numFmtId"): each.get("formatCode", "") for each in listed}
-            for index, style in enumerate(root.iterfind("{*}cellXfs/{*}xf")):
-                id = style.get("numFmtId") or "0"
-                code = codes.get(id) or _LOCAL_FORMATS.get(int(id), int(id))
-                if code not in (0, 49, "General", "GENERAL", "@"):
-                    formats[str(index)] = code
-        return formats
+    def _read_styles(self, root: Element) -> None:
+        listed = root.iterfind("{*}numFmts/{*}numFmt")
+        codes = {each.get("numFmtId"): each.get("formatCode", "") for each in listed}
+        fonts = {str(n): _font(each) for n, each in enumerate(root.iterfind("{*}fonts/{*}font"))}
+        for index, style in enumerate(root.iterfind("{*}cellXfs/{*}xf")):
+            id = style.get("numFmtId") or "0"
+            code = codes.get(id) or _LOCAL_FORMATS.get(int(id), int(id))
+            if code not in (0, 49, "General", "GENERAL", "@"):
+                self._formats[str(index)] = code
+            font = fonts.get(style.get("fontId"), {})
+            if is_true(font.get("strike")) or is_symbol_font(font.get("name")):
+                self._fonts[str(index)] = font
 
     def text(self) -> str:
         texts, hidden = [], 0
@@ -121,54 +185,37 @@ class _Workbook:
         return "".join(texts) + "\n" + left_out(sheet=hidden)
 
     def _sheet(self, name: str, part: str) -> str:
-        rows: dict[int, list[str]] = {}
-        numbers: list[tuple[list[str], int, tuple[str, int | str]]] = []
-        hidden_columns: set[int] = set()
-        links, after, number, hidden_rows = dict[str, str](), list[str](), 0, 0
-        for element in _streamed(self._package, part, "row", "col", "hyperlink", "headerFooter"):
-            kind = local_name(element)
+        package, rows = self._package, _Rows(self._from_1904)
+        links, headers, number = dict[str, str](), list[str](), 0
+        for element in _streamed(package, part, "row", "col", "hyperlink", "headerFooter"):
+            kind, is_hidden = local_name(element), is_true(element.get("hidden"))
             if kind == "row":
                 number = int(element.get("r") or number + 1)
-                if is_true(element.get("hidden")):
-                    hidden_rows += len(element) > 0
-                elif row := self._row(element, numbers):
-                    rows[number] = row
-            elif kind == "col" and is_true(element.get("hidden")):
+                if is_hidden:
+                    rows.hidden += len(element) > 0
+                else:
+                    rows.add(number, self._row(element, rows.unformatted))
+            elif kind == "col" and is_hidden:
                 last = min(int(element.get("max", 0)), MAX_COLUMNS)
-                hidden_columns.update(range(max(int(element.get("min", 1)) - 1, 0), last))
-            elif kind == "hyperlink" and (to := self._package.follow(part, element)):
+                rows.hidden_columns.update(range(int(element.get("min", 1)) - 1, last))
+            elif kind == "hyperlink" and (to := package.follow(part, element)):
                 links[element.get("ref", "")] = to.target
             elif kind == "headerFooter":
-                after += _headers(element)
-        shown = formatted((value for _, _, value in numbers), from_1904=self._from_1904)
-        for (row, column, _), text in zip(numbers, shown, strict=True):
-            row[column] = text
-        hidden_columns &= set(range(max(map(len, rows.values()), default=0)))
+                headers += _headers(element)
+        rows.finish()
+        after = [left_out(row=rows.hidden, column=len(rows.hidden_columns)), *headers]
         for cell, address in links.items():
-            if _value_at(cell, rows) != address.removeprefix("mailto:"):
-                after.append(f"[Link in {_described(cell, rows)}: {address}]")
-        for cell, author, said in self._comments(part):
-            if _row_of(cell) in rows or not hidden_rows:
-                after.append(comment(author, said, _described(cell, rows)))
-            else:
-                after.append(comment(author, said, f"{cell}, in an empty or hidden row"))
-        after += [*sheet_drawings(self._package, part), *_controls(self._package, part)]
-        if self._package.related(self._main, "sheetMetadata") and any(
-            "#VALUE!" in row for row in rows.values()
-        ):
+            if rows.value(cell) != address.removeprefix("mailto:"):
+                after.append(f"[Link in {rows.describe(cell)}: {address}]")
+        after += (comment(by, said, rows.describe(cell)) for cell, by, said in self._comments(part))
+        after += [*sheet_drawings(package, part), *_controls(package, part)]
+        if package.related(self._main, "sheetMetadata") and any("#VALUE!" in row for row in rows):
             after.append(
-                self._package.content.loss("Pictures or linked data inside cells were not read.")
+                package.content.loss("Pictures or linked data inside cells were not read.")
             )
-        visible: Iterable[list[str]] = rows.values()
-        if hidden_columns:
-            visible = ([c for n, c in enumerate(row) if n not in hidden_columns] for row in visible)
-        return sheet_text(
-            name, visible, [left_out(row=hidden_rows, column=len(hidden_columns)), *after]
-        )
+        return sheet_text(name, rows, after)
 
-    def _row(
-        self, element: Element, numbers: list[tuple[list[str], int, tuple[str, int | str]]]
-    ) -> list[str]:
+    def _row(self, element: Element, numbers: list[_Unformatted]) -> list[str]:
         """A row's cells. Those that need a number format are noted in `numbers`, to be filled in."""
         row: list[str] = []
         column = -1
@@ -192,6 +239,8 @@ class _Workbook:
                 text = "TRUE" if is_true(text) else "FALSE"
             else:
                 text = iso_date(text) if kind == "d" else _unescaped(text)
+            if self._fonts and kind in ("s", "inlineStr") and cell.get("s") in self._fonts:
+                text = _in_style(text, self._fonts[cell.get("s")])
             if column != len(row):
                 row += [""] * (column + 1 - len(row))
                 row[column] = text
@@ -249,6 +298,8 @@ def _streamed(package: Package, part: str, *names: str) -> Iterator[Element]:
         for _, element in events:
             yield element
             element.clear()
+            if (before := element.getprevious()) is not None and before.tag == element.tag:
+                element.getparent().remove(before)
 
 
 def _without_value(cell: Element, kind: str | None) -> str:
@@ -266,34 +317,25 @@ def _rich_text(item: Element) -> str:
         if child.tag.endswith("}t"):
             text += child.text or ""
         elif child.tag.endswith("}r"):
-            style = {local_name(each): each.get("val") for each in child.iterfind("{*}rPr/*")}
-            words = in_font(child.findtext("{*}t", ""), style.get("rFont"))
-            if style.get("strike", "0") not in ("0", "false") and words.strip():
-                words = f"~~{words}~~"
-            text += scripted(words, _SCRIPTS.get(style.get("vertAlign", "")))
+            text += _in_style(child.findtext("{*}t", ""), _font(child.iterfind("{*}rPr/*")))
     return _unescaped(text)
+
+
+def _font(settings: Iterable[Element]) -> dict[str, str]:
+    return {local_name(each): each.get("val", "1") for each in settings}
+
+
+def _in_style(text: str, font: dict[str, str]) -> str:
+    text = in_font(text, font.get("rFont") or font.get("name"))
+    if is_true(font.get("strike")) and text.strip():
+        text = f"~~{text}~~"
+    return scripted(text, SCRIPT_TAGS.get(font.get("vertAlign", "")))
 
 
 def _unescaped(text: str) -> str:
     if "_x" in text:
-        text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+        text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text).replace("\0", "")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def _row_of(cell: str) -> int:
-    return int(found[0]) if (found := re.search(r"\d+", cell)) else 0
-
-
-def _value_at(cell: str, rows: dict[int, list[str]]) -> str:
-    row, letters = rows.get(_row_of(cell), []), re.match("[A-Z]+", cell)
-    return row[_COLUMNS[letters[0]]] if letters and _COLUMNS[letters[0]] < len(row) else ""
-
-
-def _described(cell: str, rows: dict[int, list[str]]) -> str:
-    """A cell's address with the start of its row and its value, since CSV shows no addresses."""
-    start = next(filter(None, rows.get(_row_of(cell), [])), "")
-    words = [one_line(text)[:60] for text in dict.fromkeys([start, _value_at(cell, rows)]) if text]
-    return f"{cell} ({': '.join(words)})" if words else cell
 
 
 def _headers(element: Element) -> Iterator[str]:

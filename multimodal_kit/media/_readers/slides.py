@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from multimodal_kit.media._readers.content import (
-    Content,
+    DocumentContent,
     comment,
     markdown_table,
     numeral,
@@ -45,7 +45,7 @@ class _Inherited(NamedTuple):
     bullets: dict[int, Element] = {}  # noqa: RUF012 (never changed)
 
 
-def read_pptx(data: bytes, content: Content) -> str:
+def read_pptx(data: bytes, content: DocumentContent) -> str:
     return _Deck(Package(data, content)).text()
 
 

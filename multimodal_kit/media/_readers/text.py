@@ -8,7 +8,7 @@ from typing import Any
 
 import chardet
 
-from multimodal_kit.media._readers.content import Content
+from multimodal_kit.media._readers.content import DocumentContent
 
 _DECLARATION = re.compile(
     rb"\A(\xef\xbb\xbf|\xff\xfe|\0{0,2}\xfe\xff)|<(\?xml|meta)[^<>]*(encoding|charset)=", re.I
@@ -31,7 +31,7 @@ def decoded(data: bytes) -> tuple[str, str | None]:
     return text, None if says_which or text.isascii() else encoding
 
 
-def read_notebook(data: bytes, content: Content) -> str:
+def read_notebook(data: bytes, content: DocumentContent) -> str:
     notebook = json.loads(data)
     language = notebook.get("metadata", {}).get("language_info", {}).get("name", "")
     sheets = notebook.get("worksheets") or [notebook]  # format 3 had worksheets
@@ -39,7 +39,7 @@ def read_notebook(data: bytes, content: Content) -> str:
     return "\n\n".join(text for cell in cells for text in _cell(cell, language, content) if text)
 
 
-def _cell(cell: dict[str, Any], language: str, content: Content) -> Iterator[str]:
+def _cell(cell: dict[str, Any], language: str, content: DocumentContent) -> Iterator[str]:
     source = _joined(cell.get("source") or cell.get("input"))
     if cell.get("cell_type") != "code":
         yield _INLINE_PICTURE.sub(
@@ -62,7 +62,7 @@ def _cell(cell: dict[str, Any], language: str, content: Content) -> Iterator[str
         yield text and f"Output:\n{_COLOURS.sub('', text).rstrip()}"
 
 
-def _shown(forms: dict[str, Any], content: Content) -> str:
+def _shown(forms: dict[str, Any], content: DocumentContent) -> str:
     """The most telling of the forms in which a notebook keeps one output."""
     for kind, value in forms.items():
         if kind.startswith("image/") and (data := _joined(value)):

@@ -9,20 +9,20 @@ import base64
 import binascii
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from urllib.parse import unquote
 
 from lxml import etree
 
 from multimodal_kit.errors import MediaError
-from multimodal_kit.media._readers.content import Content, one_line
+from multimodal_kit.media._readers.content import DocumentContent, markdown_table, one_line, scripted
 from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
 from multimodal_kit.media._readers.ooxml import Element, Package, first
 from multimodal_kit.media._readers.text import decoded
 
 FindPicture = Callable[[str, str], str | None]
-"""Takes an image's address and its description, and gives `Content.picture` if the file has it."""
+"""Takes an image's address and its description, and gives `DocumentContent.picture` if the file has it."""
 
 _UNSEEN = "head", "script", "style", "template", "rp", "datalist", "title", "desc", "annotation"
 _HIDING = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden|mso-hide\s*:\s*all", re.I)
@@ -38,15 +38,16 @@ _BOOK = {
     '<spine><itemref idref="a"/></spine></package>',
 }
 _MAX_DEPTH = 100
+_LONG_TABLE = 2000  # rows
 
 
-def read_html(data: bytes, content: Content) -> str:
+def read_html(data: bytes, content: DocumentContent) -> str:
     """A page that shows nothing until its scripts run is given as its source."""
     source, content.code_page = decoded(data)
     return html_text(source, content, titled=True) or source
 
 
-def read_epub(data: bytes, content: Content) -> str:
+def read_epub(data: bytes, content: DocumentContent) -> str:
     package = Package(data, content)
     index = first(package.xml("META-INF/container.xml"), "rootfile").get("full-path")
     root, folder = package.xml(index), posixpath.dirname(index)
@@ -79,7 +80,7 @@ def read_epub(data: bytes, content: Content) -> str:
 
 
 def html_text(
-    source: str, content: Content, find: FindPicture | None = None, *, titled: bool = False
+    source: str, content: DocumentContent, find: FindPicture | None = None, *, titled: bool = False
 ) -> str:
     parser = etree.HTMLParser(
         encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True
@@ -128,19 +129,24 @@ def _copy(
 def _append(element: Element, text: str | None) -> None:
     if text:
         text = _NOT_XML.sub("", text)
-        if (last := next(reversed(element), None)) is None:
-            element.text = (element.text or "") + text
+        last = next(reversed(element), None)
+        if last is None and not element.text:
+            element.text = text
+        elif last is not None and not last.tail:
+            last.tail = text
         else:
-            last.tail = (last.tail or "") + text
+            etree.SubElement(element, "span").text = text
 
 
-def _stand_in(element: Element, content: Content, find: FindPicture | None) -> str | None:
-    """The text for an element that is hidden, a picture or a form's field, and else `None`."""
+def _stand_in(element: Element, content: DocumentContent, find: FindPicture | None) -> str | None:
+    """The text for an element that anydoc is not to read, such as a hidden one, and else `None`."""
     tag = element.tag
-    if element.get("hidden") is not None or _HIDING.search(element.get("style", "")):
+    if _is_hidden(element):
         return ""
     if tag in ("img", "image"):
         return content.verbatim(_image(element, content, find))
+    if tag == "table" and (table := _long_table(element)):
+        return content.verbatim(f"\n\n{table}\n\n")
     if tag == "input":
         kind = element.get("type", "").lower()
         if kind in ("checkbox", "radio"):
@@ -154,7 +160,30 @@ def _stand_in(element: Element, content: Content, find: FindPicture | None) -> s
     return None
 
 
-def _image(element: Element, content: Content, find: FindPicture | None) -> str:
+def _long_table(table: Element) -> str | None:
+    """An exported table of plain cells, for which anydoc would need a gigabyte a million cells."""
+    rows = table.xpath("tr | */tr")
+    if len(rows) < _LONG_TABLE or table.xpath("boolean(.//table | .//img | .//@rowspan[. > 1])"):
+        return None
+
+    def cells(row: Element) -> Iterator[str]:
+        for cell in row.iterchildren("td", "th"):
+            for part in cell.iter("br", "p", "sup", "sub") if len(cell) else ():
+                words, is_break = part.text or "", part.tag in ("br", "p")
+                part.text = f" {words}" if is_break else scripted(words, part.tag)
+            yield one_line("".join(cell.itertext()))
+            span = cell.get("colspan", "1")
+            yield from [""] * (int(span[:3]) - 1 if span.isdecimal() else 0)
+
+    caption = ("".join(each.itertext()) + "\n\n" for each in table.iterchildren("caption"))
+    return "".join(caption) + markdown_table(cells(row) for row in rows if not _is_hidden(row))
+
+
+def _is_hidden(element: Element) -> bool:
+    return element.get("hidden") is not None or bool(_HIDING.search(element.get("style", "")))
+
+
+def _image(element: Element, content: DocumentContent, find: FindPicture | None) -> str:
     address = element.get("src") or element.get("xlink:href") or element.get("href") or ""
     alt = one_line(element.get("alt", ""))
     if address.startswith("data:"):

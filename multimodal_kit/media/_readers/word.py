@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from lxml import etree
 
-from multimodal_kit.errors import MediaLimitError
 from multimodal_kit.media._readers.content import (
-    Content,
+    SCRIPT_TAGS,
+    DocumentContent,
     comment,
     in_font,
     is_symbol_font,
@@ -33,13 +33,12 @@ from multimodal_kit.media._readers.ooxml import (
 
 _OFF = ("0", "false", "off", "none")
 _RUN_SETTINGS = "vanish", "vertAlign", "rFonts", "u"
-_SCRIPTS = {"superscript": "sup", "subscript": "sub"}
 _DROPPED = "del", "moveFrom", "pPrChange", "rPrChange", "sdtPr", "sdtEndPr", "customXmlPr"
 _WRAPPERS = "sdt", "sdtContent", "customXml", "smartTag", "ins", "moveTo", "dir", "bdo"
-_BLOCKS_A_CALL = 2000
+_BLOCKS_A_CALL = 10_000
 
 
-def read_docx(data: bytes, content: Content) -> str:
+def read_docx(data: bytes, content: DocumentContent) -> str:
     return _Document(Package(data, content)).text()
 
 
@@ -231,25 +230,19 @@ class _Document:
         pieces = [
             t for root in roots.values() for t in root.itertext(f"{self._w}t", with_tail=False)
         ]
-        parts |= {name: etree.tostring(root) for name, root in roots.items()}
-        try:
-            text = self._converted(parts)
-        except MediaLimitError:
-            text = "\n\n".join(self._converted_in_parts(parts, body))
-        return self._content.completed(text, pieces)
+        parts |= {name: etree.tostring(root) for name, root in roots.items() if name != self._main}
+        return self._content.completed("\n\n".join(self._converted(parts, body)), pieces)
 
-    def _converted(self, parts: dict[str, bytes], *, notes: bool = True) -> str:
-        document = parse(zipped(parts), "docx")
-        markdown = Markdown(document, self._content)
-        return markdown.text() if notes else markdown.blocks(document.blocks)
-
-    def _converted_in_parts(self, parts: dict[str, bytes], body: Element) -> Iterator[str]:
-        """For a document of thousands of pages, which has more XML nodes than anydoc takes."""
-        blocks = list(body)
+    def _converted(self, parts: dict[str, bytes], body: Element) -> Iterator[str]:
+        """A long document goes in several pieces, since anydoc needs 400 bytes for each XML node."""
+        blocks, numbers = list(body), dict[str | None, int]()
         for start in range(0, len(blocks), _BLOCKS_A_CALL):
-            body[:] = blocks[start : start + _BLOCKS_A_CALL]
+            if len(blocks) > _BLOCKS_A_CALL:
+                body[:] = blocks[start : start + _BLOCKS_A_CALL]
+            document = parse(zipped(parts | {self._main: etree.tostring(self._root)}), "docx")
+            markdown = Markdown(document, self._content, note_numbers=numbers)
             is_last = start + _BLOCKS_A_CALL >= len(blocks)
-            yield self._converted(parts | {self._main: etree.tostring(self._root)}, notes=is_last)
+            yield markdown.text() if is_last else markdown.blocks(document.blocks)
 
     def _margins(self) -> dict[str, list[Element]]:
         """The blocks of each distinct header and footer that is in use."""
@@ -333,7 +326,7 @@ class _Document:
             runs.update(dict.fromkeys(setting.getparent().getparent().iter(f"{w}r")))
         for run in runs:
             paragraph, own = next(run.iterancestors(f"{w}p"), None), run.find(f"{w}rPr")
-            outer = None if paragraph is None else paragraph.find(f"{w}pPr")
+            outer = None if paragraph is None else paragraph[0]  # its properties, if it has any
             inherited = self._styles.get(_setting(outer, "pStyle"), {}) | self._styles.get(
                 _setting(own, "rStyle"), {}
             )
@@ -346,7 +339,7 @@ class _Document:
         for element in run.iterchildren(f"{self._w}t"):
             text = in_font(element.text or "", settings.get("rFonts"))
             text = scripted(text, "u" if settings["u"] not in _OFF else None)
-            element.text = scripted(text, _SCRIPTS.get(settings.get("vertAlign", "")))
+            element.text = scripted(text, SCRIPT_TAGS.get(settings.get("vertAlign", "")))
 
     def _rewrite_signs(self, root: Element) -> None:
         w = self._w
