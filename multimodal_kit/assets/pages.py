@@ -60,8 +60,11 @@ def _unpacked(pieces: Sequence[Attachment], count: int) -> "list[media.Page]":
     """A label never changes, but newer readers may make more or fewer pages than it says."""
     stored = (media.Page(*page) for piece in pieces for page in from_json(piece.data))
     pages = [
-        page._replace(pictured=page.pictured or bool(page.unreliable),  # either way it needs its image
- losses=tuple(page.losses), pictures=tuple((at, n) for at, n in page.pictures))
+        page._replace(
+            pictured=page.pictured or bool(page.unreliable),  # either way it needs its image
+            losses=tuple(page.losses),
+            pictures=tuple((at, n) for at, n in page.pictures),
+        )
         for page in stored
     ]
     if len(pages) <= count:

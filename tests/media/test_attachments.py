@@ -203,3 +203,19 @@ async def test_a_copy_expires_with_its_original():
     original = await assets().add(Media(PICTURE, expires_in=60))
     copy = await assets().add(original)
     assert abs(copy.info.expires_at - original.info.expires_at).total_seconds() < 5
+
+
+async def test_the_files_in_an_archive_reach_the_model_with_it():
+    archive = zipped({"total.txt": "Total 4471", "a.png": PICTURE, "run.bin": bytes(range(256))})
+    text, (unread,) = await shown(archive)
+    assert (text.count("Total 4471"), text.count("<picture>"), unread.kind) == (1, 1, "omitted")
+
+
+async def test_a_pdf_page_whose_text_may_mislead_goes_as_an_image_or_with_a_warning(monkeypatch):
+    doubted = [media.Page("700.00", unreliable="Its columns may be out of line.")]
+    monkeypatch.setattr(media, "document_pages", lambda *_: doubted)
+    images_only = Capabilities(input_types=frozenset({"image/png", "image/jpeg"}))
+    assert "<picture>" in (await shown(make.pdf(["700.00"]), images_only))[0]
+    text, degradations = await shown(make.pdf(["700.00"]), BLIND)
+    assert "columns may be out of line" in text
+    assert degradations[-1].reason == doubted[0].unreliable

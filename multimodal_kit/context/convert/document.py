@@ -24,7 +24,7 @@ from multimodal_kit.context.convert.base import (
 )
 from multimodal_kit.context.convert.drawing import EmbeddedPictures, Pdf
 from multimodal_kit.context.convert.text import ADD_OCR, ocr_of
-from multimodal_kit.context.labels import fenced
+from multimodal_kit.context.labels import fenced, ranges
 from multimodal_kit.context.tokens import clip, text_tokens
 from multimodal_kit.errors import MediaError, MissingExtraError
 from multimodal_kit.messages import Attachment, Size
@@ -57,7 +57,7 @@ async def _build(builder: ConversionBuilder) -> None:
         part = await request.asset.process(lambda file: media.sub_pdf(file, numbers))
         if cost := _native_cost(request, len(numbers), len(part)):
             builder.add(Attachment(part, media.PDF, f"{request.asset.key}.pdf"), cost=cost)
-            builder.notes.append(f"pages {_ranges(numbers)}")
+            builder.notes.append(f"pages {ranges(numbers)}")
             return
     pages = await pages_of(request.asset)
     may_open = request.recalls and not (request.view.pages or request.excerpt)
@@ -98,7 +98,7 @@ async def _add_opening(builder: ConversionBuilder, pages: Sequence["media.Page"]
         "omitted",
         f"Its {len(pages)} pages do not fit, so the model gets the first, and for each message "
         "those that match.",
-        note=f"too long to show whole, page 1 here{request.how_to_see_more}",
+        note=f"too long to show whole, so page 1 only{request.how_to_see_more}",
     )
 
 
@@ -144,12 +144,12 @@ def _report_undrawn(
         reason = f"The model cannot take this PDF as it is, so it got {got}."
         builder.step_down("converted" if has_images else "text", reason)
     if unread:
-        reason = f"Pages {_ranges(unread)} are scans and were not read. {ADD_OCR}"
+        reason = f"Pages {ranges(unread)} are scans and were not read. {ADD_OCR}"
         builder.step_down("omitted", reason)
     typed = [number for number in undrawn if not pages[number - 1].scanned]
     _report_by_page(builder, ((n, why) for n in typed if (why := pages[n - 1].unreliable)))
     if (lost := [n for n in typed if not pages[n - 1].unreliable]) and not request.view.as_text:
-        reason = f"The pictures on pages {_ranges(lost)} were not shown."
+        reason = f"The pictures on pages {ranges(lost)} were not shown."
         builder.step_down("omitted", reason, note="without its pictures")
 
 
@@ -331,32 +331,33 @@ class _TextWithPictures:
         )
 
     def _report(self) -> None:
-        builder, request, outcomes = self._builder, self._request, self._outcomes
+        builder, request = self._builder, self._request
+        outcomes = defaultdict(list, {name: sorted(set(n)) for name, n in self._outcomes.items()})
         unseen = outcomes["unseen"]
         has_words = any(_NOT_WORDS.sub("", page.text) for page in self._pages)
         if unseen and not (has_words or request.sees or request.target.ocr):
             raise request.unsupported(f"It has only pictures. {ADD_OCR}")
         if pages := outcomes["shrunk"]:
             builder.step_down(
-                "shrunk", f"The pictures on pages {_ranges(pages)} were made smaller to fit."
+                "shrunk", f"The pictures on pages {ranges(pages)} were made smaller to fit."
             )
         if pages := outcomes["undrawable"]:
             builder.step_down(
                 "omitted",
-                f"Pictures on pages {_ranges(pages)} are damaged or in a format that cannot be "
+                f"Pictures on pages {ranges(pages)} are damaged or in a format that cannot be "
                 "drawn, such as EMF. To include them, save the document as a PDF.",
-                note=f"pictures on pages {_ranges(pages)} cannot be shown",
+                note=f"pictures on pages {ranges(pages)} cannot be shown",
             )
         if request.view.as_text:
             return
         if pages := outcomes["read"]:
-            reason = f"Of the pictures on pages {_ranges(pages)} the model got only the text."
+            reason = f"Of the pictures on pages {ranges(pages)} the model got only the text."
             builder.step_down("text", reason)
         if unseen:
             remedy = "" if request.sees or request.target.ocr else f" {ADD_OCR}"
             more = request.how_to_see_more if request.sees else ""
-            note = f"pictures on pages {_ranges(unseen)} not shown{more}"
-            reason = f"The pictures on pages {_ranges(unseen)} were not shown.{remedy}"
+            note = f"pictures on pages {ranges(unseen)} not shown{more}"
+            reason = f"The pictures on pages {ranges(unseen)} were not shown.{remedy}"
             builder.step_down("omitted", reason, note=note)
             if request.sees and not (request.view.pages or request.excerpt):
                 builder.shown_until = unseen[0] - 1  # so that recall brings them when they match
@@ -369,14 +370,14 @@ def _report_missing_pages(builder: ConversionBuilder, count: int, shown: Sequenc
             which = "an even spread" if request.excerpt.spread else "those that match"
             builder.step_down(
                 "omitted",
-                f"Of its {count} pages the model got {which}: {_ranges(shown)}.",
-                note=f"pages {_ranges(shown)} only, {which}{request.how_to_see_more}",
+                f"Of its {count} pages the model got {which}: {ranges(shown)}.",
+                note=f"{which}, pages {ranges(shown)} only{request.how_to_see_more}",
             )
     elif left_out := _numbers(request)[len(shown) :]:
         if builder.shown_until is None and not request.view.pages:
             builder.shown_until = len(shown)
-        note = f"pages {_ranges(shown)} only{request.how_to_see_more}"
-        builder.step_down("omitted", f"Pages {_ranges(left_out)} did not fit.", note=note)
+        note = f"pages {ranges(shown)} only{request.how_to_see_more}"
+        builder.step_down("omitted", f"Pages {ranges(left_out)} did not fit.", note=note)
 
 
 def _report_losses(
@@ -400,7 +401,7 @@ def _report_by_page(builder: ConversionBuilder, sentences: Iterable[tuple[int, s
     for sentence, pages in numbers.items():
         has_pages = (builder.request.asset.info.pages or 1) > 1
         told = (
-            f"Page{'s' * (len(pages) > 1)} {_ranges(pages)}: {sentence}" if has_pages else sentence
+            f"Page{'s' * (len(pages) > 1)} {ranges(pages)}: {sentence}" if has_pages else sentence
         )
         builder.step_down("omitted", told, note=told[0].lower() + told[1:].rstrip("."))
 
@@ -425,14 +426,3 @@ def _native_cost(request: ConversionRequest, pages: int, size: int) -> Cost | No
         if cost
         else None
     )
-
-
-def _ranges(numbers: Sequence[int]) -> str:
-    """Such as `1-3, 7`."""
-    runs: list[list[int]] = []
-    for number in dict.fromkeys(numbers):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

@@ -27,7 +27,9 @@ _MAX_SEARCHES = 2000  # for words that are out of order, each of which scans the
 class DocumentContent:
     """The pictures, losses and attachments of the document that is being read."""
 
-    def __init__(self, limits: Limits, read_embedded: "Callable[[bytes, DocumentContent], str]") -> None:
+    def __init__(
+        self, limits: Limits, read_embedded: "Callable[[bytes, DocumentContent], str]"
+    ) -> None:
         self.limits = limits
         self.pictures: list[Callable[[], bytes]] = []
         """For each distinct picture, a function that loads it. Picture 1 is the first."""

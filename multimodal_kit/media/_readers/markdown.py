@@ -13,7 +13,13 @@ import anydoc
 
 from multimodal_kit.errors import MediaLimitError
 from multimodal_kit.media._formats import locked
-from multimodal_kit.media._readers.content import TOKEN, DocumentContent, markdown_table, numeral, one_line
+from multimodal_kit.media._readers.content import (
+    TOKEN,
+    DocumentContent,
+    markdown_table,
+    numeral,
+    one_line,
+)
 
 LIST_ITEM = "\ufdd3"
 """Starts a paragraph that a reader has numbered itself, and that follows the last with no gap."""

@@ -182,6 +182,9 @@ class _Workbook:
             else:
                 lost = self._package.content.loss("A sheet is missing from the file.")
                 texts.append(sheet_text(name, [], [f"[Missing]{lost}"]))
+        for part in self._package.related(self._main, "richValueRel", "cellImage"):
+            pictures = map(self._package.picture, self._package.related(part, "image"))
+            texts += (f"\n[Inside a cell] {picture}\n" for picture in pictures)
         return "".join(texts) + "\n" + left_out(sheet=hidden)
 
     def _sheet(self, name: str, part: str) -> str:
@@ -211,7 +214,9 @@ class _Workbook:
         after += [*sheet_drawings(package, part), *_controls(package, part)]
         if package.related(self._main, "sheetMetadata") and any("#VALUE!" in row for row in rows):
             after.append(
-                package.content.loss("Pictures or linked data inside cells were not read.")
+                package.content.loss(
+                    "Cells that hold a picture or linked data are given as #VALUE!."
+                )
             )
         return sheet_text(name, rows, after)
 

@@ -16,7 +16,12 @@ from urllib.parse import unquote
 from lxml import etree
 
 from multimodal_kit.errors import MediaError
-from multimodal_kit.media._readers.content import DocumentContent, markdown_table, one_line, scripted
+from multimodal_kit.media._readers.content import (
+    DocumentContent,
+    markdown_table,
+    one_line,
+    scripted,
+)
 from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
 from multimodal_kit.media._readers.ooxml import Element, Package, first
 from multimodal_kit.media._readers.text import decoded
