@@ -1,7 +1,8 @@
 """`Agent.map`: one prompt over many inputs.
 
 Each input is one turn in a session of its own, under an idempotency key. The session's name is a
-hash of the task and the input, so running a job again repeats finished rows for nothing.
+hash of the task and the input, so running a job again repeats finished rows for nothing. A stored
+row is not repeated if the instructions now give another text, or if it no longer validates.
 """
 
 import asyncio
@@ -36,12 +37,13 @@ from typing import Any, TypedDict
 from uuid import UUID
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit._tasks import gather_or_cancel
+from multimodal_kit._tasks import gather_or_cancel, maybe_await
 from multimodal_kit._value import check_options
 from multimodal_kit.agent._parts import Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig
 from multimodal_kit.agent._schemas import children
 from multimodal_kit.agent.reply import Reply, plain
+from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.assets.references import Reference
 from multimodal_kit.assets.source import Url, is_picture
@@ -53,12 +55,15 @@ from multimodal_kit.errors import (
     MediaError,
     MissingExtraError,
     MultimodalKitError,
+    OutputError,
     ProviderError,
     RateLimitError,
     redact,
 )
 from multimodal_kit.limits import MAX_RETRY_WAIT
 from multimodal_kit.sessions import Session, Store
+from multimodal_kit.sessions.store import helper_owner
+from multimodal_kit.storage.namespaces import job_owner
 from multimodal_kit.usage import Usage
 
 Row = dict[str, Any]
@@ -106,7 +111,8 @@ def task_id(config: AgentConfig, prompt: Sequence[str | Media], deps: object) ->
     schema = config.output and config.output.schema
     setup = [
         engines,
-        config.instructions,
+        # A function's text may differ for each input, so it is compared with each stored row's.
+        ["a function"] if callable(config.instructions) else config.instructions,
         config.settings,
         config.context_policy,
         tools,
@@ -257,6 +263,8 @@ class Throttle:
 
 
 _KEY = "map"
+_INSTRUCTIONS = "map/instructions"
+_FAILURES_IN_A_ROW = 50
 _MAX_ATTEMPTS = 10
 _PAGE = 500
 
@@ -267,7 +275,7 @@ class MapOptions(TypedDict, total=False):
     store: Store | None
     """With a lasting store (by default the agent's), running the job again resumes it."""
     job: str
-    """The user under whom the store keeps the job; `"map"` by default."""
+    """The name under which the store keeps the job, for `Store.delete_job`; `"map"` by default."""
     max_cost: Decimal | float | None
     """US dollars for the whole job, earlier runs of it included."""
     deps: Any
@@ -280,22 +288,28 @@ class MapJob:
         self,
         config: AgentConfig,
         store: Store | None,
-        run_turn: Callable[..., Awaitable[Reply[Any]]],
+        run_under: Callable[[AgentConfig], Callable[..., Awaitable[Reply[Any]]]],
         prompt: Prompt,
         options: MapOptions,
     ) -> None:
         check_options("map", options, MapOptions)
-        self._config, self._run_turn, self._options = config, run_turn, options
+        self._config, self._options = config, options
         self._prompt: list[str | Media] = []
         with suppress(HistoryError):  # the prompt may be empty, since each input adds to it
             self._prompt = gather_inputs(prompt, ())
         self._workers = options.get("concurrency", 8)
         if self._workers < 1:
             raise ConfigurationError("concurrency must be 1 or more.")
-        self._store, self._user = options.get("store", store), options.get("job", "map")
+        self._store, self._job = options.get("store", store), job_owner(options.get("job", "map"))
+        self._user = helper_owner() or self._job
+        if self._store and callable(config.instructions):
+            config = replace(config, instructions=partial(_recorded, config.instructions))
+        self._run_turn = run_under(config)
         self._throttle = Throttle(self._workers, options.get("max_cost"))
         self._fatal: Exception | None = None
-        self._misuse: TypeError | None = None
+        self._misuse: Exception | None = None
+        """An error of set-up, which is raised if no input succeeds."""
+        self._failures_in_a_row = 0
         self._task = ""
         self._counted: dict[str, Decimal] = {}
         """By session, what earlier runs spent on the inputs that this one has not come to."""
@@ -327,6 +341,8 @@ class MapJob:
             return
         deps = self._options.get("deps")
         self._task = await asyncio.to_thread(task_id, self._config, self._prompt, deps)
+        if self._user != self._job:  # jobs that a user's tools start all have one owner
+            self._task = _hashed([self._job, self._task])[:12]
         if self._throttle.money_left is not None:
             # Now, because new inputs may come before those that have been paid for.
             self._counted = await _costs(self._store, self._user, self._task)
@@ -340,20 +356,61 @@ class MapJob:
             is_list = isinstance(item, list | tuple)
             own = gather_inputs(item, ()) if is_list else gather_inputs([], [item])
             name = name_of(own)
-            return _answered_row(name, await self._answer(own))
+            row = _answered_row(name, await self._answer(own))
         except Exception as error:  # one input's failure must not lose the others' rows
-            if _spoils_the_job(error):
-                self._fatal = self._fatal or error
-            elif isinstance(error, TypeError):
-                self._misuse = self._misuse or error
+            self._note_failure(error)
             return _failed_row(name, error)
+        self._failures_in_a_row = 0
+        return row
+
+    def _note_failure(self, error: Exception) -> None:
+        """Stop the job once it is clear that every other input would fail in the same way.
+
+        A bad key or an empty quota is clear at once. Any other refusal may be about one input, as
+        when a firewall dislikes its text, so it takes many in a row.
+        """
+        set_up = isinstance(error, AuthenticationError | ConfigurationError)
+        if set_up or isinstance(error, TypeError):
+            self._misuse = self._misuse or error
+        self._failures_in_a_row += set_up and not isinstance(error, MissingExtraError)
+        bad_key = isinstance(error, AuthenticationError) and error.status in (None, 401)
+        is_capped = isinstance(error, RateLimitError) and not error.retryable
+        no_quota = is_capped or (isinstance(error, ProviderError) and error.out_of_credit)
+        if bad_key or no_quota or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+            self._fatal = self._fatal or error
 
     async def _answer(self, own: Sequence[str | Media]) -> Reply[Any]:
+        store = self._store or Store()
         name = f"{self._task}-{await asyncio.to_thread(input_id, own)}" if self._store else _KEY
-        session = (self._store or Store()).session(name, user=self._user)
+        if changed := await self._changed_instructions(store.session(name, user=self._user)):
+            name = f"{name}-{changed}"
+        version = 1
+        while True:  # a row that no longer validates stays, so that its cost is still counted
+            session = store.session(name if version == 1 else f"{name}-{version}", user=self._user)
+            is_stored = await session.has_finished(_KEY)
+            try:
+                return await self._answer_in(session, own, is_stored)
+            except OutputError:
+                if not is_stored:
+                    raise
+            version += 1
+
+    async def _changed_instructions(self, session: Session) -> str | None:
+        """The hash of what the instructions now say for this input, if it was run under others."""
+        instructions = self._config.instructions
+        if not callable(instructions) or not (then := await session.get_state(_INSTRUCTIONS)):
+            return None
+        async with session.turn() as turn:
+            context = RunContext(session, self._options.get("deps"), turn)
+            now = _hashed(await maybe_await(instructions(context)))[:12]
+        return None if now == then else now
+
+    async def _answer_in(
+        self, session: Session, own: Sequence[str | Media], is_stored: bool
+    ) -> Reply[Any]:
         spent, inputs = (await session.usage()).cost, [*self._prompt, *own]
-        self._throttle.paid(None if spent is None else spent - self._counted.pop(name, 0))
-        if await session.has_finished(_KEY):
+        self._throttle.paid(None if spent is None else spent - self._counted.pop(session.id, 0))
+        if is_stored:
             self._throttle.succeeded(spent)
             return await self._turn(inputs, session)
         for attempt in range(1, _MAX_ATTEMPTS):
@@ -406,6 +463,16 @@ async def _progress(asked: bool | None, total: int | None) -> AsyncIterator[Call
         yield bar.update
 
 
+async def _recorded(
+    instructions: Callable[[RunContext], str | Awaitable[str]], run: RunContext
+) -> str:
+    """Call the instructions, and keep the hash of the first text that they gave in this session."""
+    text = await maybe_await(instructions(run))
+    if not await run.session.get_state(_INSTRUCTIONS):
+        await run.session.set_state(_INSTRUCTIONS, _hashed(text)[:12])
+    return text
+
+
 async def _costs(store: Store, user: str, task: str) -> dict[str, Decimal]:
     """What the finished turns of each of this task's sessions cost."""
     costs, after = dict[str, Decimal](), None
@@ -434,11 +501,3 @@ def _until_it_fails(inputs: Iterable[Prompt]) -> Iterator[object]:
         yield from inputs
     except Exception as error:
         yield error
-
-
-def _spoils_the_job(error: Exception) -> bool:
-    """Whether every other input would fail the same way."""
-    is_capped = isinstance(error, RateLimitError) and not error.retryable
-    no_quota = is_capped or (isinstance(error, ProviderError) and error.out_of_credit)
-    set_up = isinstance(error, AuthenticationError | ConfigurationError)
-    return no_quota or (set_up and not isinstance(error, MissingExtraError))

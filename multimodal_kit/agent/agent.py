@@ -13,13 +13,13 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing
+from copy import copy
 from dataclasses import replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from multimodal_kit import limits
 from multimodal_kit._tasks import run_sync
-from multimodal_kit._value import new_id
 from multimodal_kit.agent import _loop
 from multimodal_kit.agent._builtin_tools import Builtins
 from multimodal_kit.agent._parts import Prompt, gather_inputs
@@ -242,7 +242,12 @@ class Agent(Generic[OutputT]):
         """
         from multimodal_kit.agent._batch import MapJob
 
-        return await MapJob(self._config, self.store, self.run, prompt, options).run(inputs)
+        def run_under(config: AgentConfig) -> Callable[..., Any]:
+            agent = copy(self)
+            agent._config = config
+            return agent.run
+
+        return await MapJob(self._config, self.store, run_under, prompt, options).run(inputs)
 
     def map_sync(
         self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"
@@ -263,7 +268,7 @@ class Agent(Generic[OutputT]):
 
     def new_session(self) -> Session:
         """A session with a new id: in `store`, or else in memory for as long as it is held."""
-        return (self.store or Store()).session(new_id(), user="default")
+        return (self.store or Store()).new_session()
 
 
 async def _finished(run: Run, opening: _loop.Events) -> Reply[Any]:

@@ -1,4 +1,7 @@
-"""."""
+"""The upkeep of a store: listing, checking, exporting, sweeping and copying it.
+
+Everything here reads in batches or in a thread, so it can run beside turns.
+"""
 
 import asyncio
 import os
@@ -35,7 +38,7 @@ from multimodal_kit.storage import Database, Namespace, asset_sql, copying, sess
 from multimodal_kit.storage.blobs import Blob
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.filesystems import create_private, failing_as
-from multimodal_kit.storage.namespaces import checked_name, owner_id
+from multimodal_kit.storage.namespaces import checked_name, helpers_of, owner_id
 from multimodal_kit.storage.sql import Connection
 from multimodal_kit.storage.trace_sql import Filters
 
@@ -91,17 +94,17 @@ class Maintenance:
     ) -> None:
         """Write a ZIP archive of a user's sessions and library, or of one session. It is not encrypted."""
         store = self._store
-        names = await self._backend.db.read(
-            trace_sql.names_of, owner_id(checked_name(user, "user id"))
-        )
-        if not names or (session is not None and session not in filter(None, names)):
+        owners = dict.fromkeys([checked_name(user, "user id"), helpers_of(user)])
+        held = [
+            Namespace(owner, name)
+            for owner in owners
+            for name in await self._backend.db.read(trace_sql.names_of, owner_id(owner))
+            if session is None or (session and (owner, name) == (user, session))
+        ]
+        if not held:
             wanted = "nothing" if session is None else f"no session {session!r}"
             raise ConfigurationError(f"The store holds {wanted} of the user {user!r}.")
-        sessions = (
-            Session(store, Namespace(user, id), None)
-            for id in names
-            if id and session in (None, id)
-        )
+        sessions = (Session(store, namespace, None) for namespace in held if namespace.name)
         library = store.library(user) if session is None else None
         await _export(Path(path), user, sessions, library)
 

@@ -2,6 +2,10 @@
 
 Every row belongs to a namespace, and every namespace to one owner. A write begins by locking its
 namespace's row with `claim`, which is also where a turn finds out that it has lost its session.
+
+Some sessions are no user's conversation: those of runs that were given none, of `map` jobs, and of
+agents that a tool calls. Their owners' names start with a control character, which no login has and
+which the servers refuse, so nobody can reach them by choosing a user name.
 """
 
 from hashlib import sha256
@@ -12,6 +16,10 @@ from multimodal_kit.storage.blobs import OWNER_DIGITS
 from multimodal_kit.storage.sql import Connection, one
 
 _MAX_NAME = 512
+_RESERVED = "\x01"
+NO_USER = f"{_RESERVED}(no user)"
+"""The owner of runs that were given no session."""
+_JOB, _HELPERS = f"{_RESERVED}(job) ", f"{_RESERVED}(helpers of) "
 INSERT_NAMESPACE = (
     "INSERT INTO spaces (id, owner, owner_name, name, revision, created_at, updated_at"
 )
@@ -22,7 +30,7 @@ def checked_name(value: str, what: str) -> str:
     if not isinstance(value, str):
         raise TypeError(f"A {what} is a str, not {type(value).__name__}: pass str(value).")
     if (
-        not 0 < len(value) <= _MAX_NAME
+        not 0 < len(value.removeprefix(_HELPERS).removeprefix(_JOB)) <= _MAX_NAME
         or "\0" in value
         or value.encode(errors="replace").decode() != value
     ):
@@ -30,6 +38,23 @@ def checked_name(value: str, what: str) -> str:
             f"A {what} needs 1 to {_MAX_NAME} characters of valid text with no NUL: {value[:40]!r}"
         )
     return value
+
+
+def is_reserved(owner: str) -> bool:
+    """Whether this is one of the library's own owners, which no client may act as."""
+    return owner.startswith(_RESERVED)
+
+
+def job_owner(job: str) -> str:
+    return _JOB + checked_name(job, "job name")
+
+
+def helpers_of(owner: str) -> str:
+    """The owner of the runs and jobs that are started inside `owner`'s turns.
+
+    They may hold that owner's files, so they are exported and erased with the owner.
+    """
+    return owner if owner.startswith(_HELPERS) else _HELPERS + owner
 
 
 def owner_id(owner: str) -> str:

@@ -4,12 +4,15 @@ A store records its format version in `settings`, the one table that is never en
 tables and columns are part of that format: to change one, add a step to `MIGRATIONS`.
 """
 
+import json
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, StorageError
-from multimodal_kit.storage.sql import Connection
+from multimodal_kit.storage.namespaces import NO_USER, Namespace, job_owner
+from multimodal_kit.storage.sql import Connection, one
 
 if TYPE_CHECKING:
     from multimodal_kit.storage.encryption import Keyring
@@ -103,12 +106,50 @@ CREATE INDEX traces_by_library ON traces (library, ended_at) WHERE library IS NO
 """
 
 
+# The ids that version 1 gave to a run with no session, and to one input of a job.
+_RUN_ID, _JOB_INPUT_ID = re.compile("[0-9a-f]{32}"), re.compile("[0-9a-f]{12}-[0-9a-f]{32}")
+
+
 def _to_version_2(db: Connection) -> None:
     """Version 2 adds optional fields and types of log entry, so every old row is valid as it is.
 
-    The number alone has to change: a release that reads only version 1 then refuses the store
-    with a clear error, where it would otherwise fail on the first new entry.
+    Version 1 kept runs with no session under the user `default`, and each job under a user of the
+    job's name. They move to reserved owners, and those users' own conversations stay.
     """
+    for id, owner, name in db.execute("SELECT id, owner_name, name FROM spaces").fetchall():
+        if owner == "default" and _RUN_ID.fullmatch(name):
+            _move_session(db, Namespace(owner, name), Namespace(NO_USER, name))
+        elif _JOB_INPUT_ID.fullmatch(name) and _was_run_by_a_job(db, id):
+            _move_session(db, Namespace(owner, name), Namespace(job_owner(owner), name))
+
+
+def _was_run_by_a_job(db: Connection, namespace_id: str) -> bool:
+    """A job's turns have the idempotency key `map`. An input that failed early has no message."""
+    sql = "SELECT data FROM entries WHERE space = ? AND kind = ? ORDER BY seq LIMIT 1"
+    first = one(db, sql, namespace_id, "message")
+    return first is None or json.loads(first[0]).get("idempotency_key") == "map"
+
+
+def _move_session(db: Connection, old: Namespace, new: Namespace) -> None:
+    """Give a session to another owner. Only rows change: contents and blobs keep their names."""
+    sql = "UPDATE spaces SET id = ?, owner = ?, owner_name = ? WHERE id = ?"
+    db.execute(sql, (new.id, new.owner_id, new.owner, old.id))
+    for table, column in (
+        *((table, "space") for table in ("entries", "citations", "waiters", "assets", "traces")),
+        *((table, "source") for table in ("derived", "provider_files")),
+        ("citations", "asset_space"),
+    ):
+        db.execute(f"UPDATE {table} SET {column} = ? WHERE {column} = ?", (new.id, old.id))
+    for id, data in db.execute("SELECT id, data FROM traces WHERE space = ?", (new.id,)).fetchall():
+        data = json.dumps(json.loads(data) | {"user": new.owner}, ensure_ascii=False).encode()
+        db.execute("UPDATE traces SET owner = ?, data = ? WHERE id = ?", (new.owner_id, data, id))
+    # A file counts towards the old owner's quota only while one of their own sessions has it.
+    db.execute(
+        "UPDATE contents SET owner = ? WHERE id IN (SELECT content FROM assets WHERE space = ?)"
+        " AND NOT EXISTS (SELECT 1 FROM assets a JOIN spaces s ON s.id = a.space"
+        " WHERE a.content = contents.id AND s.owner = ?)",
+        (new.owner_id, new.id, old.owner_id),
+    )
 
 
 MIGRATIONS: list[Callable[[Connection], None]] = [_to_version_2]

@@ -23,6 +23,7 @@ from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, MultimodalKitError
 from multimodal_kit.events import TurnError
 from multimodal_kit.limits import GatewayLimits
+from multimodal_kit.storage.namespaces import is_reserved
 
 T = TypeVar("T")
 Authenticate = Callable[[Request], str | Awaitable[str | None] | None]
@@ -73,6 +74,8 @@ class Admission:
             raise RequestRefused("unauthenticated", "The request is not authenticated.")
         if not isinstance(user, str):
             raise ConfigurationError(f"authenticate must give a str, not {type(user).__name__}.")
+        if is_reserved(user):
+            raise RequestRefused("refused", "This user id is reserved for the library's own use.")
         return user
 
     def _from_a_known_page(self, headers: Headers) -> bool:

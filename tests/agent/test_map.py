@@ -193,3 +193,49 @@ async def test_a_finished_input_is_freed_without_the_garbage_collector(files):
         assert not stores
     finally:
         gc.enable()
+
+
+async def test_instructions_from_a_function_are_compared_by_the_text_that_they_give():
+    def answer_in(language):
+        return lambda run: f"Answer in {language}."
+
+    model, store = ScriptedModel(lambda r: r.messages[0].text, repeat=True), Store()
+    for language in ("French", "German", "German", "French"):
+        (row,) = await Agent(model, instructions=answer_in(language)).map(
+            "Hi", [["a"]], store=store
+        )
+        assert language in row["output"]
+    assert len(model.requests) == 2
+
+
+async def test_a_stored_row_that_no_longer_validates_is_asked_about_again():
+    allowed = {"cat"}
+
+    class Pet(BaseModel):
+        kind: str
+
+        def model_post_init(self, context):
+            if self.kind not in allowed:
+                raise ValueError("not allowed")
+
+    model = ScriptedModel('{"kind": "cat"}', '{"kind": "dog"}')
+    agent = Agent(model, output_type=Pet, store=Store())
+    assert (await agent.map("Hi", [["a"]]))[0]["kind"] == "cat"
+    allowed = {"dog"}
+    for _ in range(2):
+        assert (await agent.map("Hi", [["a"]]))[0]["kind"] == "dog"
+    assert len(model.requests) == 2
+
+
+async def test_a_denial_stops_the_job_only_when_input_after_input_meets_it():
+    def deny(request):
+        if "bad" in request.messages[-1].text:
+            raise AuthenticationError("Blocked.", status=403)
+        return "ok"
+
+    model = ScriptedModel(deny, repeat=True)
+    rows = await Agent(model).map("Label", ([["bad"]] * 10 + [["good"]]) * 6)
+    assert sum(not row["error"] for row in rows) == 6
+    with pytest.raises(AuthenticationError):
+        await Agent(model).map("Label", [["bad"]] * 200)
+    assert len(model.requests) < 66 + 60

@@ -10,6 +10,7 @@ from multimodal_kit.testing import ScriptedModel
 from tests.pictures import picture
 from tests.storage import servers
 from tests.storage.formats.make import STORES, contents, pay
+from tests.storage.formats.make_unowned import LOOKS_LIKE_A_JOB, note
 
 
 def saved_store(version, name, folder):
@@ -66,6 +67,36 @@ async def test_a_store_of_each_format_version_opens_and_carries_on(tmp_path, ver
             await session.assets.get("user_upload_002")
         await Agent(model).run("Darker", session=session)
         assert set(model.requests[0].media) == {"asset_logo", "user_upload_001", "gen_v1_recolor"}
+
+
+@each_store
+async def test_the_runs_and_jobs_of_version_1_leave_the_users_of_their_names(tmp_path, name):
+    async def listed(user=None):
+        return (await store.maintenance.sessions(user=user)).items
+
+    def blobs():
+        return sum(path.is_file() for path in (tmp_path / name / "blobs").rglob("*"))
+
+    async with saved_store("1_unowned", name, tmp_path) as store:
+        own = {"default": "default", "map": LOOKS_LIKE_A_JOB, "alice": "c" * 32}
+        for user, id in own.items():
+            assert [summary.id for summary in await listed(user)] == [id]
+            assert len(await store.traces.list(user=user)) == 1
+        assert (await store.maintenance.holdings("default")).files == 1
+        for trace in await store.traces.list():
+            assert len(await store.session(trace.session_id, user=trace.user).messages()) == 2
+        await store.delete_user("alice")
+        (row,) = await Agent(ScriptedModel(), store=store).map(
+            "Label", [note("a record of alice")], job="alice"
+        )
+        assert row["output"] == "Read."
+        assert await store.maintenance.check() == []
+        for erase in (store.delete_runs(), store.delete_job(), store.delete_job("alice")):
+            await erase
+        assert {summary.user for summary in await listed()} == {"default", "map"}
+        assert blobs() == 2  # the shared file and its pages
+        (shared,) = await store.session("default", user="default").assets.list()
+        assert await shared.read() == b"shared"
 
 
 async def test_a_migration_runs_once_and_wholly_or_not_at_all(backend, session, monkeypatch):
