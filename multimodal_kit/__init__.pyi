@@ -51,8 +51,11 @@ from .errors import UnsupportedMediaError as UnsupportedMediaError
 from .events import AssetAdded as AssetAdded
 from .events import AssetReferenced as AssetReferenced
 from .events import AudioDelta as AudioDelta
+from .events import Cited as Cited
 from .events import Degraded as Degraded
 from .events import Event as Event
+from .events import ProviderToolFinished as ProviderToolFinished
+from .events import ProviderToolStarted as ProviderToolStarted
 from .events import ReasoningDelta as ReasoningDelta
 from .events import ResponseEnd as ResponseEnd
 from .events import StreamEvent as StreamEvent
@@ -70,6 +73,7 @@ from .messages import Attachment as Attachment
 from .messages import AudioPart as AudioPart
 from .messages import Box as Box
 from .messages import Capabilities as Capabilities
+from .messages import Citation as Citation
 from .messages import ContentPart as ContentPart
 from .messages import Degradation as Degradation
 from .messages import DocumentPart as DocumentPart
@@ -80,12 +84,15 @@ from .messages import ImagePart as ImagePart
 from .messages import Message as Message
 from .messages import ModelSettings as ModelSettings
 from .messages import Point as Point
+from .messages import ProviderToolPart as ProviderToolPart
 from .messages import ReasoningPart as ReasoningPart
 from .messages import TextPart as TextPart
 from .messages import ToolCallPart as ToolCallPart
 from .messages import ToolResultPart as ToolResultPart
 from .messages import ToolSpec as ToolSpec
 from .messages import VideoPart as VideoPart
+from .messages.provider_tools import CodeExecution as CodeExecution
+from .messages.provider_tools import WebSearch as WebSearch
 from .protocols import ModelAdapter as ModelAdapter
 from .routing import BestOf as BestOf
 from .routing import ModalityRouter as ModalityRouter

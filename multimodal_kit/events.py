@@ -11,6 +11,7 @@ from multimodal_kit._value import Value
 from multimodal_kit.errors import MultimodalKitError, ProviderError, redact
 from multimodal_kit.messages import (
     AssetInfo,
+    Citation,
     Degradation,
     FinishReason,
     GenerateResponse,
@@ -66,6 +67,32 @@ class ToolFinished(Value):
     result: ToolResultPart
 
 
+class ProviderToolStarted(Value):
+    """The provider has begun to run a tool of its own, such as a search."""
+
+    type: Literal["provider_tool_started"] = "provider_tool_started"
+    id: str
+    name: str
+
+
+class ProviderToolFinished(Value):
+    """Its fields are those of `ProviderToolPart`."""
+
+    type: Literal["provider_tool_finished"] = "provider_tool_finished"
+    id: str
+    name: str
+    input: str = ""
+    output: str = ""
+    is_error: bool = False
+
+
+class Cited(Value):
+    """A source of the text so far. Its place is in the joined text deltas of the turn."""
+
+    type: Literal["cited"] = "cited"
+    citation: Citation
+
+
 class AssetAdded(Value):
     type: Literal["asset_added"] = "asset_added"
     asset: AssetInfo
@@ -95,6 +122,8 @@ class TurnEnd(Value):
     text: str
     output: Any = None
     assets: tuple[AssetInfo, ...] = ()
+    citations: tuple[Citation, ...] = ()
+    """Their places are in `text`."""
     pending: tuple[ToolCallPart, ...] = ()
     """The calls that wait for approval."""
     degradations: tuple[Degradation, ...] = ()
@@ -142,7 +171,7 @@ class ResponseEnd:
     response: GenerateResponse
 
 
-Delta = TextDelta | ReasoningDelta | AudioDelta
+Delta = TextDelta | ReasoningDelta | AudioDelta | ProviderToolStarted | ProviderToolFinished
 StreamEvent = Delta | ResponseEnd
 """What an adapter streams."""
 Event = (
@@ -150,6 +179,7 @@ Event = (
     | Delta
     | ToolStarted
     | ToolFinished
+    | Cited
     | AssetAdded
     | AssetReferenced
     | Degraded

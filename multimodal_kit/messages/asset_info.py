@@ -36,6 +36,7 @@ class AssetInfo(Measures):
     """SHA-256 of the original bytes, in hexadecimal."""
     created_at: datetime
     expires_at: datetime | None = None
+    this_turn_only: bool = False
     filename: str | None = None
     description: str | None = None
     tool: str | None = None

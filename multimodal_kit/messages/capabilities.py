@@ -147,6 +147,12 @@ class Capabilities:
     tools: bool = True
     builtin_tools: bool = True
     """Whether it is able enough to be offered `view_asset` and the like unasked."""
+    provider_tools: tuple[str, ...] = ()
+    """Which of `"web_search"` and `"code_execution"` its provider runs for it."""
+    sandbox_types: tuple[str, ...] | None = None
+    """The media types of the files that its code can be given. `None` is any."""
+    max_sandbox_bytes: int = 250_000_000
+    """For each such file."""
     structured_output: bool = True
     """Whether it takes a JSON Schema for its answer. If not, the schema goes in the prompt."""
     binds_reasoning: bool = False

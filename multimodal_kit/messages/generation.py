@@ -1,9 +1,9 @@
 """What goes to a model or an engine, and what comes back: requests, responses and readings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from pydantic import Field
 
@@ -11,6 +11,9 @@ from multimodal_kit._value import Value
 from multimodal_kit.messages.capabilities import Modality
 from multimodal_kit.messages.message import Message
 from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.messages.provider_tools import ProviderTool
 
 FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval", "unknown"]
 """Why an answer or a turn ended. A provider's reason that we do not know is `"unknown"`."""
@@ -86,6 +89,12 @@ class Attachment:
     duration: float | None = None
     uploads: UploadCache | None = field(default=None, repr=False, compare=False)
     """Where an adapter remembers these bytes' copies in a Files API."""
+    pages: tuple[int, ...] | None = None
+    """Of a PDF that was cut from a longer one: the numbers that its pages have there."""
+    parents: tuple[str, ...] = ()
+    """Of a model's output: the keys of the assets that it was made from."""
+    held_at: tuple[FileHost, ProviderFile] | None = field(default=None, repr=False, compare=False)
+    """Of a model's output: the provider's own copy, which is to be erased with the asset."""
 
 
 class Degradation(Value):
@@ -153,6 +162,11 @@ class GenerateRequest:
     """A JSON Schema for an object, which the answer's text must follow."""
     request_id: str | None = None
     """Passed downstream in a header."""
+    provider_tools: "Sequence[ProviderTool]" = ()
+    sandbox_files: Mapping[str, Attachment] = field(default_factory=dict)
+    """By key, the originals that `CodeExecution` may read. Each has its `filename` there."""
+    within_limits: Callable[[Usage], bool] | None = field(default=None, repr=False, compare=False)
+    """Asked, with what the call has used, before an answer that the provider paused is continued."""
 
     # What `Session.prepare` decided. Adapters have no use for these.
     estimated_tokens: int = 0

@@ -31,10 +31,30 @@ class View(Value):
     label_only: bool = False
 
 
+class Citation(Value):
+    """The source of a stretch of text: a web page's `url`, or a document's `key` and `page`."""
+
+    start: int
+    end: int
+    """The stretch is `text[start:end]`, of the part, message or reply that has the citation."""
+    url: str | None = None
+    key: str | None = None
+    page: int | None = None
+    """Counted from 1 in the whole document, whichever of its pages the model was sent."""
+    title: str | None = None
+
+    def shifted(self, characters: int) -> Self:
+        """The same citation, for a text that has so many more characters in front."""
+        start, end = self.start + characters, self.end + characters
+        return self.model_copy(update={"start": start, "end": end})
+
+
 class TextPart(Value):
     type: Literal["text"] = "text"
     text: str
     echo: Echo | None = None
+    citations: tuple[Citation, ...] | None = None
+    """Those that start in this part. In a request, they mark text that was read from a document."""
 
 
 class MediaPart(Value):
@@ -97,6 +117,33 @@ class ToolCallPart(Value):
     malformed: str | None = None
     """What the model wrote, when that was not a JSON object; `arguments` is then empty."""
     echo: Echo | None = None
+
+
+class ProviderToolPart(Value):
+    """A step of a tool that the provider ran: its call, its result, or both.
+
+    There is one part for each block that the provider sent, because the blocks must go back to it
+    in their order. A call and a result that came apart have the same `id`.
+    """
+
+    type: Literal["provider_tool"] = "provider_tool"
+    id: str
+    name: str
+    """`"web_search"`, `"code_execution"`, or the provider's own name for any other tool."""
+    input: str | None = None
+    """The queries or the code."""
+    output: str | None = None
+    """The pages that were found, or what the code printed."""
+    is_error: bool = False
+    echo: Echo | None = None
+
+    @property
+    def text(self) -> str:
+        """The step in words, which is how any other model is told of it."""
+        sides = (("input", self.input), ("error" if self.is_error else "output", self.output))
+        # What a page or a program wrote must not be able to end its own quotation.
+        quoted = [(side, text.replace("</", "<\\/")) for side, text in sides if text]
+        return "".join(f"<{self.name}_{s}>\n{text}\n</{self.name}_{s}>\n" for s, text in quoted)
 
 
 ResultPart = Annotated[TextPart | AnyMediaPart, Field(discriminator="type")]
@@ -165,6 +212,16 @@ class Message(Value):
         """The visible text, of tool results too, without reasoning."""
         glue = "" if self.role == "assistant" else "\n"  # providers split one answer into blocks
         return glue.join([p.text for p in self.parts if isinstance(p, TextPart | ToolResultPart)])
+
+    @property
+    def citations(self) -> list[Citation]:
+        """An answer's sources, with `start` and `end` as indexes into `text`."""
+        found, offset = list[Citation](), 0
+        for part in self.parts:
+            if part.type == "text":
+                found += [citation.shifted(offset) for citation in part.citations or ()]
+                offset += len(part.text)
+        return found
 
     @property
     def tool_calls(self) -> list[ToolCallPart]:

@@ -241,7 +241,7 @@ class _ChatCall:
             return
         while not decoder.ended:
             for delta in await _next_deltas(http, decoder):
-                self._unseen_characters += 0 if delta.type == "audio_delta" else len(delta.text)
+                self._unseen_characters += len(getattr(delta, "text", ""))
         await http.drain()
 
     async def _finish(self, encoder: Encoder, decoder: Decoder, headers: Mapping[str, str]) -> None:
