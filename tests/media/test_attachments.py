@@ -1,5 +1,6 @@
 """What is inside a document: its pictures, and the files in a mail or an archive."""
 
+import base64
 import struct
 from dataclasses import replace
 from io import BytesIO
@@ -55,6 +56,7 @@ def illustrated(*pictures, words="Paragraph"):
 async def test_pictures_are_seen_in_their_places_and_a_repeat_once():
     text, degradations = await shown(illustrated(PICTURE, make.saved(make.screenshot()), PICTURE))
     assert [part.count("Paragraph") for part in text.split("<picture>")] == [1, 1, 1]
+    assert text.index("[picture-1]") < text.index("[picture-2]")
     assert not degradations
 
 
@@ -219,3 +221,15 @@ async def test_a_pdf_page_whose_text_may_mislead_goes_as_an_image_or_with_a_warn
     text, degradations = await shown(make.pdf(["700.00"]), BLIND)
     assert "columns may be out of line" in text
     assert degradations[-1].reason == doubted[0].unreliable
+
+
+async def test_a_metafile_gives_its_bitmap_or_else_its_words():
+    def page(kind, fields, tail):
+        header = struct.pack("<II32x4s20x", 1, 64, b" EMF")
+        record = struct.pack("<II36x5I", kind, 64 + len(tail), *fields) + tail
+        return b'<html><img src="data:image/emf;base64,%s">' % base64.b64encode(header + record)
+
+    bitmap = make.saved(make.quadrants(), "BMP")[14:]
+    assert "<picture>" in (await shown(page(81, (0, 64, 40, 104, 0), bitmap)))[0]
+    text, (lost,) = await shown(page(84, (4, 64, 0, 0, 0), "4471".encode("utf-16-le")))
+    assert ("![4471](picture-1)" in text, "EMF" in lost.reason) == (True, True)

@@ -20,7 +20,8 @@ PAGE_BREAK = "\ufdd2"
 SCRIPT_TAGS = {"superscript": "sup", "subscript": "sub"}
 _TOKENS = re.compile(f"{TOKEN}([a-z][0-9]+)\ufdd1")
 _WORDS = re.compile(r"\w+")
-_EMF_TEXT, _EMF_GLYPH_NUMBERS = 84, 0x10  # EMR_EXTTEXTOUTW and ETO_GLYPH_INDEX in [MS-EMF]
+_EMF_TEXT, _EMF_BITMAP = 84, 81  # EMR_EXTTEXTOUTW and EMR_STRETCHDIBITS
+_EMF_GLYPH_NUMBERS = 0x10  # ETO_GLYPH_INDEX
 _MAX_SEARCHES = 2000  # for words that are out of order, each of which scans the whole text
 
 
@@ -57,7 +58,8 @@ class DocumentContent:
 
     def picture_of(self, data: bytes, alt: str = "") -> str:
         """`picture`, for one that is loaded already."""
-        return self.picture(data, _metafile_words(data) or alt, lambda: data)
+        picture, words = _from_metafile(data)
+        return self.picture(picture, words or alt, lambda: picture)
 
     def loss(self, sentence: str) -> str:
         """A token that reports, on the page where it stands, something that could not be read."""
@@ -153,21 +155,27 @@ def missing_from(text: str, pieces: Iterable[str]) -> list[str]:
     return list(missing)
 
 
-def _metafile_words(data: bytes) -> str:
-    """The text in an EMF picture, which is how Office keeps a pasted table or chart.
+def _from_metafile(data: bytes) -> tuple[bytes, str]:
+    """A picture and its words. Office keeps a pasted table, chart or screenshot as an EMF.
 
-    Such a picture cannot be drawn here, so its words serve as its description.
+    That format cannot be drawn here. One that only wraps a bitmap gives the bitmap, and any other
+    gives its text. The records are those of Microsoft's [MS-EMF].
     """
-    words, at = [], 0
-    while data[40:44] == b" EMF" and at + 56 <= len(data):
+    words, bitmaps, at, count = [], [], 0, 0
+    while data[40:44] == b" EMF" and at + 64 <= len(data):
         kind, size = struct.unpack_from("<II", data, at)
+        record = data[at : at + size].ljust(64, b"\0")
         if kind == _EMF_TEXT:
-            length, offset, options = struct.unpack_from("<III", data, at + 44)
+            length, start, options = struct.unpack_from("<III", record, 44)
             if not options & _EMF_GLYPH_NUMBERS:
-                text = data[at + offset : min(at + offset + 2 * length, at + size)]
-                words.append(text.decode("utf-16-le", "replace"))
-        at += max(size, 8)
-    return " ".join(words)
+                words.append(record[start : start + 2 * length].decode("utf-16-le", "replace"))
+        elif kind == _EMF_BITMAP:
+            start, length, pixels = struct.unpack_from("<III", record, 48)
+            header = record[start : start + length]
+            bitmaps.append(b"BM" + struct.pack("<8xI", 14 + len(header)) + header + record[pixels:])
+        at, count = at + max(size, 8), count + 1
+    is_wrapper = len(bitmaps) == 1 and not words and count < 50  # the others only set things up
+    return bitmaps[0] if is_wrapper else data, " ".join(words)
 
 
 def one_line(text: str) -> str:

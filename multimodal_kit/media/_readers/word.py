@@ -296,7 +296,10 @@ class _Document:
                 link.set(f"{w}instr", f'HYPERLINK "{address.replace(chr(34), "%22")}"')
         self._rewrite_runs(root)
         self._rewrite_signs(root)
-        for drawing in reversed(list(root.iter(f"{w}drawing", f"{w}pict", f"{w}object"))):
+        drawings = f"{w}drawing", f"{w}pict", f"{w}object"
+        for drawing in reversed(list(root.iter(*drawings))):
+            self._lift_text_boxes(drawing)
+        for drawing in list(root.iter(*drawings)):  # in order, since it numbers the pictures
             self._rewrite_drawing(drawing, part)
         for chunk in list(root.iter(f"{w}altChunk")):  # a whole file, as web exports write them
             if (to := self._package.follow(part, chunk)) and not to.is_external:
@@ -353,8 +356,8 @@ class _Document:
             elif (run := next(sign.iterancestors(f"{w}r"), None)) is not None:
                 run.addprevious(self._run(_form_value(sign)))
 
-    def _rewrite_drawing(self, drawing: Element, part: str) -> None:
-        """Its text boxes go after the paragraph, so that they do not split a sentence."""
+    def _lift_text_boxes(self, drawing: Element) -> None:
+        """A drawing's text boxes go after the paragraph, so that they do not split a sentence."""
         paragraph = next(drawing.iterancestors(f"{self._w}p"), drawing)
         about = first(drawing, "docPr")
         if about is not None and about.get("hidden") in ("1", "true"):
@@ -362,6 +365,8 @@ class _Document:
         for box in reversed(list(drawing.iter("{*}txbxContent"))):
             for block in reversed(list(box)):
                 paragraph.addnext(block)
+
+    def _rewrite_drawing(self, drawing: Element, part: str) -> None:
         texts = [text for text in graphics(drawing, self._package, part) if text]
         if first(drawing, "OLEObject") is not None:
             texts.append(self._content.loss("A file that is embedded in it was not read."))
