@@ -40,7 +40,7 @@ _JPEG_END = b"\xff\xd9"
 _MAX_BOXES = 20
 _SENSOR_MOSAIC = 32803
 _PNG_MODES = {b"\x08\x02\0\0\0": "RGB", b"\x08\x06\0\0\0": "RGBA"}  # 8 bits, not interlaced
-_QUICK_PNG_PIXELS = 6_000_000  # the quick way holds the pixels twice
+_STRIP_BYTES = 200_000
 _STORED_BLOCK = 0xFFFF  # the most that an uncompressed block of zlib holds
 
 
@@ -106,35 +106,58 @@ def decoded(image: Image.Image, data: bytes) -> Image.Image:
         sys.platform == "linux"
         and data.startswith(b"\x89PNG")
         and (mode := _PNG_MODES.get(data[24:29]))
-        and image.width * image.height <= _QUICK_PNG_PIXELS
         and not image.info.keys() & {"transparency", "loop"}
     ):
-        return Image.frombytes(mode, image.size, _inflated_png(data, image.size), "zip", mode)
+        return _quick_png(data, mode, image.size)
     image.load()
     return image
 
 
-def _inflated_png(data: bytes, size: tuple[int, int]) -> bytearray:
-    """A PNG's rows as a zlib stream that is not compressed.
+def _quick_png(data: bytes, mode: str, size: tuple[int, int]) -> Image.Image:
+    """On Linux, Pillow's wheels inflate with the system's slow zlib.
 
-    On Linux, Pillow's wheels inflate with the system's slow zlib. Having ISA-L do that part, and
-    Pillow only undo the rows' filters, saves a third of the time.
+    So ISA-L inflates a strip at a time, and Pillow gets it as a zlib stream that is not compressed,
+    and only undoes the rows' filters. That saves a third of the time.
     """
     from isal import isal_zlib
 
-    inflater, stream, at = isal_zlib.decompressobj(), bytearray(b"\x78\x01"), 8
-    room = (4 * size[0] + 1) * size[1]  # the stream may hold far more than the picture needs
+    (width, height), image = size, Image.new(mode, size, None)
+    inflater, packed = isal_zlib.decompressobj(), _png_stream(data)
+    row_bytes = 1 + len(mode) * width
+    strip_rows = _STRIP_BYTES // row_bytes + 1
+    above = bytes(row_bytes)  # a filter refers to the row above, so each strip starts with that
+    for top in range(0, height, strip_rows):
+        count = min(strip_rows, height - top)
+        stream, missing = [b"\x78\x01", *_stored(above)], count * row_bytes
+        while missing:
+            piece = inflater.unconsumed_tail or next(packed, b"")
+            rows = inflater.decompress(piece, missing)
+            if not (piece or rows):
+                raise EOFError("its pixels end early")
+            stream += _stored(rows)
+            missing -= len(rows)
+        strip = Image.frombytes(mode, (width, count + 1), b"".join(stream), "zip", mode)
+        image.paste(strip, (0, top - 1))
+        above = b"\0" + strip.crop((0, count, width, count + 1)).tobytes()
+    return image
+
+
+def _stored(data: bytes) -> Iterator[bytes]:
+    for start in range(0, len(data), _STORED_BLOCK):
+        block = data[start : start + _STORED_BLOCK]
+        yield struct.pack("<xHH", len(block), len(block) ^ _STORED_BLOCK)
+        yield block
+
+
+def _png_stream(data: bytes) -> Iterator[bytes]:
+    """The compressed pixels, in small pieces."""
+    at = 8
     while at + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
-        if kind == b"IDAT" and room > 0 and not inflater.eof:
-            rows = memoryview(inflater.decompress(memoryview(data)[at + 8 :][:length], room))
-            room -= len(rows)
-            for start in range(0, len(rows), _STORED_BLOCK):
-                block = rows[start : start + _STORED_BLOCK]
-                stream += struct.pack("<xHH", len(block), len(block) ^ _STORED_BLOCK)
-                stream += block
-        at += length + 12
-    return stream
+        end = at + 8 + length
+        for start in range(at + 8, end, _STORED_BLOCK) if kind == b"IDAT" else ():
+            yield data[start : min(start + _STORED_BLOCK, end)]
+        at = end + 4
 
 
 def frame_count(image: Image.Image) -> int:

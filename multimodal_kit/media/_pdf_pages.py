@@ -82,7 +82,7 @@ def _read(page: Any, seen: Counter[Hashable]) -> Page:
         is_scan, unreliable = True, _GARBLED
     elif flawed and text and (garbled or re.search(r"\w\ufffd|\ufffd\w", text)):
         unreliable = _MISSING_SIGNS  # one that stands alone is an icon
-    has_figure = graphics.has_figure()
+    has_figure = graphics.has_figure() or (not text and graphics.has_rectangles())
     if is_ambiguous and not (unreliable or has_figure):  # a chart's labels are no table
         unreliable = _AMBIGUOUS
     is_scan |= graphics.image_share >= _SCAN_SHARE and len(text) < _STAMP_CHARACTERS and has_figure
@@ -149,6 +149,10 @@ class _Graphics:
         has_arrows = len(set(slanted)) >= 2 and len(self._rectangles) >= 2
         has_plot = any(_area(box) >= _DRAWING_SHARE * self._area for box in slanted)
         return has_arrows or has_plot or len({shape.box for shape in self._shapes}) >= 6
+
+    def has_rectangles(self) -> bool:
+        """On a page with no text they are what there is to see, such as a QR code."""
+        return sum(not _is_pale(path) for _, path in self._rectangles[:100]) >= 3
 
     def _has_bars(self) -> bool:
         """Whether rectangles of one thickness stand apart on one axis and differ in length."""

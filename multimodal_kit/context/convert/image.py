@@ -1,4 +1,9 @@
-"""An image: fitted, in tiles if it is very long, page by page, or as the text in it."""
+"""Turn an image into what one model can take.
+
+A model that sees gets a rendition of the size that it works at. A very long image goes in tiles,
+which keep its text readable, and a TIFF or an animation goes page by page. A model that cannot see
+gets the text that OCR finds. Renditions are kept with the asset, so each is made once.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -67,10 +72,14 @@ async def show_image(request: ConversionRequest) -> ConvertedMedia:
     )
 
 
+def _derived_name(kind: str, recipe: str) -> str:
+    return f"{kind}/{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+
+
 async def _keep_words(builder: ConversionBuilder) -> str:
     """Keep the text just as it is sent, and return its name for the trace."""
     words = "\n".join(item for item in builder.items if isinstance(item, str))
-    name = f"words/{hashlib.sha256(words.encode()).hexdigest()[:16]}"
+    name = _derived_name("words", words)
 
     async def make() -> Derived:
         return Derived(text=words)
@@ -85,7 +94,7 @@ async def _add_pixels(
     """Returns the renditions' name, and the size in which the model gives coordinates."""
     request = builder.request
     types, max_bytes = request.image_types, request.target.capabilities.max_image_bytes
-    name = f"image/{hashlib.sha256(repr((layout.tiles, pages, types, max_bytes)).encode()).hexdigest()[:16]}"
+    name = _derived_name("image", repr((layout.tiles, pages, types, max_bytes)))
 
     async def make() -> Derived:
         return Derived(await render(request.asset, layout, types, max_bytes, pages))
