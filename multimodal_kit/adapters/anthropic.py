@@ -181,7 +181,9 @@ class MessagesEncoder(Encoder):
             return None, None
         if effort == "none" and not binds:
             return {"type": "disabled"}, None
-        if binds or self.target.profile.adaptive_thinking:
+        if is_mended := self.works_around("adaptive_thinking"):
+            self.changes.append("The model refuses a budget for thinking, so it got the effort.")
+        if binds or is_mended or self.target.profile.adaptive_thinking:
             thinking: Json = {"type": "adaptive", "display": "summarized"}
             if binds:  # the media window edits earlier messages, which would otherwise be a 400
                 thinking["block_binding"] = {"prefix_mismatch_behavior": "drop_block"}

@@ -23,8 +23,10 @@ _OVERFLOW = (
     r"|(input|prompt) (token count|tokens|length).*(exceed|only supports)|range of input length"
     r"|too many (input |total text )?(tokens|bytes)|exceeds the maximum number of tokens"
     r"|reduce the length of the messages|exceed max message tokens|exceeded model token limit"
-    r"|referenced files?.* too large|`inputs` tokens \+"
+    r"|referenced files?.* too large|`inputs` tokens \+|prompt exceeds max"
 )
+# Some services speak of the context when it is only the output cap that is too high.
+_CAP_TOO_HIGH = r"max\w*[_ ]tokens\W{0,2} must be (less|at most|<)(?!.*\b(input|prompt|messages)\b)"
 _MODERATION = (
     r"content[_ ](filter|policy|management policy|exists risk)|moderation_blocked|SensitiveContent"
     r"|requires moderation|(was|been|is) flagged|violat\w+ .{0,20}(usage|content|safety) (polic|guid)"
@@ -50,6 +52,10 @@ _NOT_MEDIA = (
     r"schema|tool_use_failed|(unknown|unsupported)[_ ]parameter|modalit|response[_ ]?mime"
     r"|media[_ ]?resolution"
     r"|[.'\"`]detail\b|(?<![\w:-])thinking|temperature|function_?declarations|\btools[.\[]\d"
+)
+_STORE_REMEDY = (
+    " The library sends store=false. If this server keeps nothing anyway, leave the field out with "
+    "provider_options={PROVIDER: {'store': None}}."
 )
 _BAD_KEY = r"API_KEY_INVALID|invalid_api_key|incorrect API key"
 # An error inside a stream has a name, but no status of its own.
@@ -174,7 +180,7 @@ def _classify(
         return errors.ContentFilterError, ""
     if status in (401, 403) or says(_BAD_KEY):
         return errors.AuthenticationError, " Check the API key and what it is allowed to use."
-    if status == 413 or says(_OVERFLOW):
+    if status == 413 or (says(_OVERFLOW) and not says(_CAP_TOO_HIGH)):
         return errors.ProviderOverflowError, ""
     about_media = says(_MEDIA) and not says(_NOT_MEDIA)
     # llama.cpp and OpenRouter report a model without vision as a 500 and a 404.
@@ -182,6 +188,8 @@ def _classify(
         return errors.MediaRejectedError, ""
     if status is not None and (status == 404 or 300 <= status < 400):
         return ProviderError, " Check the model's name and the base_url."
+    if status in (400, 422) and says(r"['\"`]store['\"`]|\bstore:"):
+        return ProviderError, _STORE_REMEDY
     return ProviderError, ""
 
 

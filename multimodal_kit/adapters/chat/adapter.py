@@ -15,6 +15,7 @@ from urllib.parse import quote, urlsplit
 from multimodal_kit.adapters.catalog import look_up
 from multimodal_kit.adapters.chat.adjustments import (
     Adjustment,
+    Traits,
     Workaround,
     has_memories,
     remember,
@@ -87,10 +88,13 @@ class ChatAdapter(HostedAdapter):
 
     def recipient(self, api: str) -> Recipient:
         """What an encoder must know of this model, when it is reached through `api`."""
+        preset = self.preset
+        if api != self.api == "openai-responses":  # where every request says so
+            preset = replace(preset, body={"store": False, **preset.body})
         # Only the same model, at the same host and through the same API, takes its signatures back.
         provider_id = f"{api}:{self._address}"
         return Recipient(
-            api, self.model, provider_id, self.preset, self.capabilities, self._profile, self.cache
+            api, self.model, provider_id, preset, self.capabilities, self._profile, self.cache
         )
 
     def other_api(self, request: GenerateRequest) -> "type[ChatAdapter] | None":
@@ -155,8 +159,10 @@ class _ChatCall:
     def __init__(self, adapter: ChatAdapter, request: GenerateRequest, *, live: bool) -> None:
         self._adapter, self._request, self._live = adapter, request, live
         self._uploads: Uploads | None = None
-        self._remembered = remembered(self._memory_key) if has_memories() else []
+        self._remembered = remembered(self._memory_key, self._traits) if has_memories() else []
         self._mends: list[Adjustment] = []
+        self._conditions: list[Traits] = []
+        """For each mend, what a later request must have in common with this one to get it too."""
         self._abandoned: list[Adjustment] = []
         self._reminded = self._delivered = False
         self._wasted: Usage | None = None
@@ -210,6 +216,15 @@ class _ChatCall:
     @property
     def _memory_key(self) -> str:
         return f"{self._adapter.account} {self._adapter.api} {self._adapter.model}"
+
+    @property
+    def _traits(self) -> Traits:
+        settings = self._request.settings
+        options = (name for fields in settings.provider_options.values() for name in fields)
+        reasons = settings.reasoning_effort not in (None, "none") or any(
+            name.startswith(("thinking", "reasoning")) for name in options
+        )
+        return frozenset(["tools"] * bool(self._request.tools) + ["reasoning"] * reasons)
 
     def _codec(self) -> tuple[Encoder, Decoder]:
         """The encoder and the decoder for the next attempt."""
@@ -268,7 +283,7 @@ class _ChatCall:
             measures_request=not self._wasted,
         )
         if self._mends:
-            remember(self._memory_key, self._mends)
+            remember(self._memory_key, zip(self._mends, self._conditions, strict=True))
 
     async def _mend(self, error: ProviderError, encoder: Encoder, call: Call) -> bool:
         """Remove the cause of an error if that can be done, and say whether it was."""
@@ -278,14 +293,16 @@ class _ChatCall:
             return False
         if self._mends[-1:] == [_OTHER_API] and error.status in (404, 405, 501):
             self._abandoned.append(self._mends.pop())  # a proxy may serve only one of the two
+            self._conditions.pop()
             return True
-        from multimodal_kit.adapters.chat.rejections import adjustment_for
+        from multimodal_kit.adapters.chat.rejections import adjustment_for, conditions_for
 
         tried = self._remembered + self._mends + self._abandoned
         if self._adapter.other_api(self._request) is None:
             tried.append(_OTHER_API)
         if adjustment := adjustment_for(error, encoder, call.json, tried):
             self._mends.append(adjustment)
+            self._conditions.append(conditions_for(adjustment, error, self._traits))
         return adjustment is not None
 
     def _must_ask_again(self, choice: str | None) -> bool:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 FieldPath = tuple[str, ...]
+Traits = frozenset[str]
+"""Which of `"tools"` and `"reasoning"` a request has. Some settings are refused only beside them."""
 
 _LIFETIME = 3600  # seconds; after that the provider is asked again, in case it has changed
 _MAX_MODELS = 1000
@@ -31,6 +33,7 @@ WorkaroundKind = Literal[
     "no_reasoning_replay",
     "tool_choice_in_words",
     "local_stop",
+    "adaptive_thinking",
     "output_schema_in_prompt",
     "plain_tool_schema",
     "tool_schema_in_words",
@@ -82,28 +85,29 @@ class FieldEdit:
 
 Adjustment = Workaround | FieldEdit
 
-_memory: dict[str, tuple[tuple[Adjustment, float], ...]] = {}
-"""For each model, address and credential: its adjustments, with the times at which they expire."""
+_memory: dict[str, tuple[tuple[Adjustment, Traits, float], ...]] = {}
+"""For each model, address and credential: its adjustments, each with the traits that a request
+must have for it to apply, and the time at which it expires."""
 
 
-def remembered(key: str) -> list[Adjustment]:
+def remembered(key: str, traits: Traits) -> list[Adjustment]:
     now = time.monotonic()
-    return [adjustment for adjustment, expiry in _memory.get(key, ()) if expiry > now]
+    return [known for known, needed, end in _memory.get(key, ()) if end > now and needed <= traits]
 
 
 def has_memories() -> bool:
     return bool(_memory)
 
 
-def remember(key: str, adjustments: Iterable[Adjustment]) -> None:
+def remember(key: str, adjustments: Iterable[tuple[Adjustment, Traits]]) -> None:
     """Keep the adjustments of a call that succeeded. Entries are replaced whole, for threads."""
     now = time.monotonic()
-    kept = [entry for entry in _memory.pop(key, ()) if entry[1] > now]
-    for adjustment in adjustments:
+    kept = [entry for entry in _memory.pop(key, ()) if entry[2] > now]
+    for adjustment, needed in adjustments:
         # Bad reasoning is a fault of one conversation, and says nothing about the model.
         lasting = adjustment != Workaround("no_reasoning_replay")
-        if lasting and all(adjustment != known for known, _ in kept):
-            kept.append((adjustment, now + _LIFETIME))
+        if lasting and all(entry[:2] != (adjustment, needed) for entry in kept):
+            kept.append((adjustment, needed, now + _LIFETIME))
     _memory[key] = tuple(kept[-_MAX_PER_MODEL:])
     for oldest in list(_memory)[:-_MAX_MODELS]:
         _memory.pop(oldest, None)

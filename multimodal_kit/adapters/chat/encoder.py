@@ -121,6 +121,11 @@ class Encoder(ABC):
         """What a rejection of the output schema is remembered for. Tools may be its real cause."""
         return frozenset(map(fingerprint, (self.request.output_schema, bool(self.request.tools))))
 
+    @property
+    def stop_scope(self) -> frozenset[bytes]:
+        """What a rejection of these stop sequences, and not of all, is remembered for."""
+        return frozenset({fingerprint(list(self.request.settings.stop))})
+
     def functions(self, schema_field: str = "parameters") -> list[Json]:
         """The tools, as every API declares them but for the name of the schema's field."""
         functions, simplified = [], []
@@ -191,7 +196,11 @@ class Encoder(ABC):
                 self.changes.append(f"temperature was {most}, the model's highest.")
 
         takes_stop = self.has_stop_sequences and profile.takes_stop
-        if settings.stop and (not takes_stop or self.works_around("local_stop")):
+        if settings.stop and (
+            not takes_stop
+            or self.works_around("local_stop")
+            or self.works_around("local_stop", self.stop_scope)
+        ):
             self.local_stop, fitted["stop"] = settings.stop, ()
             self.changes.append(
                 "The provider does not take these stop sequences, so the answer is cut here. "

@@ -9,7 +9,7 @@ from multimodal_kit.adapters.catalog import OPENAI_MODELS, PDF, is_model
 from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.chat.encoder import Encoder, Json
 from multimodal_kit.adapters.hosted import adapter_class
-from multimodal_kit.adapters.presets import Preset
+from multimodal_kit.adapters.presets import Preset, split_prefix
 from multimodal_kit.messages import IMAGE_TYPES, Attachment, GenerateRequest
 from multimodal_kit.protocols import ProviderFile
 
@@ -28,7 +28,12 @@ class OpenAIAdapter(ChatAdapter):
     def other_api(self, request: GenerateRequest) -> type[ChatAdapter] | None:
         media_fits = all(file.mime_type in IMAGE_TYPES | PDF for file in request.media.values())
         fits = media_fits and set(request.output_modalities) == {"text"}
-        return adapter_class(self.sibling) if fits else None
+        # Options for this API alone may hold a cap or keep data private, and could not go along.
+        has_own_options = any(
+            options and split_prefix(prefix) == (self.preset.name, self.api)
+            for prefix, options in request.settings.provider_options.items()
+        )
+        return adapter_class(self.sibling) if fits and not has_own_options else None
 
     def dialect(self, preset: Preset) -> Preset:
         if preset.adapter != "OpenAIChat":  # another vendor's compatible endpoint

@@ -17,6 +17,7 @@ from multimodal_kit.adapters.chat.adjustments import (
     Adjustment,
     FieldEdit,
     FieldPath,
+    Traits,
     Workaround,
     value_at,
 )
@@ -45,6 +46,7 @@ _UNTOUCHABLE = (
     r"|modalities|responseModalities|audio|speechConfig|(json_)?schema"
     # What keeps their data private, or the answer safe.
     r"|store|provider|.*(retention|zdr|geo|region|collection|safety|moderation|guardrail|logging).*"
+    r"|.*(no.?log|priva).*"
 )
 # A one-word name may be plain English ("type", "text"). These are not, even without quotes.
 _DISTINCTIVE = r"temperature|thinking|reasoning|effort|stop|seed|stream|logprobs|verbosity|summary"
@@ -73,7 +75,13 @@ _NOT_THE_REQUEST = (
     r"|did not call a tool|tool call validation failed"
 )
 _NUMBER = r"(?<![\w.])(-?\d{1,3}(?:,\d{3})+(?!\d)|-?\d+(?:\.\d+)?)(?![\w-])"
-_ABOUT_RANGE = r"[<>]|at (most|least)|(max|min)imum|less|greater|range|between|too \w+|exceed|limit"
+_ABOUT_RANGE = (
+    r"[<>]|at (most|least)|(max|min)imum|less|greater|range|between|too \w+|exceed|limit|范围"
+)
+_ANY_CAP = r"max\w*(tokens|length)|n(um)?_predict"
+_ABOUT_VALUE = r"invalid.(type|value)|expected an? |should be a valid|wrong type"
+# What an error may give as the circumstance in which a setting is refused.
+_CONDITIONS = {"tools": r"\b(tools|functions?)\b", "reasoning": r"thinking|reasoning"}
 _SMALL_CAP = 64  # a cap is raised to a provider's minimum only if that costs next to nothing
 
 
@@ -93,6 +101,13 @@ def adjustment_for(
     return None
 
 
+def conditions_for(adjustment: Adjustment, error: ProviderError, traits: Traits) -> Traits:
+    """Those of a request's traits that its error mentions. The mend is not for requests without them."""
+    if adjustment == Workaround("other_api"):  # going back and forth would lose the reasoning
+        return frozenset()
+    return frozenset(name for name in traits if re.search(_CONDITIONS[name], error.detail, re.I))
+
+
 class _Rejection:
     """An error, beside the request that caused it."""
 
@@ -104,6 +119,8 @@ class _Rejection:
         # A link or the model's name may hold any word or number, as "grok-4-reasoning" does.
         noise = rf"https?://\S+|(?<![\w-]){re.escape(encoder.target.model)}(?![\w-])"
         self.text = re.sub(noise, "", error.detail).replace('\\"', '"')
+        if self.says("unknown field"):  # serde goes on to list the fields that are not at fault
+            self.text = re.sub(r"expected (one of )?(`\w+`(, | or )?)+", "", self.text)
         self.is_about_history = self.says(r"\b(messages|input|contents)[.\[]\d")
         ranks = {path: rank for path in _setting_paths(body) if (rank := self._mention(path))}
         self.named = sorted(ranks, key=ranks.__getitem__)
@@ -119,13 +136,14 @@ class _Rejection:
         for start in range(len(path)):
             words = re.findall(r"[A-Z]?[a-z0-9]+", " ".join(path[start:]))
             name = r"[\W_]?".join(words)  # so that top_p, topP and "top p" are one name
-            found = words and re.search(rf"({_INTRODUCES_A_NAME})?\b{name}\b(:)?", self.text, re.I)
+            named = rf"({_INTRODUCES_A_NAME})?\b{name}\b(:)?"
+            found = words and re.search(named, self.text, re.I | re.ASCII)  # Chinese has no spaces
             if found and (found[1] or found[2]):
                 return 1, found.start(), -len(words)
             if found and (len(words) > 1 or re.fullmatch(_DISTINCTIVE, name)):
                 return 2, found.start(), -len(words)
         for field, synonym in _SYNONYMS.items():
-            if re.fullmatch(field, path[-1], re.I) and self.says(rf"\b({synonym})\b"):
+            if re.fullmatch(field, path[-1], re.I) and self.says(rf"(?a)\b({synonym})\b"):
                 return 3, 0, -len(path)
         return None
 
@@ -203,7 +221,7 @@ def _history(rejection: _Rejection) -> Iterator[Adjustment]:
     encoder, messages = rejection.encoder, rejection.encoder.request.messages
     system_role = (
         r"['\"`](system|developer)['\"`]|(system|developer).?(role|instruction|message|prompt)"
-        r"|\binstructions\b|only user and assistant"
+        r"|\binstructions\b|only user and assistant|roles must alternate"
     )
     has_system = encoder.note or any(message.role == "system" for message in messages)
     if has_system and rejection.says(system_role):
@@ -235,7 +253,8 @@ def _settings(rejection: _Rejection) -> Iterator[Adjustment]:
         elif name == "stream":
             yield Workaround("no_streaming")
         elif name in _STOP_FIELDS and encoder.settings.stop:
-            yield Workaround("local_stop")
+            only_these = rejection.says(_ABOUT_RANGE) or rejection.says(_ABOUT_VALUE)
+            yield Workaround("local_stop", encoder.stop_scope if only_these else frozenset())
         elif encoder.schema is not None and _holds(path, value, "|".join(_OUTPUT_SCHEMA_FIELDS)):
             if name != "generationConfig":
                 yield Workaround("output_schema_in_prompt", encoder.output_schema_scope)
@@ -288,6 +307,8 @@ def _other_setting(rejection: _Rejection, path: FieldPath, value: Any) -> Iterat
         parent, whole = path[:-1], value_at(rejection.body, path[:-1])
         suggested = re.findall(r"type\W{1,4}(\w+)['\"`]|expected tags: '(\w+)", rejection.text)
         for kind in map("".join, suggested):
+            if kind == "adaptive" and rejection.encoder.settings.reasoning_effort:
+                yield Workaround("adaptive_thinking")  # which carries the effort over
             if kind != whole.get("type"):
                 yield FieldEdit(parent, "set", {"type": kind}, refused=whole)
         if _can_drop(rejection, parent):
@@ -302,7 +323,7 @@ def _other_setting(rejection: _Rejection, path: FieldPath, value: Any) -> Iterat
             yield FieldEdit(path, "at_most", most)
     # Where only this value is at fault, a later call with another must keep its own.
     quoted = isinstance(value, str) and rejection.says(rf"\b{re.escape(value)}\b")
-    only_this = out_of_range or quoted or isinstance(value, Mapping)
+    only_this = out_of_range or quoted or isinstance(value, Mapping) or rejection.says(_ABOUT_VALUE)
     yield FieldEdit(path, "drop", refused=value if only_this else None)
 
 
@@ -328,7 +349,7 @@ def _to_number(text: str) -> float:
 
 
 def _can_drop(rejection: _Rejection, path: FieldPath) -> bool:
-    needed = "|".join((_UNTOUCHABLE, *_OUTPUT_CAPS, "stream", "generationConfig"))
+    needed = "|".join((_UNTOUCHABLE, _ANY_CAP, "stream", "generationConfig"))
     return not _holds(path[-1:], value_at(rejection.body, path), needed)
 
 

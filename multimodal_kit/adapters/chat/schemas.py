@@ -142,6 +142,8 @@ def _as_object(root: JsonSchema) -> JsonSchema:
     root = {
         key: value for key, value in root.items() if value is not None
     }  # some servers send null
+    if root.keys() & _UNIONS:
+        root = _with_union_refs_defined(root)
     choices: dict[str, list[Any]] = {}
     followed: set[str] = set()
 
@@ -172,6 +174,20 @@ def _as_object(root: JsonSchema) -> JsonSchema:
     flat |= {"type": "object", "properties": fields, "required": required}
     composite.pop("$ref", None)
     return _described(flat, composite)
+
+
+def _with_union_refs_defined(root: JsonSchema) -> JsonSchema:
+    """What is referred to inside the top-level union gets a definition, as the union will go."""
+    names: dict[str, str] = {}
+
+    def repoint(node: JsonSchema) -> JsonSchema:
+        if str(ref := node.get("$ref")).startswith(tuple(f"#/{union}/" for union in _UNIONS)):
+            node["$ref"] = "#/$defs/" + names.setdefault(str(ref), f"union_part_{len(names) + 1}")
+        return node
+
+    root = _each(root, repoint)
+    added = {name: _target(root, ref) or {} for ref, name in names.items()}
+    return {**root, "$defs": {**root.get("$defs", {}), **added}} if added else root
 
 
 def _with_items(node: JsonSchema) -> JsonSchema:
@@ -268,6 +284,8 @@ def _inlined(root: JsonSchema) -> JsonSchema:
 def _target(root: JsonSchema, ref: str) -> JsonSchema | None:
     node: Any = root if ref.startswith("#") else None
     for name in ref.split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
         node = node.get(name) if isinstance(node, dict) else None
     return node if isinstance(node, dict) else None
 

@@ -12,6 +12,7 @@ import httpx
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from jsonschema import Draft202012Validator
 from PIL import Image
 
 from multimodal_kit import Agent, adapters, errors
@@ -291,6 +292,38 @@ WORDINGS = [
         "`max_completion_tokens` must be less than or equal to `16,384`",
         16384,
     ),
+    (
+        Chat,
+        {},
+        "max_completion_tokens",
+        "`max_tokens` must be less than or equal to `8192`, the maximum value for `max_tokens` is "
+        "less than the `context_window` for this model",
+        8192,
+    ),
+    (
+        Chat,
+        {},
+        "max_completion_tokens",
+        "too many tokens: max tokens must be less than or equal to 8192, the maximum output",
+        8192,
+    ),
+    (Chat, {}, "max_completion_tokens", "max_tokens参数非法：限制数值范围[1,8192]", 8192),
+    (Chat, {}, "messages[0].role", "Conversation roles must alternate user/assistant", "user"),
+    (
+        Chat,
+        {"options": {"thinking": {"type": "x"}}},
+        "thinking",
+        "unknown field `thinking`, expected one of `messages`, `stream`, `stop` at line 1",
+        None,
+    ),
+    (
+        Messages,
+        {"reasoning_effort": "low"},
+        "output_config.effort",
+        '"thinking.type.enabled" is not supported for this model. Use "thinking.type.adaptive" '
+        'and "output_config.effort" to control thinking behavior.',
+        "low",
+    ),
     (Chat, {}, "max_completion_tokens", validation_error("max_completion_tokens"), None),
     (Chat, {"stream": True}, "stream_options", validation_error("stream_options"), None),
     (
@@ -451,6 +484,80 @@ async def test_a_remembered_mend_leaves_good_values_alone():
     assert (len(server.bodies), response.degradations) == (5, ())
 
 
+HIGH = {"reasoning_effort": "high"}
+
+
+@pytest.mark.parametrize(
+    ("error", "field", "refused", "valid"),
+    [
+        (
+            "`temperature` may only be set to 1 when thinking is enabled.",
+            "temperature",
+            {"temperature": 0, **HIGH},
+            {"temperature": 0},
+        ),
+        (
+            "Function tools with reasoning_effort are not supported",
+            "reasoning_effort",
+            HIGH,
+            {"request": replace(ASK, tools=()), **HIGH},
+        ),
+        (
+            "Invalid value for reasoning_effort",
+            "reasoning_effort",
+            {"reasoning_effort": "hi"},
+            HIGH,
+        ),
+        (
+            "Invalid type for 'seed': expected an integer",
+            "seed",
+            {"options": {"seed": "abc"}},
+            {"options": {"seed": 1}},
+        ),
+        ("Invalid 'stop': array too long.", "stop", {"stop": list("vwxyz")}, {"stop": ["x"]}),
+        (
+            "tool_choice 'required' is incompatible with thinking enabled",
+            "tool_choice",
+            {"tool_choice": "required", **HIGH},
+            {"tool_choice": "required"},
+        ),
+    ],
+)
+async def test_one_bad_request_does_not_change_valid_ones(error, field, refused, valid):
+    server = Strict(Chat, (has(field), error))
+    for requests in (2, 3):
+        await server.ask(**refused)
+        assert len(server.bodies) == requests
+    server.rules = ()
+    assert ((await server.ask(**valid)).degradations, field in server.bodies[-1]) == ((), True)
+
+
+@pytest.mark.parametrize("field", ["no-log", "max_new_tokens"])
+async def test_another_servers_privacy_option_or_cap_is_not_left_out(field):
+    server = Strict(Chat, (has(field), openai_error(f"Unknown parameter: '{field}'.", field)))
+    with pytest.raises(errors.ProviderError):
+        await server.ask(options={field: 10}, max_output_tokens=None)
+
+
+async def test_a_move_to_the_other_api_loses_no_option():
+    server = Strict(Chat, (lambda _, path: path == "completions", "Use /v1/responses.", 404))
+    with pytest.raises(errors.ProviderError):
+        await server.ask(provider_options={"openai-chat": {"provider": {"zdr": True}}})
+    assert server.paths == ["completions"]
+    server = Strict(Responses, (lambda _, path: path == "responses", "No", 404), provider="xai")
+    await server.ask()
+    assert (server.paths[-1], server.bodies[-1]["store"]) == ("completions", False)
+
+
+async def test_a_reference_into_a_flattened_union_still_resolves():
+    members = [{"a": {"type": "string"}}, {"b": {"$ref": "#/anyOf/0/properties/a"}}]
+    tool = ToolSpec("weather", "", {"anyOf": [{"properties": member} for member in members]})
+    server = Strict(Messages)
+    await server.ask(replace(ASK, tools=[tool]))
+    validator = Draft202012Validator(server.bodies[0]["tools"][0]["input_schema"])
+    assert (validator.is_valid({"b": "x"}), validator.is_valid({"b": 1})) == (True, False)
+
+
 async def test_a_schemas_mend_holds_for_that_schema_alone():
     town = {"type": "object", "properties": {"town": {"type": "string", "minLength": 1}}}
     server = Strict(
@@ -562,6 +669,7 @@ async def test_the_agent_reports_a_mend():
             "ContentFilterError",
             False,
         ),
+        (400, {"message": "Prompt exceeds max length"}, "ProviderOverflowError", False),
         (400, {"message": "Content Exists Risk"}, "ContentFilterError", False),
         (400, {"message": "qwen3-thinking does not take image input"}, "MediaRejectedError", False),
         (400, {"message": "tools.0.properties.image: missing field"}, "ProviderError", False),
