@@ -12,7 +12,7 @@ from typing import Any
 
 from multimodal_kit.agent import find_references
 from multimodal_kit.assets import AssetRegistry
-from multimodal_kit.messages import ContentPart, Message
+from multimodal_kit.messages import ContentPart, Message, ProviderToolPart
 from multimodal_kit.tracing import Span, Trace
 from multimodal_kit.tracing.spans import plain_attributes
 from multimodal_kit.web.viewer.html import Child, Html, badge, duration, facts, tag, usage_facts
@@ -58,6 +58,10 @@ class MessageRenderer:
             failed = badge("error", "error") if part.is_error else None
             title = tag("p.result", tag("code", part.name), " returned ", failed)
             return [title, *[await self.part(inner) for inner in part.content]]
+        if isinstance(part, ProviderToolPart):
+            summary = tag("summary", f"{part.name}, run by the provider")
+            step = "\n".join(filter(None, (part.input, part.output)))
+            return tag("details", summary, tag("pre.call", self._clipped(step)))
         return await self.show(part.key)
 
     async def text(self, text: str) -> list[Child]:
