@@ -16,7 +16,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from pydantic_core import from_json, to_json
 
-from multimodal_kit._tasks import uninterrupted
+from multimodal_kit._tasks import in_daemon_thread, uninterrupted
 from multimodal_kit._value import new_id
 from multimodal_kit.assets import Asset, AssetRegistry, StorageBackend, file_name
 from multimodal_kit.assets.registry import registry_in
@@ -35,7 +35,7 @@ from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
 from multimodal_kit.sessions.session import Session
 from multimodal_kit.storage import Database, Namespace, asset_sql, copying, session_sql, trace_sql
-from multimodal_kit.storage.blobs import Blob
+from multimodal_kit.storage.blobs import Blob, off_loop
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.filesystems import create_private, failing_as
 from multimodal_kit.storage.namespaces import checked_name, helpers_of, owner_id
@@ -123,8 +123,8 @@ class Maintenance:
     async def copy_to(self, target: SharedStore) -> Copied:
         """Copy this store, as it is now, into an empty one of any kind, with or without a key."""
         ours, theirs = self._backend, target.backend
-        job = asyncio.to_thread(
-            copying.copy_store, (ours.db, ours.blobs), (theirs.db, theirs.blobs)
+        job = in_daemon_thread(
+            partial(copying.copy_store, (ours.db, ours.blobs), (theirs.db, theirs.blobs))
         )
         rows, damaged = await uninterrupted(job)
         return Copied(rows, len(damaged))
@@ -175,7 +175,7 @@ async def _check_store(backend: StorageBackend) -> list[Problem]:
                 pass  # deleted meanwhile
     async for row in _rows(backend.db, "derived"):
         blob = Blob(row.blob, row.size, row.sums)
-        if blob.name and not await asyncio.to_thread(backend.is_intact, blob):
+        if blob.name and not await off_loop(backend.blobs, backend.is_intact, blob):
             await backend.db.write(asset_sql.drop_derived, row.source, blob)
     return problems
 

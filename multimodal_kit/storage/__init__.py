@@ -60,13 +60,13 @@ def open_storage(
         )
     if folder := local_path(url):
         db = _database(database or folder / "store.db", keys, limits)
-        return db, FileBlobs(Folder(folder), db)
+        return db, FileBlobs(Folder(folder, limits.storage_wait), db)
     if database is None:
         raise ConfigurationError(
             f"{redact(os.fspath(url))} can hold media but not history. Pass database= as well."
         )
     db = _database(database, keys, limits)
-    return db, FileBlobs(Bucket(os.fspath(url), options), db)
+    return db, FileBlobs(Bucket(os.fspath(url), options, limits.storage_wait), db)
 
 
 def _is_postgres(location: Location) -> bool:

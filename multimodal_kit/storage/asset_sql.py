@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import MediaLimitError, StorageError
 from multimodal_kit.limits import Limits
-from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob
+from multimodal_kit.storage.blobs import NAME_DIGITS, OWNER_DIGITS, Blob
 from multimodal_kit.storage.namespaces import Namespace, advance
 from multimodal_kit.storage.sql import Connection, insert_row, marks, one
 
@@ -182,26 +182,30 @@ def orphans_among(db: Connection, names: Sequence[str]) -> list[str]:
     ]
 
 
-def mark_erased(db: Connection, name: str | None) -> None:
-    """Mark a blob for removal.
+def mark_erased(db: Connection, name: str | None, owner_id: str | None = None) -> None:
+    """Mark a blob for removal along with those of `owner_id`, who is by default its own owner.
 
     Its row stays until the blob is gone, so that a removal that is cut short can be finished later.
+    The two owners differ if a migration has moved the session, since a blob is never renamed. The
+    row's id is then the blob's whole name.
     """
     if name:
-        db.execute(f"UPDATE blobs SET state = {_ERASED} WHERE id = ?", (name[OWNER_DIGITS:],))
+        owner_id = owner_id or name[:OWNER_DIGITS]
+        sql = f"UPDATE blobs SET state = {_ERASED}, owner = ?, id = ? WHERE id = ?"
+        db.execute(sql, (owner_id, name.removeprefix(owner_id), name[OWNER_DIGITS:]))
 
 
 def erased_blobs(db: Connection, owner_id: str | None) -> list[str]:
     """The blobs that are marked for removal: one owner's, or everyone's."""
     sql = f"SELECT owner, id FROM blobs WHERE state = {_ERASED}"
     rows = db.execute(f"{sql} AND owner = ?", (owner_id,)) if owner_id else db.execute(sql)
-    return [owner + id for owner, id in rows.fetchall()]
+    return [id if len(id) == NAME_DIGITS else owner + id for owner, id in rows.fetchall()]
 
 
 def forget_blobs(db: Connection, names: Sequence[str]) -> None:
     """Delete the rows of blobs that have been removed."""
     for name in sorted(names):
-        db.execute("DELETE FROM blobs WHERE id = ?", (name[OWNER_DIGITS:],))
+        db.execute("DELETE FROM blobs WHERE id IN (?, ?)", (name[OWNER_DIGITS:], name))
 
 
 def _insert_blob(db: Connection, name: str, state: int) -> bool:

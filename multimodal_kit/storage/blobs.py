@@ -4,19 +4,21 @@ Because a blob never changes, readers need no locks and a backup can copy blobs 
 module has the interface and its implementation in memory; `file_blobs` has the lasting one.
 """
 
-import asyncio
 import hashlib
 import io
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
 from multimodal_kit.errors import DamagedMediaError, MediaError
+from multimodal_kit.storage.work_queue import WorkQueue
 
 T = TypeVar("T")
 OWNER_DIGITS = 24
 """The length of an owner's id, with which ids of namespaces and contents and blobs' names start."""
+NAME_DIGITS = 57
 
 
 class Blob(NamedTuple):
@@ -39,6 +41,10 @@ def written_at(name: str) -> int:
 class Blobs(Protocol):
     """A place for blobs. Every method may block, so call it in a thread or through `off_loop`."""
 
+    @property
+    def queue(self) -> WorkQueue | None:
+        """Where its blocking work waits, or `None` if nothing can block."""
+
     def put(self, name: str, file: BinaryIO, size: int) -> tuple[Blob, str]:
         """Store the next `size` bytes of `file` durably. Returns the blob and its SHA-256."""
 
@@ -59,6 +65,8 @@ class Blobs(Protocol):
 
 class MemoryBlobs:
     """fsspec's memory file system is shared by the whole process; this belongs to one store."""
+
+    queue = None
 
     def __init__(self) -> None:
         self._blobs: dict[str | None, bytes] = {}
@@ -87,8 +95,8 @@ class MemoryBlobs:
 
 
 async def off_loop(blobs: Blobs, work: Callable[..., T], *args: Any) -> T:
-    """Run light work on blobs: in a thread, unless they are in memory and nothing can block."""
-    return work(*args) if isinstance(blobs, MemoryBlobs) else await asyncio.to_thread(work, *args)
+    """Run light work on blobs: in their own queue, unless they are in memory."""
+    return await blobs.queue.run(partial(work, *args)) if blobs.queue else work(*args)
 
 
 def read_exactly(file: BinaryIO, size: int) -> bytes:

@@ -5,27 +5,22 @@ of thread however many statements it has, and means that a cancelled caller can 
 transaction half done.
 """
 
-import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from multimodal_kit._tasks import uninterrupted
+from multimodal_kit._tasks import ForkAware
 from multimodal_kit.storage.schema import Identity, open_store
 from multimodal_kit.storage.sql import Connection
-
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
-
+from multimodal_kit.storage.work_queue import WorkQueue
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Database(ABC):
+class Database(ForkAware, ABC):
     """Runs a plain function of a `Connection` as one transaction.
 
     After a conflict or a lost connection the function is run again, so it must change nothing
@@ -33,18 +28,20 @@ class Database(ABC):
     """
 
     threads = 1
+    _queue: WorkQueue
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         self._keys = keys
         self._identity: Identity | None = None
         self._opening = threading.Lock()
+        super().__init__()
 
     async def read(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Run `work` in a read-only transaction."""
-        return await asyncio.get_running_loop().run_in_executor(
-            self._workers, self.transact, lambda db: work(db, *args, **kwargs), False
+        return await self._queue.run(
+            lambda: self.transact(lambda db: work(db, *args, **kwargs), False)
         )
 
     async def write(
@@ -55,25 +52,28 @@ class Database(ABC):
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run a blocking job to its end on the database's own threads."""
-        return await uninterrupted(asyncio.get_running_loop().run_in_executor(self._workers, job))
+        return await self._queue.run(job, to_the_end=True)
 
     def transact(self, work: Callable[[Connection], T], writes: bool) -> T:
         """Like `read` or `write`, for code that is in a worker thread already. It blocks."""
         keyring = self.identity().keyring
-        if keyring is None:
-            return self.transact_unsealed(work, writes)
-        return self.transact_unsealed(lambda db: work(keyring.encrypting(db)), writes)
+        sealed = work if keyring is None else lambda db: work(keyring.encrypting(db))
+        return self._call(lambda: self.transact_unsealed(sealed, writes))
+
+    def _call(self, job: Callable[[], T]) -> T:
+        return self._queue.call(job)
 
     def identity(self) -> Identity:
         """The store's id and keys.
 
         The first call blocks while it creates or migrates the tables and checks the encryption key.
         """
-        known = self._identity
-        if known is None:
-            with self._opening:
-                known = self._identity = self._identity or self._open()
-        return known
+        return self._identity or self._call(self._open_once)
+
+    def _open_once(self) -> Identity:
+        with self._opening:
+            self._identity = self._identity or self._open()
+            return self._identity
 
     def _open(self) -> Identity:
         return self.transact_unsealed(lambda db: open_store(db, self._keys), True)
@@ -90,11 +90,9 @@ class Database(ABC):
         """
         return nullcontext(self)
 
-    @cached_property
-    def _workers(self) -> "ThreadPoolExecutor":
-        from concurrent.futures import ThreadPoolExecutor
-
-        return ThreadPoolExecutor(self.threads, "multimodal-kit-database")
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._opening = threading.Lock()
 
     @abstractmethod
     def transact_unsealed(self, work: Callable[[Connection], T], writes: bool) -> T:
@@ -103,5 +101,5 @@ class Database(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    async def scrub(self, thorough: bool) -> None:  # noqa: B027 (optional)
+    async def scrub(self, thorough: bool) -> None:
         """Overwrite what was deleted in the database's own files, if this database can."""

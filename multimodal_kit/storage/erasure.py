@@ -23,20 +23,10 @@ class Erased:
 
     def __init__(self, db: Connection, owner_id: str) -> None:
         db.lock(owner_id)
-        self.owner_id: str | None = owner_id
-        """Whose blobs are now marked for removal, or `None` if they are of several owners."""
+        self.owner_id = owner_id
         self.keys = 0
         self.namespaces: list[str] = []
         self.sources: list[str] = []
-
-    def reach(self, db: Connection, name: str | None) -> None:
-        """Call this before erasing a content or a blob, whose name starts with an owner's id.
-
-        That is another owner's if a migration moved the session, since a blob is never renamed.
-        """
-        if name and name[:OWNER_DIGITS] != self.owner_id:
-            db.lock(name[:OWNER_DIGITS])
-            self.owner_id = None
 
 
 def erase_keys(db: Connection, namespace_id: str, keys: Sequence[str]) -> Erased:
@@ -114,20 +104,20 @@ def _erase_summaries(db: Connection, asset_space: str, key: str) -> None:
 
 def _erase_unused(db: Connection, content: str, erased: Erased) -> None:
     """Erase a content and what was derived from it, unless another key still names it."""
-    erased.reach(db, content)
+    if content[:OWNER_DIGITS] != erased.owner_id:  # a migration gave its session to another owner
+        db.lock(content[:OWNER_DIGITS])
     if not one(db, "SELECT 1 FROM assets WHERE content = ? LIMIT 1", content):
         for (blob,) in db.execute(
             "DELETE FROM contents WHERE id = ? RETURNING blob", (content,)
         ).fetchall():
-            asset_sql.mark_erased(db, blob)
+            asset_sql.mark_erased(db, blob, erased.owner_id)
         _erase_derived(db, content, erased)
 
 
 def _erase_derived(db: Connection, source: str, erased: Erased) -> None:
     rows = db.execute("DELETE FROM derived WHERE source = ? RETURNING blob", (source,)).fetchall()
     for (blob,) in rows:
-        erased.reach(db, blob)
-        asset_sql.mark_erased(db, blob)
+        asset_sql.mark_erased(db, blob, erased.owner_id)
     erased.sources.append(source)
     db.execute("UPDATE provider_files SET source = NULL WHERE source = ?", (source,))
 

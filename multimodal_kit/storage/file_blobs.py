@@ -14,14 +14,15 @@ from functools import partial
 from typing import BinaryIO, cast
 
 from multimodal_kit.errors import DamagedMediaError, StorageError
-from multimodal_kit.storage.blobs import OWNER_DIGITS, Blob, read_exactly
+from multimodal_kit.storage.blobs import NAME_DIGITS, OWNER_DIGITS, Blob, read_exactly
 from multimodal_kit.storage.database import Database
 from multimodal_kit.storage.filesystems import FileSystem, failing_as
+from multimodal_kit.storage.work_queue import made_progress
 
 CHUNK = 512 * 1024  # part of the stored format
 _SUM = 16
 _KEPT_CHUNKS = 8  # decoders jump between a file's index and its body
-_NAME = re.compile(r"[0-9a-f]{57}")
+_NAME = re.compile(f"[0-9a-f]{{{NAME_DIGITS}}}")
 _REMEDY = "Add the same file again, restore it from a backup, or delete the asset."
 
 
@@ -33,7 +34,7 @@ class FileBlobs:
     """
 
     def __init__(self, files: FileSystem, db: Database) -> None:
-        self._files, self._db = files, db
+        self._files, self._db, self.queue = files, db, files.queue
 
     def put(self, name: str, file: BinaryIO, size: int) -> tuple[Blob, str]:
         hashed = HashedChunks(file, size)
@@ -104,6 +105,7 @@ class FileBlobs:
         return f"blobs/{self._db.identity().id}/{folder}/{name[OWNER_DIGITS:]}"
 
     def _failing(self) -> AbstractContextManager[None]:
+        made_progress()  # each step begins here, so the one before it has ended
         return failing_as(StorageError, f"The media store {self._files} failed")
 
 

@@ -1,25 +1,32 @@
 """Reading and writing files by path, in a local folder or under any fsspec URL.
 
 Every method blocks. Local folders do not go through fsspec, whose local files are neither private
-to their owner nor flushed to the disk.
+to their owner nor flushed to the disk. A bucket is called through a `WorkQueue` from whichever
+thread, because its client takes minutes to give up and cannot be interrupted.
 """
 
+import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, cast
+from typing import Any, BinaryIO, Protocol, TypeVar, cast
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import ConfigurationError, MultimodalKitError, redact
-from multimodal_kit.limits import MB
+from multimodal_kit.limits import MB, Limits
+from multimodal_kit.storage.work_queue import WorkQueue, check_abandoned, current_job, made_progress
 
+T = TypeVar("T")
+_THREADS = 32
 _READ_AHEAD, _PART = 2 * MB, 8 * MB
 _S3 = ("s3", "s3a")
 
 
 class FileSystem(Protocol):
+    queue: WorkQueue
+
     def write(self, path: str, chunks: Iterable[bytes]) -> None: ...
 
     def open(self, path: str) -> BinaryIO: ...
@@ -75,11 +82,18 @@ def _sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
+def _with_progress(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        check_abandoned()
+        yield chunk
+        made_progress()
+
+
 class Folder:
     """A local folder. Once `write` has returned, the file survives a power cut."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, wait: float = Limits.storage_wait) -> None:
+        self._root, self.queue = root, WorkQueue(f"The folder {root}", _THREADS, wait)
 
     def __str__(self) -> str:
         return str(self._root)
@@ -88,7 +102,7 @@ class Folder:
         target = self._root / path
         make_folder(target.parent)
         with create_private(target) as file:
-            file.writelines(chunks)
+            file.writelines(_with_progress(chunks))
             file.flush()
             os.fsync(file.fileno())
         _sync_folder(target.parent)
@@ -112,18 +126,29 @@ class Folder:
         return None
 
 
+@lru_cache(maxsize=64)
+def _shared_queue(bucket: str) -> WorkQueue:
+    return WorkQueue(bucket, _THREADS, Limits.storage_wait)
+
+
 class Bucket:
     """The files under an fsspec URL. The empty path stands for the URL itself."""
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], wait: float | None = None) -> None:
+        """A store gives `wait`, and has a queue to itself. References to one bucket share one."""
         self._url, self._options = url, dict(options)
         self._is_s3 = url.partition("://")[0] in _S3
+        if wait is None:
+            self.queue = _shared_queue("/".join(str(self).split("/")[:3]))
+        else:
+            self.queue = WorkQueue(f"The media store {self}", _THREADS, wait)
+        self._systems: dict[int, tuple[Any, str]] = {}
+        """By process id, since a client that was made before a fork refuses to work after it."""
 
     def __str__(self) -> str:
         return redact(self._url)
 
-    @cached_property
-    def _system(self) -> tuple[Any, str]:
+    def _new_system(self) -> tuple[Any, str]:
         from fsspec.core import url_to_fs
 
         options = self._options
@@ -139,47 +164,93 @@ class Bucket:
             raise ConfigurationError(redact(f"fsspec cannot open {self}: {error}")) from None
         return files, root.rstrip("/")
 
-    def _at(self, path: str) -> tuple[Any, str]:
-        files, root = self._system
-        return files, f"{root}/{path}" if path else root
+    def _call(self, work: Callable[[Any, str], T], path: str) -> T:
+        """Run `work` in the queue, with the fsspec file system and the whole path."""
+
+        def job() -> T:
+            if (pid := os.getpid()) not in self._systems:
+                self._systems[pid] = self._new_system()
+            files, root = self._systems[pid]
+            return work(files, f"{root}/{path}" if path else root)
+
+        return self.queue.call(job)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> None:
-        files, path = self._at(path)
-        try:
-            opened = files.open(path, "wb", block_size=_PART)
-        except FileNotFoundError:  # only where folders exist; on S3 this would create a bucket
-            files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            opened = files.open(path, "wb", block_size=_PART)
-        with opened as file:
-            for chunk in chunks:
-                file.write(chunk)
+        def write(files: Any, path: str) -> None:
+            try:
+                opened = files.open(path, "wb", block_size=_PART)
+            except FileNotFoundError:  # only where folders exist; on S3 this would create a bucket
+                files.makedirs(path.rpartition("/")[0], exist_ok=True)
+                opened = files.open(path, "wb", block_size=_PART)
+            try:
+                with opened as file:
+                    for chunk in _with_progress(chunks):
+                        file.write(chunk)
+            finally:
+                if (job := current_job()) and job.is_abandoned:
+                    files.rm_file(path)  # it has arrived after its writer's own clean-up
+
+        self._call(write, path)
 
     def open(self, path: str) -> BinaryIO:
-        files, path = self._at(path)
-        files.invalidate_cache(path)
-        return cast(BinaryIO, files.open(path, "rb", block_size=_READ_AHEAD))
+        def opened(files: Any, path: str) -> Any:
+            files.invalidate_cache(path)
+            return files.open(path, "rb", block_size=_READ_AHEAD)
+
+        return cast(BinaryIO, _QueuedFile(self._call(opened, path), self.queue))
 
     def remove(self, path: str) -> None:
-        files, path = self._at(path)
         with suppress(FileNotFoundError):
-            files.rm_file(path)
+            self._call(lambda files, path: files.rm_file(path), path)
 
     def remove_folder(self, path: str) -> None:
-        files, path = self._at(path)
         if not self._is_s3:
             with suppress(OSError):
-                files.rmdir(path)
+                self._call(lambda files, path: files.rmdir(path), path)
 
     def list(self, path: str) -> Iterable[str]:
-        files, path = self._at(path)
-        files.invalidate_cache(path)
-        with suppress(FileNotFoundError):
+        def names(files: Any, path: str) -> Iterable[str]:
+            files.invalidate_cache(path)
             return [name.rstrip("/").rpartition("/")[2] for name in files.ls(path, detail=False)]
+
+        with suppress(FileNotFoundError):
+            return self._call(names, path)
         return ()
 
     def sign(self, path: str, seconds: int, mime_type: str) -> str | None:
-        files, path = self._at(path)
         headers = {"ResponseContentType": mime_type} if self._is_s3 else {}
         with suppress(NotImplementedError):
-            return str(files.sign(path, expiration=seconds, **headers))
+            return str(
+                self._call(
+                    lambda files, path: files.sign(path, expiration=seconds, **headers), path
+                )
+            )
         return None
+
+
+class _QueuedFile(io.RawIOBase):
+    """A bucket's file, each of whose reads has the queue's deadline."""
+
+    def __init__(self, file: BinaryIO, queue: WorkQueue) -> None:
+        self._file, self._queue = file, queue
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        return self._queue.call(partial(self._file.read, size))
+
+    def readinto(self, buffer: "memoryview") -> int:  # type: ignore[override]
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()

@@ -9,8 +9,10 @@ for one transaction only, and statements are prepared, which is quicker, only on
 connection.
 """
 
+import os
 import random
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +29,7 @@ from multimodal_kit.limits import CONNECT_TIMEOUT, Limits
 from multimodal_kit.storage.database import Database, T
 from multimodal_kit.storage.schema import Identity, open_store
 from multimodal_kit.storage.sql import Connection, Cursor, one
+from multimodal_kit.storage.work_queue import WorkQueue, check_abandoned, current_job, made_progress
 
 _SCHEMA = "multimodal_kit"
 _DEFAULTS = {
@@ -54,14 +57,30 @@ class _PooledConnection:
     def __init__(self, raw: psycopg.Connection[Any]) -> None:
         self.raw, self.id, self.writes = raw, new_id(), 0
         self._cursor = raw.cursor()
-        self._clock = 0.0
-        if _is_behind_a_pooler(raw):
-            # Each transaction then gets whichever server connection is free, on which a statement
-            # that was prepared earlier is missing, or is another client's.
-            raw.prepare_threshold = None
+        self._clock, self._is_new = 0.0, True
+        self._socket = socket.fromfd(raw.fileno(), socket.AF_INET, socket.SOCK_STREAM)
+
+    def interrupt(self) -> None:
+        """From any thread, make a call that waits for a silent server fail as on a lost connection."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.raw.close()
+        self._socket.close()
+
+    def leave_to_parent(self) -> None:
+        """Close it in a forked child, whose goodbye would otherwise end the parent's connection."""
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.raw.fileno(), inheritable=False)
+        self.close()
 
     def begin(self, statements: str) -> None:
         """Start a transaction and read the server's clock, in one round trip."""
+        if self._is_new and _is_behind_a_pooler(self.raw):
+            # Each transaction then gets whichever server connection is free, on which a statement
+            # that was prepared earlier is missing, or is another client's.
+            self.raw.prepare_threshold = None
+        self._is_new = False
         clock = "SELECT extract(epoch FROM clock_timestamp())::float8"
         cursor = self._cursor.execute(f"{statements}; {clock}", prepare=False)
         while cursor.nextset():
@@ -69,7 +88,9 @@ class _PooledConnection:
         self._clock = cursor.fetchall()[0][0] - time.monotonic()
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
-        return self._cursor.execute(_in_dialect(sql), parameters)
+        cursor = self._cursor.execute(_in_dialect(sql), parameters)
+        made_progress()
+        return cursor
 
     def now(self) -> float:
         return self._clock + time.monotonic()
@@ -96,10 +117,11 @@ class Postgres(Database):
     """Each of the database's threads uses one connection at a time, which bounds the pool."""
 
     def __init__(self, address: str, keys: Sequence[bytes], limits: Limits) -> None:
-        super().__init__(keys)
         self._idle: list[_PooledConnection] = []
         self._failing_since: float | None = None
         self.threads, self._wait = limits.database_connections, limits.storage_wait
+        self._queue = WorkQueue("PostgreSQL", self.threads, self._wait)
+        super().__init__(keys)
         self._options = {**_DEFAULTS, **_connection_options(address)}
         # Set for each transaction, so that a pooling proxy may sit in between. The last setting
         # frees the locks of a worker that stalls inside one.
@@ -169,6 +191,7 @@ class Postgres(Database):
         """
         failures = 0
         while True:
+            check_abandoned()
             try:
                 result, self._failing_since = attempt(), None
                 return result
@@ -187,15 +210,18 @@ class Postgres(Database):
             connection = self._idle.pop()
         except IndexError:
             connection = _PooledConnection(psycopg.connect(autocommit=True, **self._options))
+        interrupts = job.interrupts if (job := current_job()) else []
+        interrupts.append(connection.interrupt)
         try:
             yield connection
         finally:
             try:
                 if connection.raw.info.transaction_status != TransactionStatus.IDLE:
                     connection.raw.rollback()
+                interrupts.remove(connection.interrupt)
                 self._idle.append(connection)
             except psycopg.Error:
-                connection.raw.close()
+                connection.close()
                 self.close()  # the others have most likely been cut off too
 
     def _failure(self, error: psycopg.Error) -> StorageError:
@@ -207,9 +233,14 @@ class Postgres(Database):
     def close(self) -> None:
         idle, self._idle = self._idle, []
         for connection in idle:
-            connection.raw.close()
+            connection.close()
 
     __del__ = close
+
+    def after_fork(self, in_child: bool) -> None:
+        super().after_fork(in_child)
+        while in_child and self._idle:
+            self._idle.pop().leave_to_parent()
 
 
 def _milliseconds(seconds: float) -> int:

@@ -5,7 +5,7 @@ file is in write-ahead mode, so that other processes can read while one writes, 
 it deletes, so that erased data does not linger on the disk.
 """
 
-import os
+import asyncio
 import sqlite3
 import threading
 import time
@@ -15,13 +15,19 @@ from functools import cache
 from pathlib import Path
 from typing import Concatenate
 
+from multimodal_kit._tasks import fork_safe_lock
 from multimodal_kit.errors import StorageError
 from multimodal_kit.limits import MB, Limits
 from multimodal_kit.storage.database import Database, P, T
 from multimodal_kit.storage.schema import TABLES, Identity
 from multimodal_kit.storage.sql import Connection
+from multimodal_kit.storage.work_queue import WorkQueue, check_abandoned, made_progress
 
-_copying = threading.Lock()
+_copying = fork_safe_lock()
+_STEPS_FOR_PROGRESS = 100_000  # of SQLite's virtual machine
+_CHECKPOINT_WAIT, _CHECKPOINT_PAUSE = 0.025, 0.075  # seconds
+_left_open: list[object] = []
+"""Connections that were in use at a fork. Closing one in the child could undo the parent's work."""
 
 
 class _SqliteConnection(sqlite3.Connection):
@@ -43,17 +49,18 @@ def _connect(path: Path | str, wait: float = 0) -> _SqliteConnection:
 
 
 class _Sqlite(Database):
-    _name = "in memory"
+    _name, _wait = "in memory", Limits.storage_wait
 
     def __init__(self, keys: Sequence[bytes]) -> None:
-        super().__init__(keys)
-        self._lock = threading.Lock()
+        self._lock, self._held_for_fork = threading.Lock(), False
         self._connection: _SqliteConnection | None = None
+        super().__init__(keys)
 
     def transact_unsealed(self, work: Callable[[Connection], T], writes: bool) -> T:
         try:
             with self._lock, self._connection or self._connected() as db:
                 db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+                check_abandoned()  # it may have waited long for the lock
                 return work(db)
         except (sqlite3.Error, OSError) as error:
             raise self._failure(error) from error
@@ -71,6 +78,19 @@ class _Sqlite(Database):
             self._connection = None
 
     __del__ = close
+
+    def before_fork(self) -> None:
+        """Let the running transaction end, so that the child gets no half of one."""
+        self._held_for_fork = self._lock.acquire(timeout=max(self._wait, 1))
+
+    def after_fork(self, in_child: bool) -> None:
+        super().after_fork(in_child)
+        if self._held_for_fork:
+            self._held_for_fork = False
+            self._lock.release()
+        elif in_child:
+            _left_open.append(self._connection)
+            self._lock, self._connection = threading.Lock(), None
 
 
 class SqliteInMemory(_Sqlite):
@@ -90,8 +110,11 @@ class SqliteInMemory(_Sqlite):
     ) -> T:
         return self.transact_unsealed(lambda db: work(db, *args, **kwargs), True)
 
-    async def aclose(self) -> None:
-        self.close()
+    async def run(self, job: Callable[[], T]) -> T:
+        return job()
+
+    def _call(self, job: Callable[[], T]) -> T:
+        return job()
 
     def for_long_read(self) -> "closing[Database]":
         other = SqliteInMemory()
@@ -105,16 +128,15 @@ class SqliteInMemory(_Sqlite):
     def _connected(self) -> _SqliteConnection:
         self._connection = _connect(":memory:")
         with _copying:
-            _empty_store(os.getpid()).backup(self._connection)
+            _empty_store().backup(self._connection)
         return self._connection
 
 
 @cache
-def _empty_store(pid: int) -> _SqliteConnection:
+def _empty_store() -> _SqliteConnection:
     """A template for stores in memory.
 
-    Copying its pages is several times quicker than creating the tables. The process id is the
-    cache's key, so that a forked child makes its own.
+    Copying its pages is several times quicker than creating the tables.
     """
     import atexit
 
@@ -126,8 +148,18 @@ def _empty_store(pid: int) -> _SqliteConnection:
 
 class SqliteFile(_Sqlite):
     def __init__(self, path: Path, keys: Sequence[bytes], limits: Limits) -> None:
-        super().__init__(keys)
         self._path, self._name, self._wait = path, str(path), limits.storage_wait
+        self._queue = WorkQueue(f"The database {path}", 1, self._wait)
+        super().__init__(keys)
+
+    def before_fork(self) -> None:
+        """Close the file. A child inherits SQLite's record of its locks but not the locks, so with
+        an open connection both sides could write at once. Each opens it again when it needs to.
+        """
+        super().before_fork()
+        if self._held_for_fork and self._connection:
+            self._connection.close()
+            self._connection = None
 
     def for_long_read(self) -> "closing[Database]":
         other = SqliteFile(self._path, self._keys, Limits(storage_wait=self._wait))
@@ -140,34 +172,44 @@ class SqliteFile(_Sqlite):
         `secure_delete` zeroes deleted rows, but not the log, nor the stale copies that are left
         when rows move between pages.
         """
-        await self.run(lambda: self._scrub(thorough))
+        if not thorough:
+            await self._empty_log(0.1)
+            return
+        # The log is emptied first too, because beside a reader it would take in the whole new file.
+        if await self._empty_log(self._wait):
+            await self._outside_transaction(lambda db: db.execute("VACUUM").close())
+            if await self._empty_log(self._wait):
+                return
+        raise StorageError(
+            f"Another program is reading {self._name}, so its write-ahead log still holds "
+            "what was deleted. Call this again once that has ended."
+        )
 
-    def _scrub(self, thorough: bool) -> None:
-        try:
-            with self._lock:
-                db = self._connection or self._connected()
-                if thorough:
-                    db.execute("VACUUM")
-                emptied = self._truncate_wal(db, self._wait if thorough else 0.1)
-        except (sqlite3.Error, OSError) as error:
-            raise self._failure(error) from error
-        if thorough and not emptied:
-            raise StorageError(
-                f"Another program is reading {self._name}, so its write-ahead log still holds "
-                "what was deleted. Call this again once that has ended."
-            )
-
-    def _truncate_wal(self, db: _SqliteConnection, wait: float) -> bool:
+    async def _empty_log(self, wait: float) -> bool:
+        """A reader prevents this. Each try keeps writers out, so turns run between short tries."""
         deadline = time.monotonic() + wait
-        db.execute("PRAGMA busy_timeout = 100")  # writers are kept out for as long as this waits
+        while not await self._outside_transaction(self._truncate_log):
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(_CHECKPOINT_PAUSE)
+        return True
+
+    def _truncate_log(self, db: _SqliteConnection) -> bool:
+        db.execute(f"PRAGMA busy_timeout = {int(_CHECKPOINT_WAIT * 1000)}")
         try:
-            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.02)
-            return True
+            return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
         finally:
             db.execute(f"PRAGMA busy_timeout = {int(self._wait * 1000)}")
+
+    async def _outside_transaction(self, work: Callable[[_SqliteConnection], T]) -> T:
+        def job() -> T:
+            try:
+                with self._lock:
+                    return work(self._connection or self._connected())
+            except (sqlite3.Error, OSError) as error:
+                raise self._failure(error) from error
+
+        return await self.run(job)
 
     def _connected(self) -> _SqliteConnection:
         from multimodal_kit.storage.filesystems import make_folder
@@ -176,6 +218,7 @@ class SqliteFile(_Sqlite):
         with suppress(FileExistsError):  # SQLite gives its other files this one's permissions
             self._path.touch(mode=0o600, exist_ok=False)
         db = _connect(self._path, self._wait)
+        db.set_progress_handler(made_progress, _STEPS_FOR_PROGRESS)
         try:
             self._enable_wal(db)
             db.executescript(

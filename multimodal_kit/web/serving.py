@@ -19,7 +19,7 @@ from urllib.parse import quote
 
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
-from multimodal_kit._tasks import cancel_and_wait, uninterrupted
+from multimodal_kit._tasks import cancel_and_wait, in_daemon_thread, uninterrupted
 from multimodal_kit.assets import INERT_TYPE, Asset, Derived, file_name
 from multimodal_kit.errors import ConfigurationError
 
@@ -189,7 +189,7 @@ async def _chunks(asset: Asset, start: int, end: int) -> AsyncGenerator[bytes, N
         file.seek(start)
         for at in range(start, end, _CHUNK):
             # The file must not be closed under a thread that still reads it.
-            yield await uninterrupted(asyncio.to_thread(file.read, min(_CHUNK, end - at)))
+            yield await uninterrupted(in_daemon_thread(partial(file.read, min(_CHUNK, end - at))))
 
 
 # Stopping when the client leaves.

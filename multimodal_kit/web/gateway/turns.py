@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from multimodal_kit import media
-from multimodal_kit._tasks import cancel_and_wait, uninterrupted
+from multimodal_kit._tasks import cancel_and_wait, in_daemon_thread, uninterrupted
 from multimodal_kit.agent import RunOptions, TurnStream
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError, MissingExtraError
@@ -225,7 +225,7 @@ async def _speech_deltas(asset: Asset) -> AsyncGenerator[Event, None]:
     try:
         async with asset.open() as file:
             with closing(_chunks(file)) as chunks:
-                while pcm := await uninterrupted(asyncio.to_thread(next, chunks, b"")):
+                while pcm := await uninterrupted(in_daemon_thread(lambda: next(chunks, b""))):
                     yield AudioDelta(data=pcm, sample_rate=_RATE)
     except MissingExtraError as error:
         reason = f"The speech is stored, but was not streamed. {error}"
