@@ -20,7 +20,8 @@ from multimodal_kit.messages import AnyMediaPart, View, media_part
 
 _LABEL_TOKENS, _FENCE_TOKENS = 60, 20
 _READING_TOKENS = 500  # a guess at text that no engine has read yet
-_DRAWN_PAGES = 2
+_DRAWN_PAGES = 1  # that get their pictures before any lesser page gets its text
+_WITH_NEIGHBOURS = 1
 _MAX_PICTURES = 4
 _MATCHES_BESIDE_SPREAD = 0.4  # the share of the room for matches, when the whole is asked about
 
@@ -39,7 +40,7 @@ class Basket:
     """What one turn recalls. Things are offered the best first, and taken while they fit.
 
     `room` is the most that the request can spare. The allowance is less, except for a long upload
-    of this turn or a request about the whole, which get the share that any one asset may have.
+    of this turn or a request about the whole, which get a larger share of the budget.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Basket:
         has_long_upload: bool,
     ) -> None:
         self._index, self._target, self._shown_until = index, target, shown_until
-        self._share = min(room, target.budget // 2)
+        self._share = min(room, target.recall_share)
         self._limit = self._share if has_long_upload else min(room, target.recall_budget)
         self._items: list[RecalledMedia] = []
         self._chosen: dict[str, _Chosen] = {}
@@ -166,13 +167,28 @@ class Basket:
         return tuple(item for item in items if item.part.key not in gone)
 
     def _complete(self, key: str) -> None:
-        """A short document is better shown whole than by the pages that share the message's words."""
+        """Spend what is left: on all of a short document, or else around its best pages."""
         sections, chosen = self._index.text_of(key).sections, self._chosen[key]
         rest = [p for p in sections if p not in chosen.places and self._is_missing(key, p)]
         prices = {p: self._price(sections[p], self._must_draw(key, p)) for p in rest}
-        if self.spent + sum(prices.values()) <= self._limit:
-            for place, price in prices.items():
-                self._take(key, place, self._must_draw(key, place), price)
+        if self.spent + sum(prices.values()) > self._limit:
+            # A passage often runs on to the next page, or began on the one before.
+            order = list(sections)
+            beside = (
+                order.index(p) + step for p in chosen.places[:_WITH_NEIGHBOURS] for step in (1, -1)
+            )
+            nearby = dict.fromkeys(order[at] for at in beside if 0 <= at < len(order))
+            rest = [] if chosen.spread else [place for place in nearby if place in prices]
+        for place in rest:
+            if self.spent + prices[place] <= self._limit:
+                self._take(key, place, self._must_draw(key, place), prices[place])
+        for place in chosen.places if self._sees(key) else ():
+            fits = (
+                self.spent + self._image_tokens <= self._limit and len(chosen.drawn) < _MAX_PICTURES
+            )
+            if fits and sections[place].pictured and place not in chosen.drawn:
+                chosen.drawn.append(place)
+                self.spent += self._image_tokens
 
     def _excerpt(self, key: str, chosen: _Chosen) -> RecalledMedia:
         sections, places = self._index.text_of(key).sections, sorted(chosen.places)

@@ -122,7 +122,9 @@ class Fitting:
     def _request(self, ref: MediaRef, scale: float | None = None) -> ConversionRequest:
         scale, target = scale or self._scale, self._target
         # One asset's share does not follow the room that is left, or its form would keep changing.
-        share = target.recall_budget if ref.recalled and ref.is_whole else target.budget / 2
+        share = target.budget / 2
+        if ref.recalled:
+            share = target.recall_budget if ref.is_whole else target.recall_share
         return ConversionRequest(
             self._assets[ref.key],
             ref.part.view or _WHOLE,

@@ -9,7 +9,7 @@ from multimodal_kit.metering import UsageMeter
 from multimodal_kit.protocols import Embedder, ModelAdapter, OcrEngine, Transcriber
 
 _WINDOW_IMAGES = 6
-_RECALL_IMAGES, _RECALL_TOKENS = 4, 8000
+_RECALL_IMAGES, _RECALL_TOKENS = 4, 9000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class ContextPolicy:
     recall: bool = True
     """Bring back what a message names or matches, if it is out of view."""
     max_recall_tokens: int | None = None
-    """For what recall brings back. By default about four images, or 8,000 tokens of text."""
+    """For what recall brings back. By default about four images, or 9,000 tokens of text."""
     max_recall_readings: int = 32
     """How many images or scanned pages recall may have an engine read in one turn."""
     paid_recall: bool = False
@@ -103,9 +103,14 @@ class Target:
         return self.capabilities.image_tokens.count((side, side * 3 // 4))
 
     @property
+    def recall_share(self) -> int:
+        """The most for a long upload of this turn, or for a request about the whole of one."""
+        return self.budget * 3 // 5
+
+    @property
     def recall_budget(self) -> int:
         usual = max(_RECALL_IMAGES * self.image_tokens, _RECALL_TOKENS)
-        return min(self.policy.max_recall_tokens or usual, self.budget // 2)
+        return min(self.policy.max_recall_tokens or usual, self.recall_share)
 
     @property
     def media_budget(self) -> int:

@@ -29,13 +29,12 @@ from multimodal_kit.recall import (
     Ranking,
     SemanticRanker,
     best_stretch,
-    content_words,
     fold,
     mentions_in,
 )
 
 # Scores that count as a match. About 1 is a perfect one; see `recall/ranking.py`.
-_QUESTION, _STATEMENT = 0.3, 0.5
+_REQUEST, _STATEMENT = 0.3, 0.7
 _SAME_SUBJECT = 0.15  # for the document that the last turn was about
 _MEANING_EXTRA = 0.2  # an embedder adds to every score
 _NEAR_BEST, _NEAR_BEST_PAGE = 0.55, 0.25  # shares of the best score, below which a match is noise
@@ -290,7 +289,7 @@ class Recall:
         return await self._rank(query, sources), list(texts)
 
     def _threshold(self, query: Query, base: float | None = None) -> float:
-        least = base or (_QUESTION if query.is_question else _STATEMENT)
+        least = base or (_REQUEST if query.is_request else _STATEMENT)
         return least + _MEANING_EXTRA * bool(self._meaning)
 
     def _matching_assets(
@@ -516,7 +515,7 @@ class Recall:
             return False
         if appearance.is_talked_about is None:
             said = " ".join(map(index.said_in, appearance.turns))
-            appearance.is_talked_about = content_words(said) >= _FEW_WORDS
+            appearance.is_talked_about = Query.of(said).size >= _FEW_WORDS
         text = index.read_text_of(key)
         is_read = text and (text.is_captioned or text.corpus.total_length >= _FEW_WORDS)
         return not (appearance.is_talked_about or is_read)

@@ -5,7 +5,7 @@ It knows nothing of sessions or assets: `context/index.py` gives it their text.
 
 from multimodal_kit.recall.mentions import Mentions, mentions_in
 from multimodal_kit.recall.ranking import Corpus, Ranking, SemanticRanker, VectorCache
-from multimodal_kit.recall.words import Query, best_stretch, content_words, fold
+from multimodal_kit.recall.words import Query, best_stretch, fold
 
 __all__ = [
     "Corpus",
@@ -15,7 +15,6 @@ __all__ = [
     "SemanticRanker",
     "VectorCache",
     "best_stretch",
-    "content_words",
     "fold",
     "mentions_in",
 ]

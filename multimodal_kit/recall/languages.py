@@ -96,11 +96,19 @@ SMALL_TALK = """
     γεια ευχαριστώ ναι όχι حسنا شكرا جزيلا مرحبا نعم अच्छा ठीक धन्यवाद नमस्ते शुक्रिया हाँ
 """
 
+# Said of every picture, so they tell none from another.
+WORDS_FOR_PICTURES = """
+    picture pictures photo photos pic pics image images bild bilder foto fotos imagen imagem
+    immagine afbeelding zdjęcie resim gambar фото фотография фотографии картинка картинке صورة
+    الصورة तस्वीर
+"""
+
 # Scripts without spaces, and Korean with its suffixes: these are cut out of a run of characters.
 UNSPACED_FILLERS = """
     为什么 為什麼 怎么样 怎么 怎麼 什么 什麼 多少 哪里 那个 这个 那张 这张 一张 一个 一下 我们 你们
     他们 可以 之前 刚才 谢谢 謝謝 多谢 感谢 你好 您好 再见 好的 很好 太好 不错 明白 知道 继续 非常
-    看看 告诉 的 了 吗 嗎 呢 吧 啊 嗯 哦 是 在 我 你 您 他 她 它 这 這 那 哪 有 和 也 都 就 很 请 請
+    照片 图片 圖片 写真 画像 사진 이미지 รูป ภาพ 看看 告诉
+    的 了 吗 嗎 呢 吧 啊 嗯 哦 是 在 我 你 您 他 她 它 这 這 那 哪 有 和 也 都 就 很 请 請
     把 给 再 还 又 里
     ありがとうございました ありがとうございます ありがとう どうも こんにちは お願いします ください
     わかりました 分かりました なるほど 了解 はい いいえ いいね どうして なぜ でした ました です ます

@@ -26,10 +26,12 @@ VectorCache = Callable[[str, Callable[[], Awaitable[Derived]]], Awaitable[Derive
 """Makes a value once under a name, as `Asset.derive` does."""
 
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.6  # BM25's k1 and b
+_LONGEST = 2  # so that a rare word in a very long message is still a match
 _PHRASE_WEIGHT, _PHRASE_CANDIDATES = 0.5, 30
 _MEANING_WEIGHT = 1.0
 _PIECE, _OVERLAP = 1000, 100  # characters; small embedders read no further
 _BLOCK = 32  # pieces whose vectors are stored together
+_PREFIX = 6
 _MIN_INSIDE = 4  # letters that a word needs in order to be looked for inside others
 
 
@@ -79,7 +81,7 @@ class Corpus:
         by_stem, found = self._stemmed(language), list[dict[int, int]]()
         for term in terms:
             counts: dict[int, int] = {}
-            for word in by_stem.get(term.stem, ()):
+            for word in by_stem.get(term.stem) or by_stem.get(_prefix(term.word), ()):
                 postings = self._postings[word]
                 for passage, count in zip(postings[::2], postings[1::2], strict=True):
                     counts[passage] = counts.get(passage, 0) + count
@@ -99,8 +101,15 @@ class Corpus:
         if new := self._words[done:]:
             for word, stem in zip(new, stems(new, language), strict=True):
                 by_stem.setdefault(stem, []).append(word)
+                if prefix := _prefix(word):
+                    by_stem.setdefault(prefix, []).append(word)
             self._by_stem[language] = by_stem, done + len(new)
         return by_stem
+
+
+def _prefix(word: str) -> str:
+    """For a long word with no stem in common: a typo, a compound, or a language with no stemmer."""
+    return f"{word[:_PREFIX]}-" if len(word) >= _PREFIX and word.isalpha() else ""
 
 
 class Ranking:
@@ -110,14 +119,18 @@ class Ranking:
         self.query, self.corpora = query, corpora
         self._starts = [0, *accumulate(map(len, corpora))]
         total = self._starts[-1]
-        average = sum(corpus.total_length for corpus in corpora) / max(total, 1)
+        # A scan or a page is long beside a chat message, so each is held to its own kind's length.
+        assets = [corpus for corpus in corpora if not corpus.grows]
+        asset_length = sum(c.total_length for c in assets) / max(sum(map(len, assets)), 1)
         self.strengths: list[dict[int, float]] = [{} for _ in query.terms]
         """For each term, by passage: about 1 for one use in a passage of the usual length."""
         for corpus, start in zip(corpora, self._starts, strict=False):
             counted = corpus.counts(query.terms, query.language)
+            usual = corpus.total_length / max(len(corpus), 1) if corpus.grows else asset_length
             for strengths, counts in zip(self.strengths, counted, strict=True):
                 for passage, count in counts.items():
-                    length = 1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * corpus.lengths[passage] / average
+                    length = 1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * corpus.lengths[passage] / usual
+                    length = min(length, _LONGEST)
                     strength = count * (1 + _SATURATION) / (count + _SATURATION * length)
                     strengths[start + passage] = strength
         self.weights = _term_weights(query.terms, list(map(len, self.strengths)), total)

@@ -13,13 +13,22 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from multimodal_kit.recall.languages import FUNCTION_WORDS, SMALL_TALK, UNSPACED_FILLERS
+from multimodal_kit.recall.languages import (
+    FUNCTION_WORDS,
+    SMALL_TALK,
+    UNSPACED_FILLERS,
+    WORDS_FOR_PICTURES,
+)
 
 _HAN = "\u3400-\u9fff"
 _UNSPACED = f"\u0e00-\u0e7f\u3041-\u30fa\u30fc{_HAN}\uac00-\ud7af"  # Thai, kana, Han and Hangul
 _INDIC = "\u0900-\u0963\u0966-\u0dff"  # whose vowel signs are not letters to `re`
 _ASCII_WORDS = re.compile(r"[a-z0-9]+")
+_LONG_NUMBER = re.compile(r"(?<=[a-z])\d{3,}$")
 _ACCENTS = re.compile("[\u0300-\u036f\u064b-\u0652]+")
+_QUESTION_MARKS = "?؟"
+_AFTERTHOUGHT = 0.4
+_BRIEF = 6
 _MAX_TERMS = 48
 _MAX_QUERY = 1000  # characters from each end of a long message, where its question is
 _SCRIPTS = {"CYRILLIC": "russian", "GREEK": "greek", "ARABIC": "arabic", "DEVANAGARI": "hindi"}
@@ -69,7 +78,7 @@ def _function_words(language: str) -> frozenset[str]:
 
 @cache
 def _small_talk() -> frozenset[str]:
-    return frozenset(fold(SMALL_TALK).split())
+    return frozenset(fold(SMALL_TALK + WORDS_FOR_PICTURES).split())
 
 
 def stems(words: Sequence[str], language: str) -> list[str]:
@@ -114,11 +123,16 @@ class Query:
         words = _spaced_words(folded)
         language, ignored = _language_of(words, is_known)
         kept = [w for w in dict.fromkeys(words) if w not in ignored and w not in _small_talk()]
+        # "FY2021" is "fiscal 2021" elsewhere.
+        kept += [n for word in kept if not word.isdigit() for n in _LONG_NUMBER.findall(word)]
         if keep_all_if_none and not kept:
             kept = list(dict.fromkeys(words))
-        by_stem = {
-            stem: Term(word, stem) for word, stem in zip(kept, stems(kept, language), strict=True)
-        }
+        # What follows the question mark mostly says how to answer.
+        asked = set(_spaced_words(folded[: max(map(folded.rfind, _QUESTION_MARKS)) + 1]) or kept)
+        asked.update(n for word in list(asked) for n in _LONG_NUMBER.findall(word))
+        by_stem: dict[str, Term] = {}
+        for word, stem in zip(kept, stems(kept, language), strict=True):
+            by_stem.setdefault(stem, Term(word, stem, 1 if word in asked else _AFTERTHOUGHT))
         terms = [*by_stem.values(), *(() if folded.isascii() else _fragments(folded))]
         if len(terms) > _MAX_TERMS:
             terms = terms[: _MAX_TERMS // 2] + terms[-_MAX_TERMS // 2 :]
@@ -127,12 +141,17 @@ class Query:
 
     @property
     def is_question(self) -> bool:
-        return any(mark in self.text for mark in "?？؟")
+        return any(mark in fold(self.text) for mark in _QUESTION_MARKS)
 
+    @property
+    def is_request(self) -> bool:
+        """Whether it asks or bids something. A longer statement mentions many things in passing."""
+        return self.is_question or self.size <= _BRIEF
 
-def content_words(text: str) -> int:
-    """About how many different things a text speaks of."""
-    return round(sum(term.weight / (1 + term.is_fragment) for term in Query.of(text).terms))
+    @property
+    def size(self) -> float:
+        """About how many different things it speaks of."""
+        return sum(term.weight / (1 + 2 * term.is_fragment) for term in self.terms)
 
 
 def _language_of(words: Sequence[str], is_known: Callable[[str], bool]) -> tuple[str, set[str]]:
