@@ -29,6 +29,10 @@ class Usage(Value):
     output_images: int = 0
     input_audio_seconds: float = 0
     output_audio_seconds: float = 0
+    web_searches: int = 0
+    """As the provider counts them for its bill."""
+    sandboxes: int = 0
+    """How many the provider started to run code in."""
     estimated_calls: int = 0
     """Calls that broke off before the provider said what they used, and are counted by estimate."""
 

@@ -405,6 +405,8 @@ class Addition:
         content = asset_sql.adopt_content(
             db, self._namespace.owner_id, found.blob, found.digest, found.location
         )
+        if file.this_turn_only:
+            info = info.model_copy(update={"this_turn_only": True})
         row = AssetRow(content.id, info.model_dump_json(exclude_none=True).encode(), found.location)
         turn = holder if file.this_turn_only else None
         asset_sql.insert(db, self._namespace, info.key, row, expiry, turn)

@@ -10,7 +10,15 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from multimodal_kit._value import Value
-from multimodal_kit.messages import AnyMediaPart, Degradation, FinishReason, Kind, Message, Size
+from multimodal_kit.messages import (
+    AnyMediaPart,
+    Citation,
+    Degradation,
+    FinishReason,
+    Kind,
+    Message,
+    Size,
+)
 from multimodal_kit.usage import Usage
 
 MediaRefId = tuple[int, int]
@@ -157,6 +165,7 @@ class Outcome(Value):
     current_keys: tuple[str, ...]
     """With `shown_sizes`, what it takes to read a typed output from the text again."""
     keys: tuple[str, ...] = ()
+    citations: tuple[Citation, ...] = ()
     model: str
     usage: Usage
     degradations: tuple[Degradation, ...] = ()

@@ -68,6 +68,14 @@ def fenced(text: str, key: str | None, via: str) -> str:
     return f'<content{source} via="{via}">\n{defused(text)}\n</content>'
 
 
+def fenced_page(text: str, info: AssetInfo) -> int | None:
+    """The page that `fenced` text of a document was read from, or `None` for any other text."""
+    found = re.match(r'<content of="[^"]+" via="(?:page (\d+)|text|ocr)">', text)
+    if not found or info.kind != "document":
+        return None
+    return int(found[1]) if found[1] else 1 if (info.pages or 1) == 1 else None
+
+
 def defused(text: str) -> str:
     """The text, with look-alikes for whatever could open a label or close a fence."""
     return _FENCE.sub("‹", _LABEL_START.sub("⟦", text))

@@ -147,6 +147,10 @@ class _Preparation:
             recalled=rendering.recalled,
             shown_sizes=rendering.shown_sizes,
         )
+        if any(tool.name == "code_execution" for tool in request.provider_tools):
+            from multimodal_kit.context.sandbox import with_sandbox_files
+
+            request = await with_sandbox_files(request, history, self._assets, self._target)
         return Prepared(request, self._entries, self._fixed + tokens, self._assets)
 
     def _fixed_tokens(self) -> int:

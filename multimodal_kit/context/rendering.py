@@ -18,6 +18,7 @@ from multimodal_kit.context.policy import Target
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.messages import (
     Attachment,
+    Citation,
     GenerateRequest,
     MediaPart,
     Message,
@@ -118,7 +119,7 @@ class Rendering:
                 SentMedia(key=key, kind=kind, form="label", reason=self._reasons[ref])
             )
             return parts
-        parts += [self._item(key, item) for item in converted.items]
+        parts += [self._item(ref, item) for item in converted.items]
         if in_place and ref.part.echo:
             parts[-1] = parts[-1].model_copy(update={"echo": ref.part.echo})
         if converted.shown_size:
@@ -144,9 +145,12 @@ class Rendering:
             return f"it stays from message {row + 1}"
         return f"{_REASONS[why]} ({', '.join(words)})" if words else _REASONS[why]
 
-    def _item(self, key: str, item: str | Attachment) -> ResultPart:
+    def _item(self, ref: MediaRef, item: str | Attachment) -> ResultPart:
+        key = ref.key
         if isinstance(item, str):
-            return TextPart(text=item)
+            page = labels.fenced_page(item, self._assets[key].info)
+            source = (Citation(start=0, end=len(item), key=key, page=page),) if page else None
+            return TextPart(text=item, citations=source)
         name, number = key, 1
         while name in self.media:
             number += 1

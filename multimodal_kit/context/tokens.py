@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from pydantic_core import to_json
 
-from multimodal_kit.messages import ContentPart, Message, ToolSpec
+from multimodal_kit.messages import ContentPart, Message, ProviderToolPart, ToolSpec
 
 MESSAGE_TOKENS = 4
 _CALL_TOKENS = 8
@@ -43,4 +43,6 @@ def _part_tokens(part: ContentPart) -> int:
         return json_tokens([part.name, part.arguments])
     if part.type == "tool_result":
         return _CALL_TOKENS + sum(map(_part_tokens, part.content))
+    if isinstance(part, ProviderToolPart):  # its provider reads the pages that the echo encrypts
+        return max(text_tokens(part.text), len(to_json(part.echo)) // 5)
     return 0

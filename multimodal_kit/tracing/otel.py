@@ -16,7 +16,7 @@ from pydantic_core import to_json
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import redact
-from multimodal_kit.messages import Attachment, ContentPart, Message
+from multimodal_kit.messages import Attachment, ContentPart, Message, ProviderToolPart
 from multimodal_kit.tracing.spans import Span, TracedAsset, plain_attributes
 
 with needs_extra("otel", "OpenTelemetry"):
@@ -235,6 +235,8 @@ def _part(part: ContentPart, references: Mapping[str, Json]) -> Json:
     if part.type == "tool_result":
         response = [_part(inner, references) for inner in part.content]
         return {"type": "tool_call_response", "id": part.call_id, "response": response}
+    if isinstance(part, ProviderToolPart):
+        return {"type": "server_tool_call", "id": part.id, "name": part.name}
     key = part.key.partition("#")[0]  # tiles, pages and frames refer to their source
     return {"type": "uri", "modality": part.type, "uri": f"asset:{key}", **references.get(key, {})}
 

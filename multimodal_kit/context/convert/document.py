@@ -44,11 +44,22 @@ async def show_document(request: ConversionRequest) -> ConvertedMedia:
     if not (request.view.pages or request.excerpt):
         cost = _native_cost(request, asset.info.pages or 1, asset.size)
     if cost is None:
-        return await cached(request, _build)
+        return _with_page_numbers(request, await cached(request, _build))
     # Providers refuse an encrypted PDF, even one that opens with no password.
     data = await asset.process(lambda file: media.unlocked_pdf(file.read()))
     original = Attachment(data, media.PDF, f"{asset.key}.pdf")
     return ConvertedMedia("original", request.sendable("original", [original]), cost)
+
+
+def _with_page_numbers(request: ConversionRequest, converted: ConvertedMedia) -> ConvertedMedia:
+    """A model cites a PDF that was cut from a longer one by the places of its pages in the cut."""
+    items = [
+        replace(item, pages=tuple(_numbers(request)))
+        if isinstance(item, Attachment) and item.mime_type == media.PDF
+        else item
+        for item in converted.items
+    ]
+    return replace(converted, items=items)
 
 
 async def _build(builder: ConversionBuilder) -> None:
