@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from multimodal_kit import media
 from multimodal_kit.assets import Asset
 from multimodal_kit.assets.pages import pages_of
-from multimodal_kit.context.convert.drawing import Pdf
+from multimodal_kit.context.convert.drawing import EmbeddedPictures, Pdf
 from multimodal_kit.context.convert.text import (
     caption_of,
     ocr_of,
@@ -43,6 +43,8 @@ class Section(NamedTuple):
     """The second at which a stretch ends."""
     pictured: bool = False
     scanned: bool = False
+    is_doubtful: bool = False
+    """Its text may mislead without its picture, as a table with empty cells does."""
 
 
 class AssetText:
@@ -56,7 +58,9 @@ class AssetText:
         self.sections: dict[int, Section] = {}
         """By page number, or by the second at which a stretch starts."""
         self.unread: list[int] | None = None
-        """The pages that still need an engine, or 1 for a recording. `None` until it is opened."""
+        """The numbers of the pages or embedded pictures that still need an engine, or 1 for a
+        recording. `None` until the file has been opened."""
+        self.pages_of_pictures: dict[int, int] = {}
         self.is_captioned = False
         self.looked_up: set[str] = set()
         """The paid engines whose stored readings have been looked for."""
@@ -161,18 +165,26 @@ class TextReader:
             text.corpus.add(CAPTION, caption)
 
     async def _scan(self, asset: Asset, text: AssetText) -> None:
-        ocr, pdf = self._ocr, Pdf(asset) if asset.kind == "document" else None
-        if ocr is None:
+        if (ocr := self._ocr) is None:
             self.unreadable += len(text.unread or ())
             return
-        for page in list(text.unread or ()):
-            if await self._take(ocr, asset, page, paid=not self._may_call(ocr)):
-                words = (await ocr_of(asset, ocr, self._meter, page, pdf=pdf)).text
-                if text.unread and page in text.unread:  # another session may have read it too
-                    text.unread.remove(page)
-                    text.corpus.add(page, words, from_ocr=True)
-                    if section := text.sections.get(page):
-                        text.sections[page] = section._replace(tokens=text_tokens(words))
+        drawer: Pdf | EmbeddedPictures | None = None
+        if asset.kind == "document":
+            drawer = Pdf(asset) if asset.mime_type == media.PDF else EmbeddedPictures(asset)
+        for piece in list(text.unread or ()):
+            if not await self._take(ocr, asset, piece, paid=not self._may_call(ocr)):
+                continue
+            try:
+                words = (await ocr_of(asset, ocr, self._meter, piece, pdf=drawer)).text
+            except MediaError:
+                self.unreadable, words = self.unreadable + 1, ""
+            if text.unread and piece in text.unread:  # another session may have read it too
+                text.unread.remove(piece)
+                page = text.pages_of_pictures.get(piece, piece)
+                text.corpus.add(page, words, from_ocr=True)
+                if section := text.sections.get(page):
+                    tokens = section.tokens + text_tokens(words)
+                    text.sections[page] = section._replace(tokens=tokens)
         text.looked_up.add(ocr.id)
 
     async def _transcribe(self, asset: Asset, text: AssetText) -> None:
@@ -221,7 +233,13 @@ async def _open(asset: Asset, text: AssetText) -> None:
         corpus, sections = await asyncio.to_thread(_indexed, pages)
         if text.unread is None:
             text.corpus, text.sections = corpus, sections
-            text.unread = [number for number, page in sections.items() if page.scanned]
+            text.pages_of_pictures = {
+                picture: number
+                for number, page in enumerate(pages, 1)
+                for _, picture in page.pictures
+            }
+            scans = (number for number, page in sections.items() if page.scanned)
+            text.unread = list(scans if info.mime_type == media.PDF else text.pages_of_pictures)
     elif info.kind == "image":
         text.unread = list(range(1, (info.pages or 1) + 1))
     else:
@@ -232,7 +250,9 @@ def _indexed(pages: Sequence["media.Page"]) -> tuple[Corpus, dict[int, Section]]
     corpus, sections = Corpus(), {}
     for number, page in enumerate(pages, 1):
         corpus.add(number, page.text)
-        sections[number] = Section(text_tokens(page.text), 0, page.pictured, page.scanned)
+        is_doubtful = page.unreliable is not None
+        pictured = page.pictured or is_doubtful or bool(page.pictures)
+        sections[number] = Section(text_tokens(page.text), 0, pictured, page.scanned, is_doubtful)
     return corpus, sections
 
 

@@ -108,7 +108,8 @@ class Basket:
             return
         section = self._index.text_of(key).sections[place]
         drawn = sum(len(each.drawn) for each in self._chosen.values())
-        draws = self._must_draw(key, place) or (section.pictured and drawn < _DRAWN_PAGES)
+        most = _DRAWN_PAGES + section.is_doubtful
+        draws = self._must_draw(key, place) or (section.pictured and drawn < most)
         for draw in dict.fromkeys([draws and self._sees(key), self._must_draw(key, place)]):
             tokens = self._price(section, draw) + _LABEL_TOKENS * (not chosen.places)
             # The best page comes even if it must be cut short.

@@ -18,7 +18,7 @@ from multimodal_kit.context import labels
 from multimodal_kit.context.asset_text import CAPTION, AssetText, AssetTexts, TextReader
 from multimodal_kit.context.history import EvictedRowsError, History, HistoryMessage, prompt_of
 from multimodal_kit.messages import AnyMediaPart, AssetInfo, Role, SearchHit, SearchResult
-from multimodal_kit.recall import Corpus, Query, Ranking, SemanticRanker, best_stretch
+from multimodal_kit.recall import Corpus, Query, Ranking, SemanticRanker, best_stretch, fold
 
 _OWN_TOOLS = ("search_history", "list_assets")
 _PASSAGE, _OVERLAP = 1500, 100  # characters of a long message
@@ -69,8 +69,9 @@ class SessionIndex:
         self._texts: dict[str, AssetText] = {}
         self.forget_assets()
 
-    def forget_assets_of(self, owner_id: str) -> None:
-        if owner_id in self._owners:
+    def forget_assets_of(self, owner_id: str | None) -> None:
+        """`None` stands for any owner."""
+        if owner_id is None or owner_id in self._owners:
             self.forget_assets()
 
     def forget_assets(self) -> None:
@@ -81,6 +82,10 @@ class SessionIndex:
         self.names = Corpus(grows=True)
         """File names, descriptions and prompts. A passage's place is an index into `named_keys`."""
         self.named_keys: list[str] = []
+        self.file_names: dict[str, str] = {}
+        """The key for each folded name. Of equal names, the latest wins."""
+        self.lines: dict[str, str] = {}
+        """For each key, the first of the results that replaced one another up to it."""
         self._not_looked_up = list(self.appearances)
 
     async def catch_up(self, history: History, registry: AssetRegistry, end: int) -> None:
@@ -115,6 +120,13 @@ class SessionIndex:
         self._owners.add(asset.registry.namespace.owner_id)
         appearance = self.appearances.get(asset.key)
         name = (asset.filename or "").rpartition(".")[0] or asset.filename
+        if asset.filename and name:
+            # Without its extension it must be no ordinary word, or "report" would name a file.
+            short = [name] if len(name) > 4 and not name.isalpha() else []
+            full = [asset.filename] if name != asset.filename else []
+            self.file_names |= dict.fromkeys(map(fold, [*full, *short]), asset.key)
+        replaced = asset.info.replaces
+        self.lines[asset.key] = self.lines.get(replaced[0], replaced[0]) if replaced else asset.key
         said = [name, asset.description or (appearance.prompt if appearance else None)]
         self.names.add(len(self.named_keys), " ".join(filter(None, said)))
         self.named_keys.append(asset.key)

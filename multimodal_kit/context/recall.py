@@ -6,8 +6,7 @@ of what it matches. The choice is stored in the log, so it holds for the whole t
 model, and through the small talk that may follow.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
 from math import inf
@@ -19,33 +18,33 @@ from multimodal_kit.context.entries import RecalledMedia, RecalledMessage, Recal
 from multimodal_kit.context.excerpts import Basket
 from multimodal_kit.context.history import History, MediaRef
 from multimodal_kit.context.index import SessionIndex, Source, rank
+from multimodal_kit.context.naming import MAX_NAMED, named_keys, numbered_keys
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.trimming import opening_rows
 from multimodal_kit.errors import MultimodalKitError, redact
-from multimodal_kit.messages import AssetInfo, Degradation, View
+from multimodal_kit.messages import Degradation, View
 from multimodal_kit.recall import (
     Mentions,
     Query,
     Ranking,
     SemanticRanker,
     best_stretch,
-    fold,
     mentions_in,
 )
 
 # Scores that count as a match. About 1 is a perfect one; see `recall/ranking.py`.
-_REQUEST, _STATEMENT = 0.3, 0.7
+# A longer message mentions more things in passing, so it needs a better match.
+_BRIEF, _QUESTION, _STATEMENT = 0.3, 0.42, 0.8
 _SAME_SUBJECT = 0.15  # for the document that the last turn was about
 _MEANING_EXTRA = 0.2  # an embedder adds to every score
-_NEAR_BEST, _NEAR_BEST_PAGE = 0.55, 0.25  # shares of the best score, below which a match is noise
+_NEAR_BEST, _NEAR_BEST_PAGE = 0.45, 0.25  # shares of the best score, below which a match is noise
 _BEATS_LATER_VERSION = 1.25
 # How much the words of a turn say of its own media, and of that of the turns before and after it.
-_OWN_TURN, _ONE_TURN_BEFORE, _ONE_TURN_AFTER = 1.0, 0.5, 0.6
-_MAX_MATCHED, _MAX_NAMED, _MAX_MESSAGES = 4, 8, 4
+_OWN_TURN, _ONE_TURN_BEFORE, _ONE_TURN_AFTER = 1.0, 0.45, 0.55
+_MAX_MATCHED, _MAX_MESSAGES = 4, 4
 _MESSAGE_LENGTH = 500
-_FEW_WORDS = 8  # with fewer content words in its turn, nothing was said of a picture
+_FEW_WORDS = 6  # with fewer content words in its turn, nothing was said of a picture
 _NEW_VECTORS = 1024
-_KEY_LIKE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ class Recall:
         self, basket: Basket, view: InView, too_long: list[str], is_new_message: bool
     ) -> tuple[RecalledMessage, ...]:
         index = self._index
-        named, text = await self._named_keys() if is_new_message else ([], self._text)
+        named, text = await named_keys(self._text, index, self._registry)
         kinds = {info.kind for info in index.infos.values()}
         mentions = mentions_in(
             text,
@@ -157,9 +156,13 @@ class Recall:
             times=not kinds.isdisjoint(("audio", "video")),
             versions=any(info.tool for info in index.infos.values()),
         )
-        if is_new_message:
-            named = list(dict.fromkeys([*named, *self._numbered_keys(mentions)]))[:_MAX_NAMED]
-        named = [key for key in named if self._may_recall(key, view.shown_until)]
+        named = [
+            key
+            for key in dict.fromkeys([*named, *numbered_keys(mentions, index, self._is_current)])
+            if is_new_message
+            and not self._is_current(key)
+            and self._may_recall(key, view.shown_until)
+        ][:MAX_NAMED]
         await self._read(key for key in named if index.infos[key].kind == "document")
         subjects = list(dict.fromkeys([*too_long, *filter(basket.is_sectioned, named)]))
         places = self._add_places(basket, mentions, subjects, view)
@@ -171,7 +174,7 @@ class Recall:
         messages: tuple[RecalledMessage, ...] = ()
         if query and query.terms:
             if is_new_message:
-                ranking, sources = await self._rank_conversation(query, view)
+                ranking, sources = await self._rank_conversation(query)
                 messages = self._matching_messages(ranking, view, basket)
                 matches = self._matching_assets(ranking, sources, view, bool(named))
             else:
@@ -186,53 +189,6 @@ class Recall:
             basket.keep(ref for ref in view.recalled if self._is_from_last_turn(ref))
             self._report_unread(query, basket, view)
         return messages
-
-    # What the message names.
-
-    async def _named_keys(self) -> tuple[list[str], str]:
-        """The assets that it names by key or file name, and the message without those names."""
-        index, text = self._index, self._text
-        words = dict.fromkeys(_KEY_LIKE.findall(text))
-        if self._registry.library and (ours := [w for w in words if w.startswith("asset_")]):
-            for asset in (await self._registry.find(ours[:_MAX_NAMED])).values():
-                index.add_asset(asset)
-        named = {word: word for word in words if word in index.infos}
-        folded = fold(text)
-        for key, info in index.infos.items():  # of equal file names, the latest wins
-            for name in _names_of(info.filename) if info.filename else ():
-                if name in folded and _whole_name(name).search(folded):
-                    named[name] = key
-                    break
-        for name in named:
-            folded = _whole_name(name.lower()).sub(" ", folded)
-        return [key for key in named.values() if not self._is_current(key)], folded
-
-    def _numbered_keys(self, mentions: Mentions) -> Iterator[str]:
-        if not (mentions.pictures or mentions.versions or mentions.original):
-            return
-        # Deleted pictures keep their number, so that "the third" does not come to mean another.
-        pictures = [key for key, it in self._index.appearances.items() if it.part.type == "image"]
-        attached = sum(map(self._is_current, pictures))
-        infos = self._index.infos
-        uploads = [key for key in pictures if key not in infos or not infos[key].tool]
-        for number in mentions.pictures:
-            counted = uploads if 0 < number <= len(uploads) else pictures
-            # Beside several new pictures, "the second picture" is one of those.
-            if attached < max(abs(number), 2) and 0 < abs(number) <= len(counted):
-                yield counted[number - (number > 0)]
-        results = [
-            key for key, info in infos.items() if info.tool and key in self._index.appearances
-        ]
-        for number in mentions.versions:
-            if number > 0:
-                by_name = (key for key in results if key.startswith(f"gen_v{number}_"))
-                has_names = any(key.startswith("gen_v") for key in results)
-                yield from by_name if has_names else results[number - 1 : number]
-            elif results:
-                latest = infos[results[-1]]
-                yield from [latest.key] if number == -1 else (latest.replaces or latest.parents)[:1]
-        if mentions.original and results:
-            yield from _ancestors(infos, results[-1])[-1:]
 
     def _add_places(
         self, basket: Basket, mentions: Mentions, subjects: Sequence[str], view: InView
@@ -273,7 +229,7 @@ class Recall:
             self._degrade(f"Recall went by keywords alone, as the embedder failed: {error}")
             return await rank(query, sources, self._registry, None)
 
-    async def _rank_conversation(self, query: Query, view: InView) -> tuple[Ranking, list[str]]:
+    async def _rank_conversation(self, query: Query) -> tuple[Ranking, list[str]]:
         """Messages, names and the text in pictures. Also returns those pictures' keys, in order."""
         index = self._index
         texts = {
@@ -289,7 +245,9 @@ class Recall:
         return await self._rank(query, sources), list(texts)
 
     def _threshold(self, query: Query, base: float | None = None) -> float:
-        least = base or (_REQUEST if query.is_request else _STATEMENT)
+        least = base or (
+            _BRIEF if query.is_brief else _QUESTION if query.is_question else _STATEMENT
+        )
         return least + _MEANING_EXTRA * bool(self._meaning)
 
     def _matching_assets(
@@ -351,15 +309,13 @@ class Recall:
         self, key: str, scores: Mapping[str, float], view: InView, taken: dict[str, float]
     ) -> bool:
         """Edits and screenshots share their words, so one must stand out from its line to come back."""
-        infos = self._index.infos
-        if not infos[key].tool:
+        lines = self._index.lines
+        if not self._index.infos[key].tool:
             return False
-        line = _ancestors(infos, key, by_edits=True)[-1]
+        line = lines[key]
         if line not in taken:
-            in_view = (
-                k for k in view.shown_until if _ancestors(infos, k, by_edits=True)[-1] == line
-            )
-            taken[line] = max((scores.get(k, 0) for k in in_view), default=0)
+            in_view = (other for other in view.shown_until if lines.get(other) == line)
+            taken[line] = max((scores.get(other, 0) for other in in_view), default=0)
         if scores[key] <= taken[line] * _BEATS_LATER_VERSION:
             return True
         taken[line] = scores[key]
@@ -561,25 +517,3 @@ def _is_shown(item: RecalledMedia, view: InView) -> bool:
         ):
             return True
     return False
-
-
-def _names_of(filename: str) -> list[str]:
-    """A file is named in full, or without its extension if the rest is no ordinary word."""
-    name = fold(filename)
-    stem = name.rpartition(".")[0]
-    return [name, stem] if len(stem) > 4 and not stem.isalpha() else [name] * bool(stem)
-
-
-def _whole_name(name: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z0-9_-]){re.escape(name)}(?![a-z0-9_-])")
-
-
-def _ancestors(infos: Mapping[str, AssetInfo], key: str, by_edits: bool = False) -> list[str]:
-    """The key, what it was made from, and so on back. `by_edits` follows only what it replaced."""
-    line = [key]
-    while info := infos.get(line[-1]):
-        earlier = info.replaces if by_edits else info.parents
-        if not earlier or earlier[0] in line:
-            break
-        line.append(earlier[0])
-    return line

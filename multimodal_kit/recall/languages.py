@@ -14,7 +14,7 @@ FUNCTION_WORDS = {
         only or other our ours out over own re really s same shall she should so some something
         such t than that the their theirs them then there these they this those through to too
         under until up us ve very was wasn we were what when where whether which while who whom
-        whose why will with won would you your yours another tell show give say said see look get
+        whose why will with would you your yours another tell show give say said see look get
         got go going know think want need like make try sent send shown showed earlier remember
         remind way thing things lot well""",
     "german": """aber alle als also am an auch auf aus bei bin bis bist da damit dann das dass dem

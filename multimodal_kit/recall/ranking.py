@@ -81,7 +81,7 @@ class Corpus:
         by_stem, found = self._stemmed(language), list[dict[int, int]]()
         for term in terms:
             counts: dict[int, int] = {}
-            for word in by_stem.get(term.stem) or by_stem.get(_prefix(term.word), ()):
+            for word in by_stem.get(term.stem) or by_stem.get(_prefix(term.word), []):
                 postings = self._postings[word]
                 for passage, count in zip(postings[::2], postings[1::2], strict=True):
                     counts[passage] = counts.get(passage, 0) + count

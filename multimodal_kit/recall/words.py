@@ -144,9 +144,8 @@ class Query:
         return any(mark in fold(self.text) for mark in _QUESTION_MARKS)
 
     @property
-    def is_request(self) -> bool:
-        """Whether it asks or bids something. A longer statement mentions many things in passing."""
-        return self.is_question or self.size <= _BRIEF
+    def is_brief(self) -> bool:
+        return self.size <= _BRIEF
 
     @property
     def size(self) -> float:

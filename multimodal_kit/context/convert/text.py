@@ -49,6 +49,7 @@ _CAPTION_PROMPT = "Describe this picture briefly: what is in it, its colours, an
 _CAPTION_SETTINGS = ModelSettings(max_output_tokens=300)
 Span = tuple[float, float]
 """From one second to another."""
+_TRANSCRIBED_AS_THEY_ARE = {f"audio/{it}" for it in ("wav", "mpeg", "mp4", "ogg", "flac", "webm")}
 _SMALL_RECORDING = 10 * MB
 
 
@@ -182,9 +183,11 @@ async def _spans(asset: Asset) -> list[Span]:
 
 async def _piece(asset: Asset, transcriber: Transcriber, meter: UsageMeter, span: Span) -> Reading:
     async def read() -> Reading:
-        info = asset.info
-        if span == (0, info.duration) and info.kind == "audio" and info.size <= _SMALL_RECORDING:
-            data = await asset.process(lambda file: media.strip_location(file, info.mime_type))
+        info, data = asset.info, None
+        is_small = info.mime_type in _TRANSCRIBED_AS_THEY_ARE and info.size <= _SMALL_RECORDING
+        if is_small and span == (0, info.duration):
+            data = await asset.process(partial(media.sendable_copy, mime_type=info.mime_type))
+        if data:
             sound = Attachment(data, info.mime_type, duration=info.duration)
         else:
             sound = await asset.process(

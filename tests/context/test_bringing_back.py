@@ -1,0 +1,470 @@
+"""Recall: what a message names or matches is in its first request, and nothing else is added."""
+
+from decimal import Decimal
+from itertools import count, pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from multimodal_kit import (
+    Agent,
+    Box,
+    Capabilities,
+    ContextPolicy,
+    ImageAsset,
+    Media,
+    MediaRejectedError,
+    Message,
+    ProviderError,
+    Store,
+    Usage,
+    media,
+    tool,
+)
+from multimodal_kit.messages import Finding, Reading
+from multimodal_kit.testing import ScriptedModel, call, check_request
+from tests.context.engines import Ocr, Topics
+from tests.media import fixtures as make
+from tests.pictures import numbered, opened, text_of
+
+SIZE = (300, 250)  # 100 tokens
+FIRST = "user_upload_001"
+made = count(1000)
+
+
+class Chat:
+    """A session whose window holds three pictures, with a model that never asks to look."""
+
+    def __init__(self, store=None, capabilities=None, policy=None, **options):
+        self.session = (store or Store()).session("chat", user="alice", library="team")
+        self.options, self.capabilities = options, capabilities
+        self.policy = ContextPolicy(**{"max_media_tokens": 300, **(policy or {})})
+
+    async def say(self, *prompt, script=("Noted.",)):
+        self.model = ScriptedModel(*script, capabilities=self.capabilities)
+        agent = Agent(self.model, context_policy=self.policy, **self.options)
+        self.reply = await agent.run(list(prompt), session=self.session)
+        return self.model.requests[0]
+
+    async def show(self, text="", **options):
+        await self.say(text, Media(numbered(next(made), SIZE), **options))
+
+    async def move_on(self, pictures=6):
+        for _ in range(pictures):
+            await self.show("Ok")
+
+    async def recalled(self, text):
+        return [item.key for item in (await self.say(text)).recalled]
+
+    @property
+    def reasons(self):
+        return " ".join(step.reason for step in self.reply.degradations)
+
+
+def sent(request):
+    """All that a provider would cache, part by part."""
+    parts = (part for message in request.messages for part in message.parts)
+    return [request.media[p.key].data if p.type == "image" else p for p in parts]
+
+
+def edit(image: ImageAsset, instruction: str = "") -> Media:
+    return Media(numbered(next(made), SIZE))
+
+
+async def edited(chat, source, words="Change it"):
+    await chat.say(words, script=[call("edit", image=source, instruction=words), "Done."])
+    return chat.reply.assets[0].key
+
+
+@pytest.mark.parametrize(
+    ("said", "asked", "small_talk"),
+    [
+        ("We went camping by the lake. Thanks!", "Where had we camped?", "Thanks, why?"),
+        ("Das sind unsere alten Fahrräder, danke", "Wo steht das Fahrrad?", "Danke, sehr gut"),
+        ("Voici les chevaux de ma sœur, merci", "De quelle couleur est le cheval ?", "Merci !"),
+        ("Estas son mis canciones, gracias", "¿Cómo se llama la canción?", "Gracias, ¿por qué?"),
+        ("Это наша красная машина, спасибо", "Какой номер у машины?", "Спасибо большое"),
+        ("这是我家的猫，谢谢", "那只猫是什么颜色的？", "好的，谢谢"),
+        (
+            "京都のお寺で撮りました。ありがとう",
+            "京都の写真には何がありますか？",
+            "ありがとうございます",
+        ),
+        ("우리 강아지가 공원에 있어요 감사합니다", "강아지는 무슨 색이에요?", "감사합니다"),
+        ("นี่คือจักรยานของฉัน ขอบคุณ", "จักรยานสีอะไร", "ขอบคุณครับ"),
+        ("यह मेरी नई साइकिल है धन्यवाद", "साइकिल किस रंग की है?", "धन्यवाद"),
+        ("هذه السيارة الجديدة شكرا", "ما لون السيارة؟", "شكرا"),
+    ],
+)
+async def test_a_picture_comes_back_for_its_words_and_never_for_small_talk(said, asked, small_talk):
+    chat = Chat()
+    await chat.show(said)
+    await chat.move_on()
+    assert await chat.recalled(small_talk) == []
+    request = await chat.say(asked)
+    assert [item.key for item in request.recalled] == [FIRST]
+    assert request.messages[-1].parts[-1].key == FIRST
+    assert "; shown again]" in request.messages[-1].text
+
+
+@pytest.mark.parametrize(
+    ("words", "number"),
+    [
+        ("Look at user_upload_002.", 2),
+        ("What is in Holiday Pic.PNG?", 1),
+        ("Open img_0042 again", 2),
+        ("Describe the first picture", 1),
+        ("And in photo #3?", 3),
+        ("Zeig das zweite Bild", 2),
+        ("第三张照片里有什么？", 3),
+        ("2枚目の写真は？", 2),
+        ("첫 번째 사진", 1),
+    ],
+)
+async def test_what_is_named_comes_back(words, number):
+    chat = Chat()
+    await chat.show(filename="Holiday pic.png")
+    await chat.show(filename="IMG_0042.png")
+    await chat.move_on(8)
+    (item,) = (await chat.say(words)).recalled
+    assert (item.key, item.reason) == (f"user_upload_{number:03}", "the message names it")
+
+
+async def test_a_library_key_is_named_in_a_first_message():
+    chat = Chat()
+    await chat.session.store.library("team").add(numbered(1), key="asset_logo")
+    assert list((await chat.say("What colour is asset_logo?")).media) == ["asset_logo"]
+
+
+async def test_the_prefix_stands_through_recall_and_small_talk_in_any_process(tmp_path):
+    chat = Chat(Store(tmp_path))
+    await chat.show("The red barn")
+    await chat.move_on()
+    requests = [await chat.say("Fine"), await chat.say("How old is the barn?")]
+    chat = Chat(Store(tmp_path))
+    requests += [await chat.say("Thanks"), await chat.say("Why?"), await chat.say("Paint the barn")]
+    for before, after in pairwise(requests):
+        assert sent(after)[: len(sent(before))] == sent(before)
+    assert [FIRST in request.media for request in requests] == [False, True, True, True, True]
+
+
+async def test_the_choice_holds_for_the_turn_and_the_trace_says_why():
+    chat = Chat(tools=[edit])
+    await chat.show("The red barn")
+    await chat.move_on()
+    await chat.say("Brighten the barn", script=[call("edit", image=FIRST), "Done."])
+    first, second = chat.model.requests
+    assert sent(second)[: len(sent(first))] == sent(first)
+    trace = await chat.session.store.traces.get(chat.reply.trace_id)
+    span = next(span for span in trace.spans if span.kind == "model")
+    assert span.attributes["recalled"] == [
+        {"key": FIRST, "where": "", "reason": "it matches the message (barn)"}
+    ]
+
+
+async def test_at_most_four_matches_come_and_nothing_is_evicted_for_them():
+    chat = Chat()
+    for _ in range(6):
+        await chat.show("A giraffe")
+    for number in range(40):
+        await chat.say(f"Filler {number}")
+    await chat.move_on()
+    window = set((await chat.say("Ok")).media)
+    request = await chat.say("Which giraffe?")
+    assert (len(request.recalled), window <= set(request.media)) == (4, True)
+
+
+@pytest.mark.parametrize("way", ["label_only", "current_turn", "off", "deleted", "this_turn_only"])
+async def test_what_must_not_come_back_does_not_and_is_not_read(way):
+    ocr = Ocr(lambda image: "barn")
+    policy = {"current_turn": {"media": "current_turn"}, "off": {"recall": False}}.get(way)
+    chat = Chat(policy=policy, ocr=ocr)
+    await chat.show("The red barn", **{way: True} if way.endswith("only") else {})
+    if way == "deleted":
+        await chat.session.assets.delete(FIRST)
+    for _ in range(6):
+        await chat.show(label_only=True)
+    request = await chat.say(f"Is the barn in {FIRST}, the first picture?")
+    assert (request.recalled, ocr.calls) == ([], 0)
+    assert (FIRST in request.media) == (way == "off")  # which is still in the window
+
+
+async def test_a_recalled_picture_that_is_refused_takes_the_blame_alone():
+    chat = Chat()
+    await chat.show("The red barn")
+    await chat.move_on()
+    await chat.say("The barn?", script=[MediaRejectedError("no", status=400), "Ok."])
+    first, second = chat.model.requests
+    assert set(first.media) - set(second.media) == {FIRST}
+    assert await chat.recalled(f"And {FIRST}?") == []
+
+
+def receipts(names):
+    return Ocr(lambda image: f"{names[opened(image).getpixel((0, 0))[0]]}\nTOTAL 9.00")
+
+
+async def test_ocr_finds_a_scan_of_which_nothing_was_said_and_erasure_forgets_it():
+    names = ["CORNERBAKERYLTD", *(f"SHOP {n}" for n in range(8))]
+    chat = Chat(ocr=(ocr := receipts(names)))
+    for number in range(9):
+        await chat.say("Another one", numbered(number, SIZE))
+    request = await chat.say("What was the total at the Corner Bakery?")
+    assert [item.key for item in request.recalled] == [FIRST]
+    assert 'begins "CORNERBAKERYLTD TOTAL 9.00"; not shown' in text_of(request)
+    assert ocr.calls == 9 - len(request.media) + 1  # once each, and only once out of view
+    await chat.session.assets.delete(FIRST)
+    request = await chat.say("And at the bakery?")
+    assert "BAKERYLTD" not in text_of(request)
+    hits = (await chat.session.search("cornerbakeryltd", ocr=ocr)).hits
+    assert not any("TOTAL" in hit.text for hit in hits)
+
+
+async def test_reading_is_bounded_and_what_is_left_is_told():
+    chat = Chat(policy={"max_recall_readings": 2})
+    await chat.move_on(9)
+    chat.options["ocr"] = ocr = Ocr()
+    await chat.say("Where is the invoice?", script=[call("list_assets"), "Noted."])
+    assert (ocr.calls, "Recall has yet to read" in chat.reasons) == (2, True)
+
+
+@pytest.mark.parametrize("opted_in", [False, True])
+async def test_a_paid_engine_reads_only_if_the_application_opts_in(opted_in):
+    ocr = Ocr(lambda image: "invoice")
+    ocr.cost = lambda usage: Decimal("0.01")
+    chat = Chat(policy={"paid_recall": opted_in}, ocr=ocr)
+    await chat.move_on()
+    await chat.say("Where is the invoice?")
+    assert (ocr.calls > 0, "paid_recall=True" in chat.reasons) == (opted_in, not opted_in)
+
+
+async def test_an_engine_that_is_down_does_not_end_the_turn():
+    def fail(image):
+        raise ProviderError("down", retryable=True)
+
+    chat = Chat(ocr=Ocr(fail))
+    await chat.move_on()
+    await chat.say("Where is the invoice?")
+    assert (chat.reply.text, "could not read" in chat.reasons) == ("Noted.", True)
+
+
+async def test_a_caption_is_made_once_for_a_picture_of_which_nothing_was_said():
+    captioner = ScriptedModel("A purple circle.", "A blur.", repeat=True, id="scripted:captions")
+    chat = Chat(policy={"captioner": captioner, "max_media_tokens": 100})
+    await chat.show("Here")
+    await chat.show("Our team won the regional final on Saturday, after extra time and penalties")
+    await chat.move_on(2)
+    request = await chat.say("What colour is the circle?")
+    assert [item.key for item in request.recalled] == [FIRST]
+    assert 'shows "A purple circle."' in text_of(request)
+    assert len(captioner.requests) == 2
+
+
+async def test_the_caller_is_told_when_a_question_may_be_about_a_picture_that_nothing_describes():
+    chat = Chat()
+    await chat.move_on()
+    await chat.say("What colour is the circle?")
+    assert "nothing is known of pictures" in chat.reasons
+
+
+async def test_an_embedder_brings_what_shares_no_word():
+    chat = Chat(embedder=Topics())
+    await chat.show("Our puppy")
+    await chat.move_on()
+    assert await chat.recalled("What breed is the dog?") == [FIRST]
+
+
+async def test_the_current_work_follows_the_user():
+    chat = Chat(policy={"max_media_tokens": 600}, tools=[edit])
+    await chat.show()
+    versions = [FIRST]
+    for number in range(10):
+        versions.append(await edited(chat, versions[-1], f"Warmer light, step {number}0"))
+        assert chat.model.requests[0].recalled == []
+    assert versions[3] in (await chat.say("Go back to version 3")).media
+    assert '[image gen_v2_edit 300x250, made with "Warmer light, step 10", from' in text_of(
+        chat.model.requests[0]
+    )
+    assert versions[3] in (await chat.say("Yes, that one")).media
+    new = await edited(chat, versions[3])
+    assert list((await chat.say("Good")).media) == [FIRST, new]
+
+
+async def test_what_was_named_stays_when_later_turns_recall_other_things():
+    chat = Chat()
+    await chat.show()
+    await chat.show("The red barn")
+    await chat.move_on()
+    await chat.say("Take the first picture")
+    await chat.say("How old is the barn?")
+    await chat.move_on()
+    assert FIRST in (await chat.say("Ok")).media
+
+
+async def test_what_the_model_views_whole_stays_and_a_region_does_not():
+    chat = Chat()
+    await chat.move_on(8)
+    views = (
+        call("view_asset", key=FIRST),
+        call("view_asset", key="user_upload_002", region=[0, 0, 99, 99]),
+    )
+    await chat.say("Ok", script=[list(views), "Seen."])
+    assert {FIRST, "user_upload_002"} & set((await chat.say("Ok")).media) == {FIRST}
+
+
+async def test_tools_that_photograph_one_screen_keep_one_picture():
+    def shoot():
+        return Media(numbered(next(made), SIZE))
+
+    names = "click", "scroll", "type"
+    chat = Chat(tools=[tool(shoot, name=name, replaces_last="screen") for name in names])
+    await chat.say("Go", script=[*map(call, names), "Done."])
+    assert list(chat.model.requests[-1].media) == ["gen_v3_type"]
+
+
+def handbook(pages=60):
+    texts = [
+        f"Chapter {n}\n" + f"Routine matters, section {n}x.\n" * 30 for n in range(1, pages + 1)
+    ]
+    texts[40] += "Parental leave lasts nineteen weeks."
+    texts[52] += "The deposit is refunded within ten days."
+    return Media(make.pdf(texts), filename="handbook.pdf")
+
+
+def pages_in(request):
+    return [n for n in range(1, 61) if f"section {n}x" in text_of(request)]
+
+
+async def test_a_long_document_is_shown_by_what_each_message_needs():
+    chat = Chat(policy={"max_input_tokens": 6000, "max_media_tokens": None})
+    first = await chat.say("How long is parental leave?", handbook())
+    assert (pages_in(first), "those that match: 40-42" in chat.reasons) == ([1, 40, 41, 42], True)
+    assert pages_in(await chat.say("Thanks")) == [1, 40, 41, 42]
+    second = await chat.say("When is the deposit refunded?")
+    assert pages_in(second) == [1, 52, 53, 54]
+    assert pages_in(await chat.say("What is on pages 7 and 9?")) == [1, 7, 9]
+    whole = await chat.say("Summarise this")
+    assert (pages_in(whole)[-1], "an even spread" in text_of(whole)) == (60, True)
+    assert len(pages_in(whole)) > 8
+    assert max(request.estimated_tokens for request in (first, second, whole)) <= 6000
+
+
+async def test_a_document_that_has_left_the_window_comes_back_by_its_text():
+    chat = Chat()
+    await chat.say("For later", handbook())
+    await chat.move_on()
+    assert pages_in(await chat.say("Is it raining in Bergen?")) == []
+    assert 41 in pages_in(await chat.say("How long is parental leave?"))
+
+
+async def test_a_long_document_from_a_tool_is_shown_by_what_matches():
+    chat = Chat(policy={"max_input_tokens": 6000}, tools=[tool(lambda: handbook(), name="fetch")])
+    await chat.say("How long is parental leave?", script=[call("fetch"), "Nineteen weeks."])
+    assert 41 in pages_in(chat.model.requests[1])
+
+
+async def test_without_recall_a_long_document_is_shown_from_its_start():
+    chat = Chat(policy={"max_input_tokens": 6000, "recall": False})
+    shown = pages_in(await chat.say("How long is parental leave?", handbook()))
+    assert shown == list(range(1, len(shown) + 1))
+
+
+class Lecture:
+    id, calls = "fake:lecture", 0
+
+    async def transcribe(self, audio, *, language=None):
+        self.calls += 1
+        said = dict.fromkeys(range(0, 590, 5), "and so it goes on as before, " * 4)
+        said[400] = "The exam is on Friday."
+        segments = [Finding(text=text, seconds=(at, at + 5)) for at, text in said.items()]
+        return Reading(text=" ".join(said.values()), segments=segments, usage=Usage.zero())
+
+
+async def test_a_long_recording_is_shown_by_the_stretches_that_match_from_one_transcript():
+    chat = Chat(policy={"max_input_tokens": 4000}, transcriber=(ears := Lecture()))
+    lecture = media.wav(make.tone(595, 4000), 4000)
+    assert "exam is on Friday" in text_of(await chat.say("When is the exam?", lecture))
+    (item,) = (await chat.say("What is said at 3:20?")).recalled
+    assert (item.where, ears.calls) == ("185s to 245s", 1)
+
+
+async def test_trimming_is_told_and_a_trimmed_message_comes_back_with_its_answer():
+    chat, told = Chat(policy={"max_input_tokens": 1500}), []
+    await chat.say("My dog's name is Biscuit", script=["A fine name for a terrier."])
+    for number in range(40):
+        await chat.say(f"Filler {number} " + "word " * 40)
+        told += [step.kind for step in chat.reply.degradations]
+    assert 0 < told.count("trimmed") == len(told) < 6
+    assert "Biscuit" not in text_of(await chat.say("Thanks"))
+    asked = (await chat.say("What is my dog called?")).messages[-1].text
+    assert all(words in asked for words in ("message 1, user: My dog's name is Biscuit", "terrier"))
+
+
+async def test_recall_serves_an_application_with_its_own_loop():
+    session, model = Store().session("chat", user="alice"), ScriptedModel()
+    for number, words in enumerate(["The red barn", *"abcdefgh"]):
+        photo = await session.assets.add(numbered(number, SIZE))
+        await session.append(Message.user(words, photo), Message.assistant("Noted."))
+    await session.append(Message.user("How old is the barn?"))
+    policy = ContextPolicy(max_media_tokens=300)
+    first, again = [await session.prepare(model, policy=policy) for _ in range(2)]
+    assert (FIRST in first.media, sent(first)) == (True, sent(again))
+
+
+async def test_places_are_asked_for_and_mapped_in_the_models_own_convention():
+    def crop(image: ImageAsset, box: Box):
+        boxes.append(box.bounds)
+
+    boxes = []
+    chat = Chat(capabilities=Capabilities(coordinates="thousandths"), tools=[crop])
+    script = [call("crop", image=FIRST, box=[500, 0, 1000, 250]), "Done."]
+    request = await chat.say("Crop it", numbered(1, (4000, 3000)), script=script)
+    assert boxes == [(2000, 0, 4000, 750)]
+    assert "from 0 to 1000" in text_of(request)
+    assert "pixels" not in str(request.tools[0].parameters)
+
+
+WORDS = [
+    "barn",
+    "lake",
+    "leave",
+    "page 3",
+    "the first picture",
+    "version 1",
+    "summarise",
+    "?",
+    "猫",
+]
+STEPS = st.tuples(
+    st.lists(st.sampled_from(WORDS), min_size=1, max_size=3),
+    st.sampled_from(
+        [None, None, "picture", "picture", "document", "edit", "view", "delete", "long"]
+    ),
+)
+
+
+@settings(max_examples=25)
+@given(st.lists(STEPS, min_size=4, max_size=16), st.sampled_from([1500, 4000]), st.integers(2, 6))
+async def test_any_conversation_gives_valid_requests_within_every_limit(steps, budget, max_images):
+    able = Capabilities(max_images=max_images)
+    chat = Chat(capabilities=able, policy={"max_input_tokens": budget}, tools=[edit])
+    for words, step in steps:
+        assets = await chat.session.assets.list()
+        keys = [asset.key for asset in assets if asset.kind == "image"]
+        if step == "delete" and assets:
+            await chat.session.assets.delete(assets[0].key)
+        extra = {
+            "picture": [numbered(next(made), SIZE)],
+            "document": [("Annual leave by the lake. " * 900).encode()],
+            "long": ["word " * 300],
+        }
+        calls = {
+            "edit": [call("edit", image=k) for k in keys[-1:]],
+            "view": [call("view_asset", key=k) for k in keys[:1]],
+        }
+        await chat.say(" ".join(words), *extra.get(step, ()), script=[*calls.get(step, ()), "Ok."])
+        live = {asset.key for asset in await chat.session.assets.list()}
+        for request in chat.model.requests:
+            check_request(request, able)
+            assert request.estimated_tokens <= budget
+            assert {key.partition("#")[0] for key in request.media} <= live
