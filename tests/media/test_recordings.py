@@ -274,8 +274,9 @@ async def test_a_video_that_cannot_be_copied_goes_as_frames(monkeypatch):
 def video_of(format, codec, frames, *, rate=25, prepare=lambda stream: None, pixels="yuv420p"):
     frames = list(frames)
     with av.open(out := BytesIO(), "w", format) as container:
-        stream = container.add_stream(codec, rate=rate, options={"preset": "ultrafast"})
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pixels
+        stream = container.add_stream(codec, rate=rate)
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = frames[0].width, frames[0].height, pixels
         prepare(stream)
         for number, frame in enumerate(frames):
             frame.pts, frame.time_base = number, Fraction(1, rate)
