@@ -9,14 +9,13 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import Any
 
-from multimodal_kit import limits
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.agent import Agent, Reply, find_references
 from multimodal_kit.agent.reply import plain
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.interop import exchange
-from multimodal_kit.limits import MAX_KEPT_TASK_BYTES
+from multimodal_kit.limits import KEEP_TASKS, MAX_EVENT_BYTES, MAX_KEPT_TASK_BYTES, GatewayLimits
 from multimodal_kit.messages import MediaPart
 from multimodal_kit.sessions import Session, Store
 
@@ -39,7 +38,13 @@ with needs_extra("a2a", "A2A"):
     from starlette.routing import Route
 
     from multimodal_kit.interop import a2a_parts
-    from multimodal_kit.web.admission import Authenticate, JsonRpcGate, error_event, user_of
+    from multimodal_kit.web.admission import (
+        Authenticate,
+        JsonRpcGate,
+        UserLimits,
+        error_event,
+        user_of,
+    )
 
 SessionFor = Callable[[str, str], Session]
 _MODES = ["text/plain", "application/json", "image/*", "audio/*", "video/*", "application/pdf"]
@@ -49,6 +54,7 @@ _STATES = {  # by finish reason; any other is a failure
     "approval": TaskState.TASK_STATE_INPUT_REQUIRED,
     "refusal": TaskState.TASK_STATE_REJECTED,
 }
+_SEND_METHODS = ("SendMessage", "SendStreamingMessage", "message/send", "message/stream")
 _RUNNING = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 
 
@@ -63,15 +69,18 @@ def a2a_app(
     card: dict[str, Any] | None = None,
     deps: Any = None,
     origins: Collection[str] = (),
-    max_request_bytes: int = limits.MAX_EVENT_BYTES,
-    keep_tasks: float = limits.KEEP_TASKS,
+    max_request_bytes: int = MAX_EVENT_BYTES,
+    keep_tasks: float = KEEP_TASKS,
+    limits: GatewayLimits | None = None,
 ) -> Starlette:
     """An ASGI app to run or mount at `url`. Its card is public; all else needs `authenticate`.
 
     A context is the user's session `a2a-CONTEXT` in `store`, which may instead be a function of the
     user's id and the context's. `card` holds further fields of the card, in their JSON form. An
-    ended task can be fetched for `keep_tasks` seconds, from the worker that ran it.
+    ended task can be fetched for `keep_tasks` seconds, from the worker that ran it. `limits` gives
+    each user's rates, in which a message counts as a turn.
     """
+    limits = limits or GatewayLimits()
 
     def sessions(user: str, context: str) -> Session:
         if isinstance(store, Store):
@@ -80,13 +89,20 @@ def a2a_app(
 
     published = _card(url, name, description, card or {})
     handler = DefaultRequestHandler(
-        _Executor(agent, sessions, deps),
+        _Executor(agent, sessions, deps, limits),
         RecentTasks(sessions, keep_tasks),
         published,
         interrupted_task_timeout=keep_tasks,
     )
     (rpc,) = create_jsonrpc_routes(handler, "/", _CallerFromGate(), enable_v0_3_compat=True)
-    gate = JsonRpcGate(rpc.app, authenticate, origins, max_request_bytes)
+    gate = JsonRpcGate(
+        rpc.app,
+        authenticate,
+        origins=origins,
+        max_bytes=max_request_bytes,
+        limits=limits,
+        turn_methods=_SEND_METHODS,
+    )
     return Starlette(
         routes=[*create_agent_card_routes(published), Route("/", gate, methods=["POST"])]
     )
@@ -115,8 +131,13 @@ class _CallerFromGate(DefaultServerCallContextBuilder):
 
 
 class _Executor(AgentExecutor):
-    def __init__(self, agent: Agent[Any], sessions: SessionFor, deps: Any) -> None:
+    def __init__(
+        self, agent: Agent[Any], sessions: SessionFor, deps: Any, limits: GatewayLimits
+    ) -> None:
         self._agent, self._sessions, self._deps = agent, sessions, deps
+        self._user_limits = UserLimits(
+            limits
+        )  # a task may outlast the request that the gate counts
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         task = _updater(context, event_queue)
@@ -127,8 +148,9 @@ class _Executor(AgentExecutor):
             )
         await task.start_work()
         try:
-            session = self._sessions(context.call_context.user.user_name, task.context_id)
-            await self._answer(context.message or types.Message(), session, task)
+            with self._user_limits.slot(user := context.call_context.user.user_name):
+                session = self._sessions(user, task.context_id)
+                await self._answer(context.message or types.Message(), session, task)
         except Exception as error:
             words = error_event(error, task.task_id).message
             await task.failed(task.new_agent_message([types.Part(text=words)]))

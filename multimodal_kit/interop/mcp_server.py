@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
-from multimodal_kit import limits, media, tracing
+from multimodal_kit import media, tracing
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._value import new_id
 from multimodal_kit.agent import RunContext, Tool
@@ -20,6 +20,7 @@ from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, MediaE
 from multimodal_kit.events import TurnError
 from multimodal_kit.interop import exchange
 from multimodal_kit.interop.mcp_files import PREVIEW, replace_fields, string_fields
+from multimodal_kit.limits import MAX_EVENT_BYTES, TOOL_TIMEOUT, GatewayLimits
 from multimodal_kit.messages.capabilities import scaled
 from multimodal_kit.net import base64_length
 from multimodal_kit.sessions import Session, Store
@@ -57,7 +58,7 @@ class McpServer:
         name: str = "multimodal-kit",
         instructions: str | None = None,
         deps: Any = None,
-        tool_timeout: float = limits.TOOL_TIMEOUT,
+        tool_timeout: float = TOOL_TIMEOUT,
     ) -> None:
         self._store, self._name, self._instructions = store, name, instructions
         self._deps, self._tool_timeout = deps, tool_timeout
@@ -73,12 +74,13 @@ class McpServer:
         *,
         authenticate: Authenticate,
         origins: Collection[str] = (),
-        max_request_bytes: int = limits.MAX_EVENT_BYTES,
+        max_request_bytes: int = MAX_EVENT_BYTES,
+        limits: GatewayLimits | None = None,
     ) -> ASGIApp:
         """An ASGI app to run or mount. It keeps no state, so any number of workers can serve it.
 
         `authenticate` gives a request's user id, or `None` to refuse. Browsers are let in only from
-        `origins`.
+        `origins`. `limits` gives each user's rates, in which a tool call counts as a turn.
         """
         server = self._server(lambda context: user_of(context.request))
 
@@ -94,7 +96,14 @@ class McpServer:
             async with manager.run():
                 await manager.handle_request(scope, receive, send)
 
-        return JsonRpcGate(serve, authenticate, origins, max_request_bytes)
+        return JsonRpcGate(
+            serve,
+            authenticate,
+            origins=origins,
+            max_bytes=max_request_bytes,
+            limits=limits or GatewayLimits(),
+            turn_methods=["tools/call"],
+        )
 
     async def run_stdio(self, *, user: str) -> None:
         """Serve the process that started this one, as `user`, until it disconnects."""

@@ -104,7 +104,7 @@ async def run_in_thread(
     """
     import asyncio  # not at the top, so that workers start sooner
 
-    from multimodal_kit._tasks import uninterrupted
+    from multimodal_kit._tasks import note_caller, uninterrupted
 
     # Only a few threads decode at once, which bounds memory. One that waits for a worker gives its
     # place up, or slow PDFs would keep every other file out. The user's own places bound those.
@@ -132,6 +132,7 @@ async def run_in_thread(
 
     caller, context = _Caller(user, limits, on_wait), copy_context()
     context.run(_caller.set, caller)
+    context.run(note_caller, on_wait)  # so that a stalled bucket sees a cancel, and frees the place
     try:
         for place in own, shared:
             await place.acquire()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from multimodal_kit.assets import StorageBackend
 from multimodal_kit.errors import StorageError
+from multimodal_kit.limits import Limits
 from multimodal_kit.storage import erasure
+from multimodal_kit.storage.sql import Connection, one
 
 _BATCH = 500
 _INTERVAL, _SMALL_BATCH = 60, 20  # seconds, and how much one turn clears
@@ -66,10 +68,31 @@ class GradualExpiry:
     def __init__(self, backend: StorageBackend) -> None:
         self._backend = backend
         self._due_at = time.monotonic() + _INTERVAL
+        self._is_new = not backend.in_memory
 
     async def run_if_due(self) -> None:
-        if time.monotonic() > self._due_at:
-            self._due_at = time.monotonic() + _INTERVAL
-            with suppress(StorageError):  # this turn went well, and a later one will try again
-                if await expire(self._backend, Swept(), _SMALL_BATCH):
-                    self._due_at = 0
+        if not self._is_new and time.monotonic() <= self._due_at:
+            return
+        backend, is_due = self._backend, time.monotonic() > self._due_at
+        self._is_new, self._due_at = False, time.monotonic() + _INTERVAL
+        with suppress(StorageError):  # this turn went well, and a later one will try again
+            is_due = is_due or await backend.db.read(_is_overdue, backend.limits)
+            if is_due and await expire(backend, Swept(), _SMALL_BATCH):
+                self._due_at = 0
+
+
+def _is_overdue(db: Connection, limits: Limits) -> bool:
+    """Whether something has waited longer than a running worker would have left it.
+
+    A process's first turn asks, or a store that only short-lived processes use would keep it all.
+    """
+    then, sessions, traces = db.now() - _INTERVAL, limits.session_retention, limits.trace_retention
+    return bool(
+        one(db, "SELECT 1 FROM assets WHERE expires_at < ? LIMIT 1", then)
+        or one(db, "SELECT 1 FROM assets WHERE turn IS NOT NULL AND created_at < ? LIMIT 1", then)
+        or (sessions is not None and erasure.idle_sessions(db, sessions + _INTERVAL, 1)[0])
+        or (
+            traces is not None
+            and one(db, "SELECT 1 FROM traces WHERE ended_at < ? LIMIT 1", then - traces)
+        )
+    )

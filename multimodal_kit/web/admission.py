@@ -1,17 +1,21 @@
 """The checks in front of the gateway and the MCP and A2A servers, and the errors that they give.
 
 All three take requests from strangers, so the rules are written once: who the user is, which web
-pages may call, and how large and how slow a body may be. A client is told in full of its own
-mistakes. Of the server's faults it gets only a request id, under which the cause is logged.
+pages may call, how often, and how large and how slow a body may be. A client is told in full of its
+own mistakes. Of the server's faults it gets only a request id, under which the cause is logged.
 """
 
 import asyncio
 import logging
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
-from typing import TypeVar
+import time
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
+from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -126,6 +130,61 @@ def whole_number(fields: Mapping[str, str], name: str) -> int | None:
     return None if text is None else int(text)
 
 
+# How often.
+
+
+class RateLimit:
+    """A token bucket for each user: a minute's allowance may be used at once, and refills evenly."""
+
+    def __init__(self, what: str, per_minute: int) -> None:
+        self._what, self._per_minute = what, per_minute
+        self._refilled_at = OrderedDict[str, float]()
+        """When each user's allowance will be full again. Those idle for longest come first."""
+
+    def take(self, user: str) -> None:
+        now, users = time.monotonic(), self._refilled_at
+        while users and next(iter(users.values())) <= now:
+            users.popitem(last=False)
+        owed = max(users.get(user, now) - now, 0) + 60 / self._per_minute
+        if owed > 60:
+            wait = math.ceil(owed - 60)
+            raise RequestRefused(
+                "too_many_requests",
+                f"The limit is {self._per_minute:,} {self._what} a minute "
+                f"(GatewayLimits.{self._what}_per_minute). Try again in {wait} s.",
+                retry_after=wait,
+            )
+        users[user] = now + owed
+        users.move_to_end(user)
+
+
+class UserLimits:
+    """How often, and how much at once, each user may ask of this worker."""
+
+    def __init__(self, limits: GatewayLimits) -> None:
+        self.requests = RateLimit("requests", limits.requests_per_minute)
+        self.turns = RateLimit("turns", limits.turns_per_minute)
+        self.downloads = RateLimit("downloads", limits.downloads_per_minute)
+        self._most, self._running = limits.max_concurrent, Counter[str]()
+
+    @contextmanager
+    def slot(self, user: str) -> Iterator[None]:
+        if self._running[user] >= self._most:
+            raise RequestRefused(
+                "too_many_requests",
+                f"{self._most} turns, uploads and calls of yours are under way "
+                "(GatewayLimits.max_concurrent). Try again when one has ended.",
+                retry_after=1,
+            )
+        self._running[user] += 1
+        try:
+            yield
+        finally:
+            self._running[user] -= 1
+            if not self._running[user]:
+                del self._running[user]
+
+
 # What a client is told of a failure.
 
 _STATUSES = {
@@ -198,44 +257,80 @@ def status_and_headers(error: Exception, event: TurnError) -> tuple[int, dict[st
 
 _USER = "multimodal_kit.user"
 _INVALID_REQUEST = -32600
+_SMALL_BODY = 64 * 1024
 
 
 class JsonRpcGate:
-    """Wraps an ASGI app that knows nothing of users, and lets only admitted requests through."""
+    """Wraps an ASGI app that knows nothing of users, and lets only admitted requests through.
+
+    A call of one of `turn_methods` counts as a turn. It, or a request with a large body, takes one
+    of the user's slots; other requests do not, so that a user with none left can still cancel.
+    """
 
     def __init__(
-        self, app: ASGIApp, authenticate: Authenticate, origins: Collection[str], max_bytes: int
+        self,
+        app: ASGIApp,
+        authenticate: Authenticate,
+        *,
+        origins: Collection[str],
+        max_bytes: int,
+        limits: GatewayLimits,
+        turn_methods: Collection[str],
     ) -> None:
-        self._app, self._max_bytes = app, max_bytes
+        self._app, self._max_bytes, self._turn_methods = app, max_bytes, turn_methods
         self._admission = Admission(authenticate, origins, own_pages=False)
+        self._user_limits, self._timeout = UserLimits(limits), limits.client_timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        request = Request(scope, receive)
-        try:
-            scope[_USER] = await self._admission.user_of(request)
-            unread: list[Message] = [{"type": "http.request", "body": await self._body(request)}]
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            await _json_rpc_error(error)(scope, receive, send)
-            return
+        request, call, limits = Request(scope, receive), dict[str, Any](), self._user_limits
+        with ExitStack() as cleanup:
+            try:
+                user = scope[_USER] = await self._admission.user_of(request)
+                limits.requests.take(user)
+                body = await self._body(request, lambda: cleanup.enter_context(limits.slot(user)))
+                call = _envelope(body)
+                # The SDK may read a body that this cannot, so that counts as a turn too.
+                if body and (not call or call["method"] in self._turn_methods):
+                    if len(body) <= _SMALL_BODY:
+                        cleanup.enter_context(limits.slot(user))
+                    limits.turns.take(user)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                await _json_rpc_error(error, call.get("id"))(scope, receive, send)
+                return
+            unread: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            async def replay() -> Message:
+                return unread.pop() if unread else await receive()
 
-        await self._app(scope, replay, send)
+            await self._app(scope, replay, send)
 
-    async def _body(self, request: Request) -> bytes:
-        chunks = limited_body(
+    async def _body(self, request: Request, take_slot: Callable[[], object]) -> bytes:
+        chunks, size = [], 0
+        async for chunk in limited_body(
             request,
             self._max_bytes,
-            GatewayLimits.client_timeout,
+            self._timeout,
             setting="max_request_bytes",
             remedy="Send the file by URL.",
-        )
-        return b"".join([chunk async for chunk in chunks])
+        ):
+            if size <= _SMALL_BODY < size + len(chunk):
+                take_slot()
+            size += len(chunk)
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+
+def _envelope(body: bytes) -> dict[str, Any]:
+    """A call's `method` and `id`, or nothing if the body is not one JSON object."""
+    with suppress(ValueError):
+        if isinstance(call := from_json(body), dict):
+            id = call.get("id")
+            return {"method": str(call.get("method")), "id": id if type(id) in (int, str) else None}
+    return {}
 
 
 def user_of(request: Request) -> str:
@@ -243,9 +338,9 @@ def user_of(request: Request) -> str:
     return str(request.scope[_USER])
 
 
-def _json_rpc_error(error: Exception) -> JSONResponse:
+def _json_rpc_error(error: Exception, id: int | str | None) -> JSONResponse:
     event = error_event(error, new_id())
     fault = {"code": _INVALID_REQUEST, "message": event.message}
     return JSONResponse(
-        {"jsonrpc": "2.0", "id": None, "error": fault}, *status_and_headers(error, event)
+        {"jsonrpc": "2.0", "id": id, "error": fault}, *status_and_headers(error, event)
     )

@@ -15,6 +15,7 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing
 from functools import partial
+from hashlib import shake_256
 from urllib.parse import quote
 
 from multimodal_kit import media
@@ -37,7 +38,11 @@ _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII | re.IGNORECASE)
 
 
 class Signer:
-    """Makes and checks tokens that expire. Their claims cannot be changed, but they can be read."""
+    """Makes and checks tokens that expire. Their claims can be neither changed nor read.
+
+    Links get copied and logged, and their claims name a user. So the claims are encrypted in the SIV
+    way, with their own HMAC as the nonce, which needs nothing beyond the standard library.
+    """
 
     def __init__(self, secret: str | bytes) -> None:
         self._secret = secret.encode() if isinstance(secret, str) else secret
@@ -50,18 +55,28 @@ class Signer:
     def sign(self, claims: Sequence[str], seconds: float) -> str:
         """A token that is safe in a URL's path or query."""
         payload = json.dumps([math.ceil(time.time() + seconds), *claims], separators=(",", ":"))
-        return self._signed(_unpadded(payload.encode()))
+        return self._token(payload.encode())
 
     def verify(self, token: str) -> list[str] | None:
         """The claims, or `None` for a token that is altered, expired or not ours."""
-        payload = token.partition(".")[0]
-        if not (token.isascii() and hmac.compare_digest(token, self._signed(payload))):
+        try:
+            hidden, tag = (urlsafe_b64decode(part + "==") for part in token.split("."))
+        except ValueError:
             return None
-        expiry, *claims = json.loads(urlsafe_b64decode(payload + "=="))
+        payload = self._masked(hidden, tag)
+        if not hmac.compare_digest(token, self._token(payload)):
+            return None
+        expiry, *claims = json.loads(payload)
         return claims if time.time() < expiry else None
 
-    def _signed(self, payload: str) -> str:
-        return f"{payload}.{_unpadded(hmac.digest(self._secret, payload.encode(), 'sha256'))}"
+    def _token(self, payload: bytes) -> str:
+        tag = hmac.digest(self._secret, b"tag " + payload, "sha256")
+        return f"{_unpadded(self._masked(payload, tag))}.{_unpadded(tag)}"
+
+    def _masked(self, data: bytes, tag: bytes) -> bytes:
+        """Encrypts and decrypts alike."""
+        mask = shake_256(hmac.digest(self._secret, b"mask " + tag, "sha256")).digest(len(data))
+        return (int.from_bytes(data) ^ int.from_bytes(mask)).to_bytes(len(data))
 
 
 def _unpadded(data: bytes) -> str:

@@ -1,5 +1,6 @@
 import io
 import random
+from base64 import urlsafe_b64decode
 from pathlib import Path
 
 import httpx
@@ -109,3 +110,8 @@ def test_a_token_gives_its_claims_only_while_it_is_unchanged(claims, place, lett
 def test_a_short_secret_is_refused():
     with pytest.raises(ConfigurationError, match="16 random bytes"):
         Signer("password")
+
+
+def test_a_token_does_not_show_its_claims():
+    token = Signer("s" * 32).sign(["alice@example.com"], 60)
+    assert not any(b"alice" in urlsafe_b64decode(part + "==") for part in token.split("."))

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from contextlib import aclosing
 
 import pytest
 from fastapi import FastAPI, HTTPException
@@ -27,6 +28,7 @@ from tests.gateway.hosting import (
 )
 from tests.interop.hosting import invert
 from tests.local.models import speaker  # noqa: F401
+from tests.storage.backends import Backend
 
 PATIENT = GatewayLimits(keep_alive=60)
 
@@ -182,6 +184,27 @@ async def test_abort_ends_the_stream_with_what_was_said():
                 assert answer.json() == {"aborted": aborted}
             last = parse_event(await anext(lines))
     assert (last.finish_reason, last.text) == ("abort", "First")
+
+
+@pytest.mark.parametrize("route", ["POST /conversations/c/abort", "DELETE /user"])
+@pytest.mark.parametrize("name", ["encrypted folder", "servers"])
+async def test_another_worker_stops_a_turn_and_not_the_one_after_it(route, name, tmp_path):
+    backend, model = Backend(name, tmp_path), Paused()
+    running, other = (gateway(Agent(model), backend.open(), finish_turns=True) for _ in range(2))
+    async with aclosing(backend), serving(running) as client, serving(other) as elsewhere:
+        async with client.stream("POST", "/stream", json=form("Hi")) as response:
+            lines = await first_word(response)
+            await elsewhere.post("/conversations/c/abort", headers={"authorization": "Bearer bob"})
+            await asyncio.sleep(0.6)
+            answer = await elsewhere.request(*route.split())
+            assert answer.json().get("aborted", 1) == 1
+            last = parse_event(await asyncio.wait_for(anext(lines), 15))
+        assert last.type == "turn_error" if "DELETE" in route else last.finish_reason == "abort"
+        async with client.stream("POST", "/stream", json=form("Again")) as response:
+            lines = await first_word(response)
+            await asyncio.sleep(0.6)
+            model.go.set()
+            assert parse_event([line async for line in lines][-1]).finish_reason == "stop"
 
 
 @pytest.mark.parametrize("route", ["/conversations/c", "/user"])

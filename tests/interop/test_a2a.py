@@ -29,6 +29,7 @@ from multimodal_kit import (
 )
 from multimodal_kit.interop import a2a_app, remote_agent
 from multimodal_kit.interop.a2a_parts import joined
+from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.testing import ScriptedModel, call
 from tests.images.services import b64
 from tests.interop.hosting import (
@@ -53,7 +54,7 @@ def colour(data):
 
 
 @asynccontextmanager
-async def served(model, store=None, keep_tasks=600, tools=(invert,), **settings):
+async def served(model, store=None, keep_tasks=600, tools=(invert,), limits=None, **settings):
     def make(url):
         app = a2a_app(
             Agent(model, tools=tools, **settings),
@@ -63,6 +64,7 @@ async def served(model, store=None, keep_tasks=600, tools=(invert,), **settings)
             name="Photo lab",
             description="Edits photographs.",
             keep_tasks=keep_tasks,
+            limits=limits,
         )
         return Starlette(routes=[Mount("/a2a", app)])
 
@@ -355,3 +357,27 @@ async def test_the_remote_server_chooses_the_context_and_any_process_carries_it_
         assert not (await ask("file:a")).is_error  # answered by a message, with no task
         assert not (await ask("file:b")).is_error
     assert given == ["", context, context, "", *assigned]
+
+
+@pytest.mark.parametrize("setting", ["requests_per_minute", "turns_per_minute", "max_concurrent"])
+async def test_a_users_messages_are_limited_even_if_they_do_not_wait_for_their_answers(setting):
+    async def slow(request):
+        await go.wait()
+        return "ok"
+
+    async def post(number):
+        message = {"messageId": str(number), "role": "ROLE_USER", "parts": [{"text": "Hi"}]}
+        params = {"message": message, "configuration": {"returnImmediately": True}}
+        call = {"jsonrpc": "2.0", "id": number, "method": "SendMessage", "params": params}
+        return await http.post(f"{url}/", json=call, headers={**ALICE, "a2a-version": "1.0"})
+
+    go, model = asyncio.Event(), ScriptedModel(slow, repeat=True)
+    async with (
+        served(model, limits=GatewayLimits(**{setting: 2})) as url,
+        httpx.AsyncClient() as http,
+    ):
+        statuses = [(await post(number)).status_code for number in range(4)]
+        await asyncio.sleep(0.2)
+        assert len(model.requests) == 2
+        assert setting == "max_concurrent" or statuses == [200, 200, 429, 429]
+        go.set()

@@ -23,6 +23,7 @@ from multimodal_kit import (
     tool,
 )
 from multimodal_kit.interop import McpClient, McpServer
+from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.testing import call
 from tests.images.services import b64
 from tests.interop.hosting import (
@@ -163,6 +164,22 @@ async def test_strangers_web_pages_and_huge_requests_are_refused():
         assert (await http.post(url, json="x" * 1000, headers=ALICE)).status_code == 413
         with pytest.raises(ProviderConnectionError, match="headers"):
             await McpClient(url).__aenter__()
+
+
+async def test_a_users_tool_calls_have_a_rate_limit_and_the_connection_outlives_it():
+    async with served(limits=GatewayLimits(turns_per_minute=2)) as url:
+        async with sdk_client(url, ALICE) as client:
+            for _ in range(2):
+                assert not (await client.call_tool("whoami", {})).is_error
+            with pytest.raises(MCPError, match="turns_per_minute"):
+                await client.call_tool("whoami", {})
+            assert (await client.list_tools()).tools
+        async with httpx.AsyncClient() as http:
+            disguised = '{"method": "tools/call"}'.encode("utf-16")
+            refused = await http.post(url, content=disguised, headers=ALICE)
+            assert (refused.status_code, "retry-after" in refused.headers) == (429, True)
+        async with sdk_client(url, BOB) as client:
+            assert not (await client.call_tool("whoami", {})).is_error
 
 
 def test_what_cannot_be_served_safely_is_refused_at_the_start():

@@ -186,3 +186,11 @@ async def test_a_check_goes_on_past_an_asset_whose_row_has_changed(backend, stor
     backend.sql("UPDATE assets SET info = substr(info, 1, length(info) - 1)")
     problems = await store.maintenance.check()
     assert sorted(p.user for p in problems if "list of assets" in p.cause) == ["alice", "bob"]
+
+
+@on("folder")
+async def test_the_first_turn_of_a_process_erases_what_has_expired(backend, session):
+    await session.assets.add(Media(b"\0Passport", expires_in=60))
+    backend.sql("UPDATE assets SET expires_at = expires_at - 3600")
+    await Agent(ScriptedModel("ok")).run("hi", session=backend.open().session("other", user="bob"))
+    assert backend.blobs() == []

@@ -1,15 +1,15 @@
-"""What a route's handler is given: the request with its user, the gateway's state, and its limits.
+"""What a route's handler is given: the request with its user, the gateway's state, and its running work.
 
 A handler reaches sessions only through `GatewayRequest.session`, which always uses the
-authenticated user. That is what keeps users apart. Limits are counted in each worker's memory.
+authenticated user. That is what keeps users apart.
 """
 
-import math
+import asyncio
 import re
 import time
-from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,9 +19,11 @@ from starlette.responses import Response
 
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit.agent import Agent
+from multimodal_kit.errors import MultimodalKitError
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.sessions import Session, Store
-from multimodal_kit.web.admission import RequestRefused, limited_body
+from multimodal_kit.storage import abort_sql
+from multimodal_kit.web.admission import RequestRefused, UserLimits, limited_body
 from multimodal_kit.web.gateway.forms import Form, parsed
 from multimodal_kit.web.serving import Signer
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 
 REQUEST_ID = "multimodal_kit.request_id"
+_ABORT_POLL = 0.25  # seconds
 _CONVERSATION = re.compile(r"(?!\.\.?\Z)[^/\x00-\x1f]{1,200}")  # it must fit in a route
 
 
@@ -54,7 +57,7 @@ class GatewayState:
 
     def __post_init__(self) -> None:
         self.user_limits = UserLimits(self.limits)
-        self.running: dict[Abortable, Session] = {}
+        self.running = RunningWork(self.store)
 
 
 @dataclass
@@ -77,8 +80,7 @@ class GatewayRequest:
 
     def track(self, work: Abortable, session: Session) -> None:
         """Let the abort route find this turn or call, until the response ends."""
-        self.gateway.running[work] = session
-        self.cleanup.callback(self.gateway.running.pop, work)
+        self.cleanup.enter_context(self.gateway.running.tracking(work, session))
 
     async def session(self, conversation: str | None = None) -> Session:
         """This user's session of that id, or of the id in the route."""
@@ -115,53 +117,72 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(to_json(content), status, {"cache-control": "no-store"}, "application/json")
 
 
-class RateLimit:
-    """A token bucket for each user: a minute's allowance may be used at once, and refills evenly."""
-
-    def __init__(self, what: str, per_minute: int) -> None:
-        self._what, self._per_minute = what, per_minute
-        self._refilled_at = OrderedDict[str, float]()
-        """When each user's allowance will be full again. Those idle for longest come first."""
-
-    def take(self, user: str) -> None:
-        now, users = time.monotonic(), self._refilled_at
-        while users and next(iter(users.values())) <= now:
-            users.popitem(last=False)
-        owed = max(users.get(user, now) - now, 0) + 60 / self._per_minute
-        if owed > 60:
-            wait = math.ceil(owed - 60)
-            raise RequestRefused(
-                "too_many_requests",
-                f"The limit is {self._per_minute:,} {self._what} a minute "
-                f"(GatewayLimits.{self._what}_per_minute). Try again in {wait} s.",
-                retry_after=wait,
-            )
-        users[user] = now + owed
-        users.move_to_end(user)
+@dataclass
+class _Running:
+    session: Session
+    started: float
+    session_created_at: float | None = None
 
 
-class UserLimits:
-    """How often, and how much at once, each user may ask of this worker."""
+class RunningWork:
+    """This worker's turns and calls, which a request to any worker can abort.
 
-    def __init__(self, limits: GatewayLimits) -> None:
-        self.requests = RateLimit("requests", limits.requests_per_minute)
-        self.turns = RateLimit("turns", limits.turns_per_minute)
-        self.downloads = RateLimit("downloads", limits.downloads_per_minute)
-        self._most, self._running = limits.max_concurrent, Counter[str]()
+    Other workers say so through the store. One query for all running work looks for that a few
+    times a second, and also finds the sessions that they have deleted.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._db = store.backend.db
+        self._work: dict[Abortable, _Running] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    def __len__(self) -> int:
+        return len(self._work)
 
     @contextmanager
-    def slot(self, user: str) -> Iterator[None]:
-        if self._running[user] >= self._most:
-            raise RequestRefused(
-                "too_many_requests",
-                f"{self._most} turns, uploads and calls of yours are under way "
-                "(GatewayLimits.max_concurrent). Try again when one has ended.",
-                retry_after=1,
-            )
-        self._running[user] += 1
+    def tracking(self, work: Abortable, session: Session) -> Iterator[None]:
+        self._work[work] = _Running(session, time.monotonic())
+        if self._watcher is None:
+            self._watcher = asyncio.create_task(self._watch(), context=Context())
         try:
             yield
         finally:
-            self._running[user] -= 1
-            if not self._running[user]:
-                del self._running[user]
+            del self._work[work]
+            if not self._work and self._watcher:
+                self._watcher.cancel()
+                self._watcher = None
+
+    async def abort(self, session: Session) -> int:
+        """Stop a session's work in every worker, and return how much of it is known."""
+        here = self.abort_here(session.user, session.id)
+        return max(here, await self._db.write(abort_sql.request_abort, session.namespace))
+
+    def abort_here(self, user: str, conversation: str | None) -> int:
+        """Stop a user's work in this worker: that of one conversation, or with `None` all."""
+        found = [
+            work
+            for work, running in self._work.items()
+            if running.session.user == user and conversation in (None, running.session.id)
+        ]
+        for work in found:
+            work.abort()
+        return len(found)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_ABORT_POLL)
+            with suppress(MultimodalKitError):  # the turns themselves report a store that fails
+                await self._obey_other_workers()
+
+    async def _obey_other_workers(self) -> None:
+        # Timed from before the query, a request can only seem older than it is. So it never
+        # stops the turn that a client starts as soon as its abort has been answered.
+        asked, watched = time.monotonic(), dict(self._work)
+        ids = list({running.session.namespace.id for running in watched.values()})
+        states = await self._db.read(abort_sql.abort_states, ids)
+        for work, running in watched.items():
+            created_at, seconds_ago = states.get(running.session.namespace.id, (None, None))
+            is_deleted = running.session_created_at not in (None, created_at)
+            if is_deleted or (seconds_ago is not None and running.started < asked - seconds_ago):
+                work.abort()
+            running.session_created_at = created_at

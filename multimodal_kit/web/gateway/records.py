@@ -17,7 +17,6 @@ from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.limits import MB
 from multimodal_kit.web.admission import RequestRefused, whole_number
 from multimodal_kit.web.gateway.context import GatewayRequest, GatewayState, json_response
-from multimodal_kit.web.gateway.turns import abort_turns
 from multimodal_kit.web.serving import media_response
 
 _THUMBNAIL_SIDES = (128, 256, 512, 1024, 2048)  # few, because each that is made is stored
@@ -163,12 +162,12 @@ async def delete_asset(request: GatewayRequest) -> Response:
 
 async def delete_conversation(request: GatewayRequest) -> Response:
     session = await request.session()
-    abort_turns(request, session.id)
+    request.gateway.running.abort_here(request.user, session.id)
     return _erased(await session.delete())
 
 
 async def delete_user(request: GatewayRequest) -> Response:
-    abort_turns(request, None)
+    request.gateway.running.abort_here(request.user, None)
     return _erased(await request.gateway.store.delete_user(request.user))
 
 

@@ -64,19 +64,7 @@ async def resume(request: GatewayRequest) -> Response:
 
 
 async def abort(request: GatewayRequest) -> Response:
-    return json_response({"aborted": abort_turns(request, (await request.session()).id)})
-
-
-def abort_turns(request: GatewayRequest, conversation: str | None) -> int:
-    """Stop the user's turns and calls in this worker: those of one conversation, or with `None` all."""
-    turns = [
-        turn
-        for turn, session in request.gateway.running.items()
-        if session.user == request.user and conversation in (None, session.id)
-    ]
-    for turn in turns:
-        turn.abort()
-    return len(turns)
+    return json_response({"aborted": await request.gateway.running.abort(await request.session())})
 
 
 async def _options(request: GatewayRequest, form: TurnForm) -> RunOptions:
