@@ -20,9 +20,10 @@ from multimodal_kit.agent.run_context import AfterModel, BeforeModel
 from multimodal_kit.agent.tools import Tool
 from multimodal_kit.assets import Media
 from multimodal_kit.errors import ConfigurationError, LimitError, OutputError, ToolError
-from multimodal_kit.events import AssetAdded, Degraded, Event, TextDelta, TurnStart
+from multimodal_kit.events import AssetAdded, Cited, Degraded, Event, TextDelta, TurnStart
 from multimodal_kit.messages import (
     Capabilities,
+    Degradation,
     FinishReason,
     GenerateRequest,
     GenerateResponse,
@@ -90,8 +91,15 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
     attempts = FallbackChain(
         run.config.router, plan.models, run.turn, partial(_request, run), run.streamed
     )
+    deltas: Events = attempts.events()
+    if run.streamed and run.config.provider_tools:
+        from multimodal_kit.agent._provider_tools import LinkHold
+
+        deltas = (hold := LinkHold()).events(deltas)
+    else:
+        hold = None
     try:
-        async with aclosing(attempts.events()) as deltas:
+        async with aclosing(deltas):
             async for delta in deltas:
                 if not isinstance(delta, Degraded) or run.degraded(delta.degradation):
                     yield delta
@@ -106,7 +114,17 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
     except BaseException:
         await _keep_partial(run, attempts)
         raise
-    for event in [*await _store(run, response), *spoken]:
+    response, stored = await _store(run, response)
+    for event in stored:
+        yield event
+    if hold and (rest := hold.rest(response.message.text)):
+        yield TextDelta(text=rest)
+        references.feed(rest)
+        for reference in await references.scan():
+            yield reference
+    for citation in run.result.citations if run.streamed else ():
+        yield Cited(citation=citation.shifted(references.length - len(run.result.text)))
+    for event in spoken:
         yield event
     calls = response.message.tool_calls
     if not calls or response.finish_reason not in ("stop", "tool_calls"):
@@ -121,12 +139,19 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
         await run.session.request_approval(asked)
 
 
-async def _store(run: Run, response: GenerateResponse) -> list[Event]:
+async def _store(run: Run, response: GenerateResponse) -> tuple[GenerateResponse, list[Event]]:
+    """The response with its message as it was stored, and the events of what it made."""
     (message,) = await run.session.append(response)
     made = [await run.session.assets.get(part.key) for part in message.media]
-    run.result.text = message.text
+    run.result.text, run.result.citations = message.text, message.citations
     run.result.assets += made
-    return [AssetAdded(asset=asset.info) for asset in made]
+    events: list[Event] = [AssetAdded(asset=asset.info) for asset in made]
+    if refused := len(response.media) and len(response.message.media) - len(made):
+        reason = (
+            f"{refused} of the files that the model made are damaged or past the store's limits."
+        )
+        events += run.degraded(Degradation(kind="omitted", reason=reason, model=response.model))
+    return response if message is response.message else replace(response, message=message), events
 
 
 async def _keep_partial(run: Run, attempts: FallbackChain) -> None:
@@ -134,7 +159,7 @@ async def _keep_partial(run: Run, attempts: FallbackChain) -> None:
     if attempts.has_response:
         run.turn.charge(attempts.response.usage)
     if (text := attempts.delivered).strip():
-        run.result.text = text
+        run.result.text, run.result.citations = text, ()
         with shielded():
             await run.session.append(
                 Message.assistant(text).model_copy(update={"interrupted": True})
@@ -165,7 +190,12 @@ async def _plan(run: Run) -> Plan:
         earlier=list(infos.values()),
         charge=run.turn.charge,
     )
-    if len(made.models) > 1 or len(made.stages) > 1:
+    has_choice = len(made.models) > 1
+    if run.config.provider_tools:
+        from multimodal_kit.agent._provider_tools import without_lacking_models
+
+        made = without_lacking_models(made, run.config.provider_tools)
+    if has_choice or len(made.stages) > 1:
         run.turn.span.child(
             "plan", "route", stages=made.stages, chosen=made.models[0].id, reason=made.reason
         ).end()
@@ -217,7 +247,7 @@ async def _prepare(
     return await run.session.prepare(
         model,
         policy=config.context_policy,
-        tools=[tool.spec for tool in run.tools.values()],
+        tools=[*(tool.spec for tool in run.tools.values()), *config.provider_tools],
         instructions=run.instructions,
         settings=settings,
         output_modalities=native or ("text",),
@@ -274,6 +304,7 @@ async def _earlier_reply(run: Run) -> Reply[Any] | None:
         text=outcome.text,
         output=None if paused and run.config.output else await _earlier_output(run, outcome),
         assets=[found[key] for key in outcome.keys if key in found],
+        citations=outcome.citations,
         finish_reason=outcome.finish_reason,
         pending=await run.session.pending() if run.turn.repeats_pause else (),
         model=outcome.model,
@@ -309,6 +340,7 @@ async def _restore(run: Run) -> None:
     if history.awaiting_approval:
         run.result.pending, run.result.finish_reason = await run.session.pending(), "approval"
     elif last.role == "assistant" and not last.interrupted:
+        run.result.citations = last.citations
         await _conclude(run, GenerateResponse(last))
 
 
@@ -320,6 +352,7 @@ def _outcome(run: Run) -> Outcome:
         shown_sizes=dict(context.shown_sizes),
         current_keys=tuple(context.current_keys),
         keys=tuple(asset.key for asset in reply.assets),
+        citations=tuple(reply.citations),
         model=reply.model,
         usage=reply.usage,
         degradations=tuple(reply.degradations),

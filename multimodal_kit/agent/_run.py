@@ -7,7 +7,7 @@ not the agent, so nothing that a turn does can affect another.
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit._value import check_options
@@ -20,12 +20,22 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.context import ContextPolicy
 from multimodal_kit.errors import ToolError
 from multimodal_kit.events import Degraded
-from multimodal_kit.messages import Degradation, FinishReason, Modality, ModelSettings, ToolCallPart
+from multimodal_kit.messages import (
+    Citation,
+    Degradation,
+    FinishReason,
+    Modality,
+    ModelSettings,
+    ToolCallPart,
+)
 from multimodal_kit.metering import UsageLimits
 from multimodal_kit.protocols import Embedder
 from multimodal_kit.routing import ModalityRouter
 from multimodal_kit.sessions import Session
 from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.messages.provider_tools import ProviderTool
 
 E = TypeVar("E", bound=HookEvent)
 Instructions = str | Callable[[RunContext], str | Awaitable[str]]
@@ -38,6 +48,7 @@ class AgentConfig:
 
     router: ModalityRouter
     tools: Mapping[str, Tool]
+    provider_tools: "Sequence[ProviderTool]"
     builtins: Builtins
     instructions: Instructions | None
     settings: ModelSettings | None
@@ -75,6 +86,7 @@ class RunResult:
 
     text: str = ""
     output: Any = None
+    citations: Sequence[Citation] = ()
     assets: list[Asset] = field(default_factory=list)
     degradations: dict[Degradation, None] = field(default_factory=dict)
     pending: Sequence[ToolCallPart] = ()
@@ -101,6 +113,10 @@ class Run:
         self.modalities = options.get("output_modalities", ("text",))
         if "output_modalities" in options:
             config.router.check_outputs(self.modalities)
+        if config.provider_tools:
+            from multimodal_kit.agent._provider_tools import check_some_model_has
+
+            check_some_model_has(config.router, config.provider_tools)
         self.instructions: str | None = None
         self.rounds = self.generations = self.bad_outputs = 0
         self.model = config.router.models[0]
@@ -143,6 +159,7 @@ class Run:
             text=result.text,
             output=result.output if self.config.output else result.text,
             assets=result.assets,
+            citations=result.citations,
             finish_reason=result.finish_reason or "abort",
             pending=result.pending,
             model=self.model.id,

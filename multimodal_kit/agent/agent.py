@@ -16,6 +16,7 @@ from contextlib import aclosing
 from copy import copy
 from dataclasses import replace
 from decimal import Decimal
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from multimodal_kit import limits
@@ -39,6 +40,7 @@ from multimodal_kit.sessions import Decisions, Session, Store, Turn
 
 if TYPE_CHECKING:
     from multimodal_kit.agent._batch import MapOptions
+    from multimodal_kit.messages.provider_tools import ProviderTool
 
 
 class TurnStream:
@@ -114,7 +116,7 @@ class Agent(Generic[OutputT]):
         self,
         model: Models | ModalityRouter,
         *,
-        tools: Iterable[Tool | Callable[..., Any]] = (),
+        tools: "Iterable[Tool | ProviderTool | Callable[..., Any]]" = (),
         instructions: Instructions | None = None,
         settings: ModelSettings | None = None,
         context_policy: ContextPolicy | None = None,
@@ -143,9 +145,11 @@ class Agent(Generic[OutputT]):
                 "With a ModalityRouter, give transcriber, ocr and speaker to the router."
             )
         self.store = store
+        own_tools, provider_tools = _sorted_tools(list(tools))
         self._config = AgentConfig(
             router=model,
-            tools=_by_name(tools),
+            tools=own_tools,
+            provider_tools=provider_tools,
             builtins=Builtins(builtin_tools, model, embedder),
             instructions=instructions,
             settings=settings,
@@ -276,6 +280,24 @@ async def _finished(run: Run, opening: _loop.Events) -> Reply[Any]:
         async for _ in events:
             pass
     return run.reply()
+
+
+def _sorted_tools(tools: Sequence[Any]) -> "tuple[dict[str, Tool], list[ProviderTool]]":
+    """The application's own tools by name, and those that the provider runs."""
+    if all(isinstance(tool, Tool | FunctionType) for tool in tools):
+        return _by_name(tools), []
+    from multimodal_kit.messages.provider_tools import ProviderTool
+
+    if any(isinstance(tool, type) and issubclass(tool, ProviderTool) for tool in tools):
+        raise ConfigurationError("Give a provider's tool with its brackets, such as WebSearch().")
+    own = _by_name(tool for tool in tools if not isinstance(tool, ProviderTool))
+    theirs = {tool.name: tool for tool in tools if isinstance(tool, ProviderTool)}
+    if shared := own.keys() & theirs.keys():
+        raise ConfigurationError(
+            f"{min(shared)!r} is the name of the provider's tool. Rename yours with "
+            "tool(function, name=...)."
+        )
+    return own, list(theirs.values())
 
 
 def _by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:

@@ -12,7 +12,7 @@ from multimodal_kit._tasks import maybe_await
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.assets._ingest import KEY
 from multimodal_kit.events import AssetReferenced, TurnEnd
-from multimodal_kit.messages import Degradation, FinishReason, ToolCallPart
+from multimodal_kit.messages import Citation, Degradation, FinishReason, ToolCallPart
 from multimodal_kit.sessions import Session
 from multimodal_kit.usage import Usage
 
@@ -27,6 +27,8 @@ class Reply(Generic[OutputT]):
     """The validated `output_type`, or else the text. `None` if a typed turn paused or was aborted."""
     assets: Sequence[Asset]
     """What tools and the model made in this turn, in order."""
+    citations: Sequence[Citation] = ()
+    """The sources of `text`, in its order."""
     finish_reason: FinishReason
     pending: Sequence[ToolCallPart] = ()
     """The calls that wait for `Agent.resume`."""
@@ -45,6 +47,7 @@ class Reply(Generic[OutputT]):
             text=self.text,
             output=plain(self.output) if typed else None,
             assets=tuple(asset.info for asset in self.assets),
+            citations=tuple(self.citations),
             pending=tuple(self.pending),
             degradations=tuple(self.degradations),
             model=self.model,
@@ -99,6 +102,11 @@ class ReferenceScanner:
         self._assets = assets
         self._pieces: list[str] = []
         self._offset = 0
+
+    @property
+    def length(self) -> int:
+        """How many characters it has been fed."""
+        return self._offset + sum(map(len, self._pieces))
 
     def feed(self, text: str) -> bool:
         """True if this delta may have completed a reference, so that `scan` is worth calling."""

@@ -162,7 +162,7 @@ class ToolResultPart(Value):
 
 
 ContentPart = Annotated[
-    TextPart | AnyMediaPart | ReasoningPart | ToolCallPart | ToolResultPart,
+    TextPart | AnyMediaPart | ReasoningPart | ToolCallPart | ToolResultPart | ProviderToolPart,
     Field(discriminator="type"),
 ]
 
@@ -240,6 +240,20 @@ class Message(Value):
             for inner in (part.content if part.type == "tool_result" else (part,))
             if isinstance(inner, MediaPart)
         ]
+
+
+def with_provider_tools_as_text(message: Message) -> Message:
+    """An answer for a model that cannot take its provider's blocks back.
+
+    Its signatures go too, since they vouch for those blocks.
+    """
+    parts = [
+        TextPart(text=part.text)
+        if part.type == "provider_tool"
+        else part.model_copy(update={"echo": None})
+        for part in message.parts
+    ]
+    return message.model_copy(update={"parts": tuple(parts)})
 
 
 def _parts(content: Iterable[object]) -> list[object]:

@@ -12,13 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import PydanticSerializationError, ValidationError
 
-from multimodal_kit.assets import AssetRegistry, Media, StorageBackend
+from multimodal_kit.assets import AssetRegistry, StorageBackend
 from multimodal_kit.context import VIEW_TOOL, History
 from multimodal_kit.context.entries import Entry, load_entry
 from multimodal_kit.errors import AssetNotFoundError, HistoryError, StorageError
 from multimodal_kit.messages import (
-    ContentPart,
-    GenerateResponse,
     MediaPart,
     Message,
     ToolCallPart,
@@ -174,7 +172,7 @@ _MEDIA = {"image", "audio", "video", "document", "file"}
 _ALLOWED = {
     "system": {"text"},
     "user": {"text", *_MEDIA},
-    "assistant": {"text", "reasoning", "tool_call", *_MEDIA},
+    "assistant": {"text", "reasoning", "tool_call", "provider_tool", *_MEDIA},
     "tool": {"tool_result"},
 }
 
@@ -254,16 +252,3 @@ async def with_members(message: Message, assets: AssetRegistry) -> Message:
                 yield from expanded([media_part(found[key].kind, key, part.view) for key in keys])
 
     return message.model_copy(update={"parts": tuple(expanded(message.parts))})
-
-
-async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -> Message:
-    """The response's message, with the model's own media stored under real keys."""
-    if not response.media:
-        return response.message
-    parts: list[ContentPart] = []
-    for part in response.message.parts:
-        if isinstance(part, MediaPart) and (made := response.media.get(part.key)):
-            asset = await assets.add(Media(made.data, mime_type=made.mime_type), tool="model")
-            part = asset.part.model_copy(update={"echo": part.echo})
-        parts.append(part)
-    return response.message.model_copy(update={"parts": tuple(parts)})

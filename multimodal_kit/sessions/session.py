@@ -6,6 +6,7 @@ Everything that `Agent` does to a conversation goes through the public methods o
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -38,6 +39,7 @@ from multimodal_kit.messages import (
     ToolSpec,
     media_part,
 )
+from multimodal_kit.messages.message import with_provider_tools_as_text
 from multimodal_kit.protocols import (
     Embedder,
     Engines,
@@ -55,6 +57,7 @@ from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.context.index import SessionIndex
+    from multimodal_kit.messages.provider_tools import ProviderTool
 
 _SEARCH_READINGS = 20  # engines are slow or paid for, and a library may hold thousands of scans
 _POLICY, _SETTINGS = ContextPolicy(), ModelSettings()
@@ -128,7 +131,7 @@ class Session:
         adapter: ModelAdapter,
         *,
         policy: ContextPolicy | None = None,
-        tools: Sequence[ToolSpec] = (),
+        tools: "Sequence[ToolSpec | ProviderTool]" = (),
         instructions: str | None = None,
         settings: ModelSettings | None = None,
         output_modalities: Sequence[Modality] = ("text",),
@@ -146,6 +149,15 @@ class Session:
         await start_adapter(adapter)
         capabilities = capabilities or adapter.capabilities
         policy, settings = policy or _POLICY, settings or _SETTINGS
+        provider_tools = [tool for tool in tools if not isinstance(tool, ToolSpec)]
+        tools = [tool for tool in tools if isinstance(tool, ToolSpec)]
+        tools_take = frozenset().union(*(tool.takes_media for tool in tools))
+        if provider_tools:
+            from multimodal_kit.messages.provider_tools import check_offered
+
+            check_offered(adapter.id, capabilities, provider_tools)
+            if any(tool.name == "code_execution" for tool in provider_tools):
+                tools_take |= {"document", "file"}
         if tools and not capabilities.tools:
             raise ConfigurationError(
                 f"{adapter.id} cannot call tools. Use another model, or no tools."
@@ -172,10 +184,18 @@ class Session:
                 transcriber=engines.transcriber,
                 embedder=embedder,
                 meter=turn._meter,
-                tools_take=frozenset().union(*(tool.takes_media for tool in tools)),
+                tools_take=tools_take,
             )
             base = GenerateRequest(
-                system, {}, tools, settings, output_modalities, output_schema, turn.trace.request_id
+                system,
+                {},
+                tools,
+                settings,
+                output_modalities,
+                output_schema,
+                turn.trace.request_id,
+                provider_tools,
+                within_limits=turn.affords if turn.usage_limits else None,
             )
             prepare = partial(
                 context.prepare, index=self._index, registry=self.assets, target=target, base=base
@@ -184,6 +204,8 @@ class Session:
                 prepared = await prepare(history)
             except context.EvictedRowsError:  # another model or budget starts its window afresh
                 prepared = await prepare(await self._log.whole())
+            if not capabilities.provider_tools:
+                prepared = _without_provider_blocks(prepared)
             await turn._record(*prepared.entries)
             turn._calls.add(adapter.id, prepared)
             return prepared.request
@@ -329,3 +351,13 @@ class Session:
         """Add entries that need no turn. Inside one, they are written under its lease."""
         turn = current_turn(self.assets)
         await self._log.append(entries, turn.trace.id if turn else None, self.assets)
+
+
+def _without_provider_blocks(prepared: context.Prepared) -> context.Prepared:
+    """So that an adapter which runs no provider's tools need know nothing of their parts."""
+    messages = prepared.request.messages
+    ran = {id(m) for m in messages for part in m.parts if part.type == "provider_tool"}
+    if not ran:
+        return prepared
+    plain = [with_provider_tools_as_text(m) if id(m) in ran else m for m in messages]
+    return replace(prepared, request=replace(prepared.request, messages=plain))

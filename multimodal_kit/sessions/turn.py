@@ -28,6 +28,7 @@ from multimodal_kit.errors import (
     ConfigurationError,
     ContentFilterError,
     HistoryError,
+    LimitError,
     MediaRejectedError,
     MultimodalKitError,
     ProviderError,
@@ -45,7 +46,6 @@ from multimodal_kit.sessions.log import (
     closing_results,
     with_closings,
     with_members,
-    with_stored_media,
 )
 from multimodal_kit.storage import erasure
 from multimodal_kit.storage.session_sql import LeaseRequest
@@ -193,6 +193,14 @@ class Turn:
         """Raise `LimitError` if the turn has used too much to start another paid step."""
         self._meter.check_limits()
 
+    def affords(self, usage: Usage) -> bool:
+        """Whether the turn would be within its limits, had it used this much more."""
+        try:
+            self.usage_limits.check(self.usage + usage)
+        except LimitError:
+            return False
+        return True
+
     def model_span(self, model: str, request: GenerateRequest) -> Span:
         """Start the span of a model call. Without this, appending the response records one."""
         return self._calls.start_span(self.span, model, request)
@@ -308,7 +316,7 @@ class Turn:
             message, origin = item, {}
             if isinstance(message, GenerateResponse):
                 origin = self._count_response(message)
-                message = await with_stored_media(message, self._assets)
+                message = await self._with_media(message) if message.media else message.message
             await check_message(message, self._assets)
             message = await with_members(message, self._assets)
             messages.append(self._redactions.withheld(message) if self._redactions else message)
@@ -329,6 +337,11 @@ class Turn:
             )
         await self._record(*entries)
         return messages
+
+    async def _with_media(self, response: GenerateResponse) -> Message:
+        from multimodal_kit.sessions._outputs import with_stored_media
+
+        return await with_stored_media(response, self._assets)
 
     def _count_response(self, response: GenerateResponse) -> dict[str, Any]:
         """Returns what the message's entry keeps of the call that gave it."""

@@ -1,0 +1,80 @@
+"""Stores what a model made: its pictures and speech, and the files of the provider's sandbox.
+
+OpenAI's models link to a file that they made by its path in the sandbox, which leads nowhere. Only
+here is the file's key known, so this is where such a link becomes `asset:KEY`.
+"""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.errors import MediaError
+from multimodal_kit.messages import (
+    Attachment,
+    ContentPart,
+    GenerateResponse,
+    MediaPart,
+    Message,
+    TextPart,
+)
+
+# A link's target may have spaces and one level of brackets. A bare path ends at a space.
+_SANDBOX_LINK = re.compile(
+    r"(?<=\]\()sandbox:(?:[^()\n]|\([^()\n]{0,200}\)){1,1000}(?=\))"
+    r"|sandbox:/[^\s()<>\"'`*]{0,1000}\w"
+)
+
+
+async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -> Message:
+    """The response's message, with the model's own media stored under real keys.
+
+    A sandbox's file that the registry refuses is left out, so that the answer is not lost with it.
+    """
+    parts: list[ContentPart] = []
+    keys: dict[str, str] = {}
+    for part in response.message.parts:
+        if isinstance(part, MediaPart) and (made := response.media.get(part.key)):
+            try:
+                asset = await _stored(made, assets)
+            except MediaError:
+                if made.filename is None:
+                    raise
+                continue
+            keys[made.filename or ""] = asset.key
+            part = asset.part.model_copy(update={"echo": part.echo})
+        parts.append(part)
+    linked = (_linked(part, keys) if part.type == "text" else part for part in parts)
+    return response.message.model_copy(update={"parts": tuple(linked)})
+
+
+async def _stored(made: Attachment, assets: AssetRegistry) -> Asset:
+    parents = await assets.find(made.parents) if made.parents else {}
+    media = Media(made.data, mime_type=made.mime_type, filename=made.filename, replaces=None)
+    asset = await assets.add(media, parents=list(parents.values()), tool="model")
+    if made.held_at:
+        await asset.uploads(f"made/{made.held_at[1].id}").put(*made.held_at)
+    return asset
+
+
+def _linked(part: TextPart, keys: Mapping[str, str]) -> TextPart:
+    """The part with its links to made files rewritten, and its citations moved to match."""
+    edits = [
+        (link.start(), link.end(), f"asset:{keys[name]}")
+        for link in _SANDBOX_LINK.finditer(part.text)
+        if (name := unquote(link[0]).rpartition("/")[2]) and name in keys
+    ]
+    if not edits:
+        return part
+
+    def moved(index: int) -> int:
+        return index + sum(len(new) - (end - start) for start, end, new in edits if end <= index)
+
+    text = part.text
+    for start, end, new in reversed(edits):
+        text = text[:start] + new + text[end:]
+    citations = part.citations and tuple(
+        each.model_copy(update={"start": moved(each.start), "end": moved(each.end)})
+        for each in part.citations
+    )
+    return part.model_copy(update={"text": text, "citations": citations})
