@@ -24,6 +24,7 @@ _OWN_TOOLS = ("search_history", "list_assets")
 _PASSAGE, _OVERLAP = 1500, 100  # characters of a long message
 _MANY_ROWS = 200  # more would keep the event loop busy for too long
 _HIT_LENGTH = 300
+_LEADING_UP, _GOING_ON = 0.45, 0.55
 
 
 @dataclass(slots=True)
@@ -67,6 +68,7 @@ class SessionIndex:
         self.appearances: dict[str, Appearance] = {}
         self.keys_by_turn: dict[int, list[str]] = {}
         self._texts: dict[str, AssetText] = {}
+        self._described: list[tuple[tuple[str, float], ...]] = []
         self.forget_assets()
 
     def forget_assets_of(self, owner_id: str | None) -> None:
@@ -142,6 +144,21 @@ class SessionIndex:
         """`text_of`, if anything has been read."""
         text = self._texts.get(self.content_ids.get(key, ""))
         return text if text and (text.corpus or text.sections) else None
+
+    def assets_described(self) -> Sequence[Sequence[tuple[str, float]]]:
+        """For each passage of the messages, the assets that it may speak of, and how surely.
+
+        A turn with media is about that. One without may lead up to the next turn's, or go on about
+        the last one's.
+        """
+        described, by_turn = self._described, self.keys_by_turn
+        # The latest turn's passages are done again, as the turn after it may have gained media.
+        del described[bisect_left(self.turns, self.turns[len(described) - 1]) if described else 0 :]
+        for turn in self.turns[len(described) :]:
+            nearby = [(turn + 1, _LEADING_UP), (turn - 1, _GOING_ON)]
+            shares = [(turn, 1.0)] if turn in by_turn else nearby
+            described.append(tuple((k, share) for at, share in shares for k in by_turn.get(at, ())))
+        return described
 
     def said_in(self, turn: int) -> str:
         """All the text of a turn that has been taken in."""

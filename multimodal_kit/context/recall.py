@@ -34,13 +34,11 @@ from multimodal_kit.recall import (
 
 # Scores that count as a match. About 1 is a perfect one; see `recall/ranking.py`.
 # A longer message mentions more things in passing, so it needs a better match.
-_BRIEF, _QUESTION, _STATEMENT = 0.3, 0.42, 0.8
+_BRIEF, _QUESTION, _STATEMENT = 0.3, 0.48, 0.8
 _SAME_SUBJECT = 0.15  # for the document that the last turn was about
-_MEANING_EXTRA = 0.2  # an embedder adds to every score
+_WITH_MEANING = 1.5  # how much higher scores are with an embedder
 _NEAR_BEST, _NEAR_BEST_PAGE = 0.45, 0.25  # shares of the best score, below which a match is noise
 _BEATS_LATER_VERSION = 1.25
-# How much the words of a turn say of its own media, and of that of the turns before and after it.
-_OWN_TURN, _ONE_TURN_BEFORE, _ONE_TURN_AFTER = 1.0, 0.45, 0.55
 _MAX_MATCHED, _MAX_MESSAGES = 4, 4
 _MESSAGE_LENGTH = 500
 _FEW_WORDS = 6  # with fewer content words in its turn, nothing was said of a picture
@@ -248,41 +246,22 @@ class Recall:
         least = base or (
             _BRIEF if query.is_brief else _QUESTION if query.is_question else _STATEMENT
         )
-        return least + _MEANING_EXTRA * bool(self._meaning)
+        return least * (_WITH_MEANING if self._meaning else 1)
 
     def _matching_assets(
         self, ranking: Ranking, pictures: Sequence[str], view: InView, has_named: bool
     ) -> list[tuple[float, str, tuple[str, ...]]]:
         """Each with its score and the words that it matches, the best first."""
-        index, by_turn = self._index, self._index.keys_by_turn
-        described: dict[int, list[tuple[str, float]]] = {}
+        index, messages = self._index, len(self._index.messages)
+        described = index.assets_described()
 
-        def assets_described_by(passage: int) -> list[tuple[str, float]]:
-            if passage not in described:
-                if passage < len(index.messages):
-                    turn = index.turns[passage]
-                    nearby = (
-                        (turn, _OWN_TURN),
-                        (turn + 1, _ONE_TURN_BEFORE),
-                        (turn - 1, _ONE_TURN_AFTER),
-                    )
-                    # A turn that has media of its own is about that.
-                    nearby_turns = nearby[:1] if turn in by_turn else nearby[1:]
-                    found = [
-                        (key, share) for at, share in nearby_turns for key in by_turn.get(at, ())
-                    ]
-                else:
-                    source, own = ranking.locate(passage)
-                    key = (
-                        pictures[source - 2]
-                        if source > 1
-                        else index.named_keys[index.names.places[own]]
-                    )
-                    found = [(key, 1.0)]
-                described[passage] = found
-            return described[passage]
+        def described_by_own(passage: int) -> Sequence[tuple[str, float]]:
+            source, own = ranking.locate(passage)
+            key = pictures[source - 2] if source > 1 else index.named_keys[index.names.places[own]]
+            return [(key, 1.0)]
 
-        scores = ranking.group_scores(assets_described_by)
+        others = {p: described_by_own(p) for p in ranking.passages_from(messages)}
+        scores, words = ranking.group_scores(described, others)
         least = self._threshold(ranking.query, _STATEMENT if has_named else None)
         strong = {
             key: score
@@ -301,8 +280,7 @@ class Recall:
             ):
                 continue
             brought += not view.has_whole(key)
-            passages = (p for p, found in described.items() if any(key == it for it, _ in found))
-            matches.append((strong[key], key, ranking.words_in(passages)))
+            matches.append((strong[key], key, words(key)))
         return matches[: 2 * _MAX_MATCHED]
 
     def _later_version_serves(
@@ -346,7 +324,7 @@ class Recall:
                     chosen[passage] = RecalledMessage(
                         row=corpus.places[passage],
                         text=f"{index.place_of(passage)}: {text}",
-                        words=ranking.words_in([hit]),
+                        words=ranking.words_in(hit),
                     )
         return tuple(chosen[passage] for passage in sorted(chosen))
 
@@ -384,7 +362,7 @@ class Recall:
                 ):
                     place = sources[source].corpus.places[own]
                     wanted.append(
-                        (score + (key in subjects), key, place, ranking.words_in([passage]))
+                        (score + (key in subjects), key, place, ranking.words_in(passage))
                     )
         for _, key, section, words in sorted(wanted, key=lambda each: -each[0]):
             if section is None:

@@ -12,7 +12,7 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from heapq import nlargest
-from itertools import accumulate
+from itertools import accumulate, compress
 from math import dist, hypot, inf, log
 from statistics import median
 
@@ -24,6 +24,9 @@ from multimodal_kit.recall.words import Query, Term, fold, stems, words_of
 
 VectorCache = Callable[[str, Callable[[], Awaitable[Derived]]], Awaitable[Derived]]
 """Makes a value once under a name, as `Asset.derive` does."""
+
+Groups = Sequence[tuple[str, float]]
+"""What a passage describes, each with how surely, from 0 to 1."""
 
 _SATURATION, _LENGTH_WEIGHT = 1.2, 0.6  # BM25's k1 and b
 _LONGEST = 2  # so that a rare word in a very long message is still a match
@@ -156,37 +159,43 @@ class Ranking:
             self._add_phrases(scores)
         return scores
 
-    def group_scores(
-        self, groups_of: Callable[[int], Iterable[tuple[str, float]]]
-    ) -> dict[str, float]:
-        """Scores for things that several passages describe, each passage with some weight.
+    def passages_from(self, first: int) -> set[int]:
+        """Those from this number on that match at all."""
+        if first == self._starts[-1]:
+            return set()
+        return {p for found in (*self.strengths, self.nearness) for p in found if p >= first}
 
-        A term counts once for a group, at its best, so that much talk does not outweigh apt talk.
+    def group_scores(
+        self, first_groups: Sequence[Groups], other_groups: Mapping[int, Groups]
+    ) -> tuple[dict[str, float], Callable[[str], tuple[str, ...]]]:
+        """Scores for things that several passages describe, and the words that each one matches.
+
+        The arguments give the groups of the first passages in order, and of the rest by number. A
+        term counts once for a group, at its best, so that much talk does not outweigh apt talk.
         """
-        scores: dict[str, float] = {}
-        for weight, strengths in zip(
+        scores, by_term, count = dict[str, float](), list[dict[str, float]](), len(first_groups)
+        for weight, found in zip(
             [*self.weights, 1.0], [*self.strengths, self.nearness], strict=True
         ):
             best: dict[str, float] = {}
-            for passage, strength in strengths.items():
-                for group, share in groups_of(passage):
+            by_term.append(best)
+            for passage, strength in found.items():
+                for group, share in (
+                    first_groups[passage] if passage < count else other_groups[passage]
+                ):
                     if strength * share > best.get(group, 0):
                         best[group] = strength * share
             for group, strength in best.items():
                 scores[group] = scores.get(group, 0) + weight * strength
-        return scores
+        return scores, lambda group: self._weightiest(group in best for best in by_term)
 
-    def words_in(self, passages: Iterable[int]) -> tuple[str, ...]:
-        """The query's words that any of these passages has, the weightiest first."""
-        wanted = list(passages)
-        found = (
-            (weight, term.word)
-            for weight, term, has in zip(
-                self.weights, self.query.terms, self.strengths, strict=True
-            )
-            if any(passage in has for passage in wanted)
-        )
-        return tuple(word for _, word in nlargest(5, found))
+    def words_in(self, passage: int) -> tuple[str, ...]:
+        """The query's words that this passage has."""
+        return self._weightiest(passage in found for found in self.strengths)
+
+    def _weightiest(self, is_found: Iterable[bool]) -> tuple[str, ...]:
+        terms = compress(zip(self.weights, self.query.terms, strict=True), is_found)
+        return tuple(term.word for _, term in nlargest(5, terms))
 
     def _add_phrases(self, scores: dict[int, float]) -> None:
         weights = {t.word: w for t, w in zip(self.query.terms, self.weights, strict=True)}

@@ -13,6 +13,8 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
+import Stemmer
+
 from multimodal_kit.recall.languages import (
     FUNCTION_WORDS,
     SMALL_TALK,
@@ -82,8 +84,6 @@ def _small_talk() -> frozenset[str]:
 
 
 def stems(words: Sequence[str], language: str) -> list[str]:
-    import Stemmer
-
     found: list[str] = Stemmer.Stemmer(language, 0).stemWords(words)  # one is not thread-safe
     return found
 

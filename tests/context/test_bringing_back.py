@@ -170,7 +170,8 @@ async def test_at_most_four_matches_come_and_nothing_is_evicted_for_them():
     for number in range(40):
         await chat.say(f"Filler {number}")
     await chat.move_on()
-    window = set((await chat.say("Ok")).media)
+    before = await chat.say("Ok")
+    window = set(before.media) - {item.key for item in before.recalled}
     request = await chat.say("Which giraffe?")
     assert (len(request.recalled), window <= set(request.media)) == (4, True)
 
@@ -353,7 +354,7 @@ async def test_a_document_that_has_left_the_window_comes_back_by_its_text():
     chat = Chat()
     await chat.say("For later", handbook())
     await chat.move_on()
-    assert pages_in(await chat.say("Is it raining in Bergen?")) == []
+    assert await chat.recalled("Is it raining in Bergen?") == []
     assert 41 in pages_in(await chat.say("How long is parental leave?"))
 
 

@@ -98,7 +98,7 @@ async def test_a_long_pdf_is_shown_in_part_then_searched_and_paged(able):
     )
     assert "use view_asset for more" in text_of(model.requests[0])
     assert "70 million" in text_of(model.requests[0])
-    assert any(step.reason.endswith("those that match: 412.") for step in reply.degradations)
+    assert any(step.reason.endswith("those that match: 411-413.") for step in reply.degradations)
     assert (
         last_result(model.requests[1]).text.splitlines()[1].startswith("user_upload_001 page 412")
     )
