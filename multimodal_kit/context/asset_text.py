@@ -24,7 +24,7 @@ from multimodal_kit.context.convert.text import (
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.errors import LimitError, MediaError, MultimodalKitError
 from multimodal_kit.metering import UsageMeter
-from multimodal_kit.protocols import Engine, ModelAdapter, OcrEngine, Transcriber
+from multimodal_kit.protocols import Captioner, Engine, OcrEngine, Transcriber
 from multimodal_kit.recall import Corpus
 from multimodal_kit.storage.cache import Cache
 
@@ -32,6 +32,7 @@ CAPTION = 0
 """The place of a picture's caption, among places that are page numbers."""
 _STRETCH_SECONDS = 45
 _RECORDING_READINGS = 16  # what ten minutes of sound count as, against the allowance
+_CAPTION_READINGS = 6  # a vision model takes as long as that many readings by OCR
 _BYTES_PER_CHARACTER = 4  # of the text and its index
 
 
@@ -151,8 +152,8 @@ class TextReader:
             if isinstance(error, MediaError) and not isinstance(error, LimitError):
                 text.unread = []  # it would fail again
 
-    async def caption(self, asset: Asset, text: AssetText, model: ModelAdapter) -> None:
-        if not await self._take(model, asset, "caption"):
+    async def caption(self, asset: Asset, text: AssetText, model: Captioner) -> None:
+        if not await self._take(model, asset, "caption", cost=_CAPTION_READINGS):
             return
         try:
             caption = await caption_of(asset, model, self._meter)
@@ -206,7 +207,9 @@ class TextReader:
     def _may_call(self, engine: Engine) -> bool:
         return self._use_paid or not is_paid(engine)
 
-    async def _take(self, engine: Engine, asset: Asset, piece: object, paid: bool = False) -> bool:
+    async def _take(
+        self, engine: Engine, asset: Asset, piece: object, paid: bool = False, cost: int = 1
+    ) -> bool:
         """Whether this reading may be asked for: it is stored already, or there is allowance."""
         if await asset.derived(reading_name(engine, piece)):
             return True
@@ -215,7 +218,7 @@ class TextReader:
         elif self.allowance <= 0:
             self.postponed += 1
         else:
-            self.allowance -= 1
+            self.allowance -= cost
             return True
         return False
 

@@ -6,7 +6,7 @@ from typing import Literal
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Capabilities
 from multimodal_kit.metering import UsageMeter
-from multimodal_kit.protocols import Embedder, ModelAdapter, OcrEngine, Transcriber
+from multimodal_kit.protocols import Captioner, Embedder, ModelAdapter, OcrEngine, Transcriber
 
 _WINDOW_IMAGES = 6
 _RECALL_IMAGES, _RECALL_TOKENS = 4, 9000
@@ -30,7 +30,7 @@ class ContextPolicy:
     """How many images or scanned pages recall may have an engine read in one turn."""
     paid_recall: bool = False
     """Let recall call an OCR engine, a transcriber or an embedder that is paid for."""
-    captioner: ModelAdapter | None = None
+    captioner: Captioner | None = None
     """A vision model that describes each picture of which nothing was said, as it leaves view."""
     summarizer: ModelAdapter | None = None
     """Summarises what trimming leaves out."""
@@ -80,6 +80,7 @@ class Target:
     """Whether the model is offered `view_asset`."""
     ocr: OcrEngine | None
     transcriber: Transcriber | None
+    captioner: Captioner | None
     embedder: Embedder | None
     meter: UsageMeter
     tools_take: frozenset[str]

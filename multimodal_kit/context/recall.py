@@ -87,9 +87,9 @@ class Recall:
 
     async def read(self, shown_until: Mapping[str, float]) -> None:
         """Read the text of what is out of view, the newest first, as far as the allowance goes."""
-        index, policy = self._index, self._target.policy
+        index = self._index
         await index.catch_up(self._history, self._registry, self._history.turn_start)
-        can_read = self._target.ocr or self._target.transcriber or policy.captioner
+        can_read = self._target.ocr or self._target.transcriber or self._target.captioner
         keys = [
             key
             for key, info in reversed(index.infos.items())
@@ -102,7 +102,7 @@ class Recall:
             old for info in index.infos.values() for old in info.replaces if old in info.parents
         }
         await self._read(key for key in keys if key not in edited)
-        if captioner := policy.captioner:
+        if captioner := self._target.captioner:
             unknown = [k for k in keys if self._is_unknown(k) and not index.text_of(k).is_captioned]
             found = await self._registry.find(unknown) if unknown else {}
             for key in filter(found.__contains__, unknown):

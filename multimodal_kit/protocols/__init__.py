@@ -108,10 +108,19 @@ class Closable(Protocol):
     async def aclose(self) -> None: ...
 
 
+class Captioner(Engine, Protocol):
+    """A vision model that describes pictures for recall. Any `ModelAdapter` that sees is one."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    async def generate(self, request: GenerateRequest) -> GenerateResponse: ...
+
+
 class HasEngines(Protocol):
     """An adapter that brings engines, which are used where the application gives none.
 
-    It may have any of the three.
+    It may have any of these.
     """
 
     @property
@@ -123,11 +132,15 @@ class HasEngines(Protocol):
     @property
     def speaker(self) -> Speaker | None: ...
 
+    @property
+    def captioner(self) -> Captioner | None: ...
+
 
 class Engines(NamedTuple):
     ocr: OcrEngine | None = None
     transcriber: Transcriber | None = None
     speaker: Speaker | None = None
+    captioner: Captioner | None = None
 
 
 def engines_of(adapter: ModelAdapter, given: Engines) -> Engines:
@@ -136,10 +149,11 @@ def engines_of(adapter: ModelAdapter, given: Engines) -> Engines:
         given.ocr or getattr(adapter, "ocr", None),
         given.transcriber or getattr(adapter, "transcriber", None),
         given.speaker or getattr(adapter, "speaker", None),
+        given.captioner or getattr(adapter, "captioner", None),
     )
 
 
-async def start_adapter(adapter: ModelAdapter) -> None:
+async def start_adapter(adapter: ModelAdapter | Captioner) -> None:
     """Start the adapter, if it is `Startable`."""
     if start := getattr(adapter, "start", None):
         await start()
@@ -158,6 +172,7 @@ def with_price(adapter: object, usage: Usage) -> Usage:
 
 
 __all__ = [
+    "Captioner",
     "Closable",
     "Embedder",
     "Engine",

@@ -162,7 +162,7 @@ class Session:
             raise ConfigurationError(
                 f"{adapter.id} cannot call tools. Use another model, or no tools."
             )
-        engines = engines_of(adapter, Engines(ocr, transcriber))
+        engines = engines_of(adapter, Engines(ocr, transcriber, captioner=policy.captioner))
         system = [Message.system(instructions)] if instructions else []
         async with self._some_turn() as turn:
             history = await self._log.refresh()
@@ -182,6 +182,7 @@ class Session:
                 can_view=any(tool.name == context.VIEW_TOOL for tool in tools),
                 ocr=engines.ocr,
                 transcriber=engines.transcriber,
+                captioner=engines.captioner,
                 embedder=embedder,
                 meter=turn._meter,
                 tools_take=tools_take,

@@ -17,7 +17,7 @@ from multimodal_kit.messages import Attachment, GenerateResponse, Message
 from multimodal_kit.testing import call
 from tests.bench.answer_cases import KINDS, Edit, Question, Upload, conversations
 
-ROWS = ("originals", "defaults", "no-ocr", "window")
+ROWS = ("originals", "defaults", "no-ocr", "window", "no-recall")
 SHORT = ModelSettings(max_output_tokens=40)
 
 
@@ -52,9 +52,12 @@ async def attach_originals(event):
 def options(row, model):
     if row == "originals":
         return {"hooks": [attach_originals]}
-    if row == "window":  # six pictures, as for a hosted model, at this model's price for one
+    if row in (
+        "window",
+        "no-recall",
+    ):  # six pictures, as for a hosted model, at this model's price for one
         six = 6 * model.capabilities.image_tokens.count((1568, 1176))
-        policy = ContextPolicy(max_media_tokens=six)
+        policy = ContextPolicy(max_media_tokens=six, recall=row == "window")
         return {"context_policy": policy, "builtin_tools": ["view_asset"]}
     return {}
 

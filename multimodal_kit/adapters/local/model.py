@@ -36,6 +36,7 @@ from multimodal_kit.messages import (
     Capabilities,
     GenerateRequest,
     GenerateResponse,
+    ModelSettings,
     TextPart,
     TileTokens,
 )
@@ -56,6 +57,18 @@ _ANY_PROJECTOR = TileTokens(base=1200, per_tile=0, max_side=1024)
 class _Running:
     server: LlamaServer
     chat: "OpenAIChat"
+
+
+@dataclass(frozen=True)
+class _Captioner:
+    id: str
+    capabilities: Capabilities
+    chat: "OpenAIChat"
+
+    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+        # A small model rambles, and invents more the longer it goes on.
+        brief = ModelSettings(temperature=0, max_output_tokens=60)
+        return _tidied(await self.chat.generate(replace(request, settings=brief)), Usage.zero())
 
 
 class LocalModel:
@@ -95,6 +108,14 @@ class LocalModel:
     @property
     def api_key(self) -> str:
         return self._server().api_key
+
+    @property
+    def captioner(self) -> "_Captioner | None":
+        """The running model itself, if it sees. Captions cost nothing here, so recall makes them."""
+        running = self._running.loaded
+        if running is None or not self.capabilities.vision:
+            return None
+        return _Captioner(self.id, self.capabilities, running.chat)
 
     async def start(self) -> None:
         """Download, load and serve the model, unless it is running. One that died is restarted."""

@@ -33,7 +33,13 @@ from multimodal_kit.messages import (
     Reading,
 )
 from multimodal_kit.metering import UsageMeter
-from multimodal_kit.protocols import Engine, ModelAdapter, OcrEngine, Transcriber, start_adapter
+from multimodal_kit.protocols import (
+    Captioner,
+    Engine,
+    OcrEngine,
+    Transcriber,
+    start_adapter,
+)
 from multimodal_kit.usage import Usage
 
 ADD_OCR = "To send the text in it, add ocr=adapters.LocalOcr() to Agent(...) or prepare(...)."
@@ -105,7 +111,7 @@ async def ocr_of(
     return await read_with(ocr, asset, meter, (page, *region) if region else page, read)
 
 
-async def caption_of(asset: Asset, model: ModelAdapter, meter: UsageMeter) -> str:
+async def caption_of(asset: Asset, model: Captioner, meter: UsageMeter) -> str:
     """A sentence or two on what a picture shows, by a vision model."""
 
     async def read() -> Reading:
