@@ -6,7 +6,7 @@ import pytest
 
 from multimodal_kit import Agent, Asset, Media, Store
 from multimodal_kit.testing import ScriptedModel, call
-from multimodal_kit.web import Gateway
+from multimodal_kit.web import EVERYONE, Access, Gateway, Viewer
 
 
 async def owners(store):
@@ -54,7 +54,9 @@ async def test_what_a_tool_gives_to_another_agent_is_exported_and_erased_with_it
     agent = Agent(
         ScriptedModel(call(how, file="user_upload_001"), "Done."), tools=[run, run_sync, map]
     )
-    await agent.run("Check", Media(b"\0Passport 0123"), session=store.session("c", user="alice"))
+    await agent.run(
+        "Check", Media(b"Passport 0123", filename="p.txt"), session=store.session("c", user="alice")
+    )
     assert len((await store.maintenance.sessions(user="alice")).items) == 1
     await store.maintenance.export(tmp_path / "out.zip", user="alice")
     with zipfile.ZipFile(tmp_path / "out.zip") as archive:
@@ -62,3 +64,15 @@ async def test_what_a_tool_gives_to_another_agent_is_exported_and_erased_with_it
     assert (await store.delete_user("alice")).assets == 2
     assert await owners(store) == set()
     assert not list((tmp_path / "store" / "blobs").glob("*/*"))
+
+
+async def test_the_viewer_shows_a_run_only_to_someone_who_may_see_everyone():
+    store = Store()
+    session = (await Agent(ScriptedModel("A secret."), store=store).run("Hi")).session
+    for user, shown in (EVERYONE, True), ("default", False), (session.user, False):
+        app = Viewer(store, access=lambda request, user=user: Access(user))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            wanted = {"user": session.user, "session": session.id}
+            assert (
+                "A secret." in (await client.get("http://x/session", params=wanted)).text
+            ) == shown

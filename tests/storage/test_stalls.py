@@ -70,6 +70,22 @@ async def test_every_call_to_a_stalled_bucket_ends_and_holds_up_no_one_else(buck
             await asyncio.sleep(0.02)
 
 
+async def test_calls_to_a_stalled_bucket_can_be_cancelled_and_leave_threads_for_others(bucket):
+    answering, open_store, _ = bucket
+    store = open_store()
+    kept = await store.library("alice").add(b"\0kept")
+    answering.clear()
+    calls = [kept.read(), *(store.library(f"user {n}").add(b"\0new") for n in range(36))]
+    tasks = [asyncio.create_task(each) for each in calls]
+    await asyncio.sleep(0.1)
+    async with asyncio.timeout(SOON):
+        await Store().library("bob").add(b"\0elsewhere")
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    assert all(task.cancelled() for task in tasks)
+
+
 @asynccontextmanager
 async def silenceable_postgres(backend):
     """The address of a relay to the database, and the event without which it passes nothing on."""
@@ -198,3 +214,29 @@ def test_run_sync_outlives_code_that_exits():
     with pytest.raises(SystemExit):
         Agent(ScriptedModel(leave)).run_sync("hi")
     assert agent().run_sync("hi").text == "ok"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_has_its_own_copy_of_a_store_in_memory_even_if_it_was_busy():
+    def talk():
+        while not forked.is_set():
+            agent().run_sync("hi", session=store.new_session())
+
+    def child():
+        agent().run_sync("child", session=session)
+        assert len(asyncio.run(session.messages())) == 4
+
+    store, forked = Store(), threading.Event()
+    session, busy = store.session("chat", user="alice"), threading.Thread(target=talk)
+    agent().run_sync("parent", session=session)
+    busy.start()
+    children = [
+        multiprocessing.get_context("fork").Process(target=child, daemon=True) for _ in range(5)
+    ]
+    for each in children:
+        each.start()
+    forked.set()
+    for each in [busy, *children]:
+        each.join(SOON)
+    assert [each.exitcode for each in children] == [0] * 5
+    assert len(asyncio.run(session.messages())) == 2

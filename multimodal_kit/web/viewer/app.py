@@ -21,6 +21,7 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.limits import ADDRESS_SECONDS
 from multimodal_kit.sessions import Store
+from multimodal_kit.storage.namespaces import is_reserved
 from multimodal_kit.web.serving import Signer
 from multimodal_kit.web.viewer.context import Access, ErrorPage, HtmlPage, ViewerRequest, link
 from multimodal_kit.web.viewer.gallery import serve_media
@@ -84,7 +85,7 @@ class Viewer:
 
     async def _access(self, request: Request) -> Access:
         access: object = await maybe_await(self._rule(request))
-        if not access:
+        if not access or (isinstance(access, Access) and is_reserved(access.only or "")):
             raise RefusedError("You may not use this viewer.")
         if not isinstance(access, Access):
             raise TypeError(f"An access rule gives an Access or None, not {type(access).__name__}.")
