@@ -2,6 +2,7 @@ from . import adapters as adapters
 from .agent import AfterModel as AfterModel
 from .agent import AfterTool as AfterTool
 from .agent import Agent as Agent
+from .agent import BeforeInput as BeforeInput
 from .agent import BeforeModel as BeforeModel
 from .agent import BeforeTool as BeforeTool
 from .agent import HookEvent as HookEvent
@@ -12,6 +13,7 @@ from .agent import TurnStream as TurnStream
 from .agent import find_references as find_references
 from .agent import image_tools as image_tools
 from .agent import replace_references as replace_references
+from .agent import run_sync as run_sync
 from .agent import tool as tool
 from .assets import Asset as Asset
 from .assets import AssetRegistry as AssetRegistry
@@ -29,6 +31,7 @@ from .errors import ConfigurationError as ConfigurationError
 from .errors import ContentFilterError as ContentFilterError
 from .errors import ContextOverflowError as ContextOverflowError
 from .errors import DamagedMediaError as DamagedMediaError
+from .errors import Deferred as Deferred
 from .errors import HistoryError as HistoryError
 from .errors import LimitError as LimitError
 from .errors import LowConfidenceError as LowConfidenceError
@@ -54,6 +57,8 @@ from .events import AudioDelta as AudioDelta
 from .events import Cited as Cited
 from .events import Degraded as Degraded
 from .events import Event as Event
+from .events import OutputRejected as OutputRejected
+from .events import PartialOutput as PartialOutput
 from .events import ProviderToolFinished as ProviderToolFinished
 from .events import ProviderToolStarted as ProviderToolStarted
 from .events import ReasoningDelta as ReasoningDelta

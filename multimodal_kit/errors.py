@@ -132,6 +132,19 @@ class RefusedError(MultimodalKitError):
     code = "refused"
 
 
+class Deferred(Exception):
+    """Raise this in a tool whose result will come later. The turn pauses until `Agent.resume`.
+
+    `token` is stored with the call, for the application alone: a job's id, for example.
+    """
+
+    def __init__(self, token: str = "") -> None:
+        if not isinstance(token, str):
+            raise TypeError(f"Deferred's token is a str, not {type(token).__name__}.")
+        super().__init__("The result will come later.")
+        self.token = token
+
+
 class ProviderError(MultimodalKitError):
     """An outside service failed. `retryable` says whether the same call may work later."""
 

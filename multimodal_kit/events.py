@@ -3,9 +3,10 @@
 from base64 import b64decode, b64encode
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, TypeAdapter
+from typing_extensions import TypeVar
 
 from multimodal_kit._value import Value
 from multimodal_kit.errors import MultimodalKitError, ProviderError, redact
@@ -22,6 +23,8 @@ from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.agent import Reply
+
+OutputT = TypeVar("OutputT", default=Any)
 
 # pydantic's own base64 is the URL-safe kind, which a browser's atob() refuses.
 Base64Bytes = Annotated[
@@ -93,6 +96,22 @@ class Cited(Value):
     citation: Citation
 
 
+class PartialOutput(Value):
+    """The `output_type` as far as the model has written it: JSON values, not yet validated."""
+
+    type: Literal["partial_output"] = "partial_output"
+    output: Any
+    attempt: int = 1
+
+
+class OutputRejected(Value):
+    """This attempt's output was not valid. Discard it: the next starts from nothing."""
+
+    type: Literal["output_rejected"] = "output_rejected"
+    attempt: int
+    reason: str
+
+
 class AssetAdded(Value):
     type: Literal["asset_added"] = "asset_added"
     asset: AssetInfo
@@ -114,7 +133,7 @@ class Degraded(Value):
     degradation: Degradation
 
 
-class TurnEnd(Value):
+class TurnEnd(Value, Generic[OutputT]):
     """The last event of a turn that did not fail."""
 
     type: Literal["turn_end"] = "turn_end"
@@ -125,7 +144,7 @@ class TurnEnd(Value):
     citations: tuple[Citation, ...] = ()
     """Their places are in `text`."""
     pending: tuple[ToolCallPart, ...] = ()
-    """The calls that wait for approval."""
+    """The calls that wait for approval or for a deferred result."""
     degradations: tuple[Degradation, ...] = ()
     model: str
     usage: Usage
@@ -133,7 +152,7 @@ class TurnEnd(Value):
     _reply: "Reply[Any] | None" = None
 
     @property
-    def reply(self) -> "Reply[Any]":
+    def reply(self) -> "Reply[OutputT]":
         """The turn's result, with live assets. It is not part of the JSON form."""
         if self._reply is None:
             raise ValueError("This TurnEnd was read from JSON and has no reply; use its fields.")
@@ -174,7 +193,7 @@ class ResponseEnd:
 Delta = TextDelta | ReasoningDelta | AudioDelta | ProviderToolStarted | ProviderToolFinished
 StreamEvent = Delta | ResponseEnd
 """What an adapter streams."""
-Event = (
+Progress = (
     TurnStart
     | Delta
     | ToolStarted
@@ -183,9 +202,11 @@ Event = (
     | AssetAdded
     | AssetReferenced
     | Degraded
-    | TurnEnd
-    | TurnError
+    | PartialOutput
+    | OutputRejected
 )
+"""What a turn streams before its end."""
+Event = Progress | TurnEnd | TurnError
 """What a turn streams."""
 
 

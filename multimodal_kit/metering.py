@@ -53,6 +53,8 @@ class UsageMeter:
         """Bounds how many engines read media at once."""
         self.charges: list[Usage] = []
         """All but the responses, whose usage is stored with their messages."""
+        self.outer: UsageMeter | None = None
+        """The meter of the turn whose tool runs this one, which is charged for all of it."""
         self._parts: list[Usage] = []
 
     @property
@@ -61,15 +63,22 @@ class UsageMeter:
             self._parts = [Usage.sum(self._parts)]
         return self._parts[0] if self._parts else Usage.zero()
 
+    def chain(self) -> "list[UsageMeter]":
+        """This meter, and those of the turns that it is a part of."""
+        return [self, *self.outer.chain()] if self.outer else [self]
+
     def count_response(self, usage: Usage) -> None:
         self._parts.append(usage)
+        if self.outer:
+            self.outer.charge(usage)
 
     def charge(self, usage: Usage) -> None:
         """Count what a tool, a conversion or a failed call used."""
-        self._parts.append(usage)
+        self.count_response(usage)
         self.charges.append(usage)
 
-    def check_limits(self) -> None:
-        """Raise `LimitError` if the turn may start no more paid steps."""
-        if self.limits:
-            self.limits.check(self.total)
+    def check_limits(self, planned: Usage | None = None) -> None:
+        """Raise `LimitError` if the turn may start no more paid steps, or not the one `planned`."""
+        for meter in self.chain():
+            if meter.limits:
+                meter.limits.check(meter.total + planned if planned else meter.total)

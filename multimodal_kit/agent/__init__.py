@@ -1,21 +1,24 @@
 """The agent loop, and tools from typed functions."""
 
+from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent._parts import Prompt, gather_inputs
 from multimodal_kit.agent._run import RunOptions
 from multimodal_kit.agent._schemas import ValidationContext
 from multimodal_kit.agent._speech import speakable
-from multimodal_kit.agent.agent import Agent, TurnStream
+from multimodal_kit.agent.agent import Agent
 from multimodal_kit.agent.image_tools import image_tools
 from multimodal_kit.agent.reply import Reply, find_references, replace_references
 from multimodal_kit.agent.run_context import (
     AfterModel,
     AfterTool,
+    BeforeInput,
     BeforeModel,
     BeforeTool,
     Hook,
     HookEvent,
     RunContext,
 )
+from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool, ToolOptions, tool
 from multimodal_kit.sessions import Decisions
 
@@ -23,6 +26,7 @@ __all__ = [
     "AfterModel",
     "AfterTool",
     "Agent",
+    "BeforeInput",
     "BeforeModel",
     "BeforeTool",
     "Decisions",
@@ -40,6 +44,7 @@ __all__ = [
     "gather_inputs",
     "image_tools",
     "replace_references",
+    "run_sync",
     "speakable",
     "tool",
 ]

@@ -37,13 +37,14 @@ from typing import Any, TypedDict
 from uuid import UUID
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit._tasks import gather_or_cancel, maybe_await
+from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit._value import check_options
 from multimodal_kit.agent._parts import Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig
 from multimodal_kit.agent._schemas import children
 from multimodal_kit.agent.reply import Reply, plain
 from multimodal_kit.agent.run_context import RunContext
+from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.assets.references import Reference
 from multimodal_kit.assets.source import Url, is_picture
@@ -402,7 +403,7 @@ class MapJob:
             return None
         async with session.turn() as turn:
             context = RunContext(session, self._options.get("deps"), turn)
-            now = _hashed(await maybe_await(instructions(context)))[:12]
+            now = _hashed(await call_off_loop(instructions, context))[:12]
         return None if now == then else now
 
     async def _answer_in(
@@ -467,7 +468,7 @@ async def _recorded(
     instructions: Callable[[RunContext], str | Awaitable[str]], run: RunContext
 ) -> str:
     """Call the instructions, and keep the hash of the first text that they gave in this session."""
-    text = await maybe_await(instructions(run))
+    text: str = await call_off_loop(instructions, run)
     if not await run.session.get_state(_INSTRUCTIONS):
         await run.session.set_state(_INSTRUCTIONS, _hashed(text)[:12])
     return text

@@ -125,9 +125,13 @@ async def list_assets(run: RunContext, page: int = 1) -> str:
     assets = await run.session.all_assets()
     pages = max((len(assets) - 1) // _PAGE + 1, 1)
     page = min(max(page, 1), pages)
-    lines = [
-        labels.label(asset.info, "not shown") for asset in assets[(page - 1) * _PAGE : page * _PAGE]
-    ]
+    listed = assets[(page - 1) * _PAGE : page * _PAGE]
+    lines = [labels.label(asset.info, "not shown") for asset in listed]
+    aliases = await run.assets.aliases()
+    aliases |= await run.assets.library.aliases() if run.assets.library else {}
+    keys = {asset.key for asset in listed}
+    if aliases := {name: key for name, key in aliases.items() if key in keys}:
+        lines.append(labels.aliases_note(aliases))
     return "\n".join([f"{len(assets)} assets, page {page} of {pages}.", *lines])
 
 

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from multimodal_kit.agent._schemas import children
 from multimodal_kit.assets import Asset, AssetRegistry, Media, MediaInput
 from multimodal_kit.assets.source import as_media, is_raw_media
+from multimodal_kit.context import labels
 from multimodal_kit.errors import HistoryError, ToolError
 from multimodal_kit.messages import (
     AnyMediaPart,
@@ -20,6 +21,14 @@ from multimodal_kit.messages import (
 )
 
 _MAX_DEPTH = 100
+
+
+class Delegated(list[object]):
+    """A sub-agent's answer and then its assets, which are new although they are stored already."""
+
+    def __init__(self, answer: str, assets: Sequence[Asset]) -> None:
+        super().__init__([answer, *assets])
+        self.assets = assets
 
 
 def is_media(value: object) -> bool:
@@ -47,6 +56,10 @@ async def result_parts(
         for identity, item, asset in zip(found, items, assets, strict=True)
     }
     parts = [_limited(part, max_characters) for part in _parts(value, stored)]
+    if aliases := {
+        item.alias: it.key for item, it in zip(items, assets, strict=True) if item.alias
+    }:
+        parts.append(TextPart(text=labels.aliases_note(aliases)))
     return parts, [
         asset for item, asset in zip(items, assets, strict=True) if asset is not item.source
     ]

@@ -7,18 +7,18 @@ not the agent, so nothing that a turn does can affect another.
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from multimodal_kit._tasks import maybe_await
+from typing_extensions import TypedDict
+
 from multimodal_kit._value import check_options
 from multimodal_kit.agent._builtin_tools import Builtins
 from multimodal_kit.agent._schemas import Output, ValidationContext
 from multimodal_kit.agent.reply import Reply
-from multimodal_kit.agent.run_context import Hook, HookEvent, RunContext
-from multimodal_kit.agent.tools import Tool
+from multimodal_kit.agent.run_context import Deps, Hook, HookEvent, RunContext, Tally
+from multimodal_kit.agent.tools import Tool, call_off_loop
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import ContextPolicy
-from multimodal_kit.errors import ToolError
 from multimodal_kit.events import Degraded
 from multimodal_kit.messages import (
     Citation,
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from multimodal_kit.messages.provider_tools import ProviderTool
 
 E = TypeVar("E", bound=HookEvent)
-Instructions = str | Callable[[RunContext], str | Awaitable[str]]
+Instructions = str | Callable[[RunContext[Deps]], str | Awaitable[str]]
 _PARALLEL_CONVERSIONS = 8
 
 
@@ -66,8 +66,8 @@ class AgentConfig:
     max_cost: Decimal | float | None
 
 
-class RunOptions(TypedDict, total=False):
-    deps: Any
+class RunOptions(TypedDict, Generic[Deps], total=False):
+    deps: Deps
     """Anything that tools, hooks and instructions need; they find it in `RunContext.deps`."""
     output_modalities: Sequence[Modality]
     request_id: str | None
@@ -95,7 +95,12 @@ class RunResult:
 
 class Run:
     def __init__(
-        self, config: AgentConfig, session: Session, options: RunOptions, streamed: bool
+        self,
+        config: AgentConfig,
+        session: Session,
+        options: RunOptions,
+        streamed: bool,
+        caller: RunContext | None = None,
     ) -> None:
         check_options("A run", options, RunOptions)
         self.config, self.session, self.streamed = config, session, streamed
@@ -109,7 +114,8 @@ class Run:
             ),
             max_conversions=_PARALLEL_CONVERSIONS if config.router.parallel else 1,
         )
-        self.context = RunContext(session, options.get("deps"), self.turn)
+        self.tally = Tally(config.max_generations, caller._tally if caller else None)
+        self.context = RunContext(session, options.get("deps"), self.turn, None, self.tally)
         self.modalities = options.get("output_modalities", ("text",))
         if "output_modalities" in options:
             config.router.check_outputs(self.modalities)
@@ -118,7 +124,7 @@ class Run:
 
             check_some_model_has(config.router, config.provider_tools)
         self.instructions: str | None = None
-        self.rounds = self.generations = self.bad_outputs = 0
+        self.rounds = self.bad_outputs = 0
         self.model = config.router.models[0]
         """The model that answered last."""
         self.tools = config.tools
@@ -129,16 +135,12 @@ class Run:
 
     async def hook(self, event: E) -> E:
         for hook in self.config.hooks:
-            await maybe_await(hook(event))
+            await call_off_loop(hook, event)
         return event
 
     def count_generation(self) -> None:
-        if self.generations >= self.config.max_generations:
-            raise ToolError(
-                f"This turn has made its {self.generations} paid generations (Agent's max_generations)."
-            )
         self.turn.check_limits()
-        self.generations += 1
+        self.tally.count_generation()
 
     def degraded(self, degradation: Degradation) -> list[Degraded]:
         """Record a degradation. Returns its event, unless an earlier round has reported it."""
@@ -151,7 +153,9 @@ class Run:
         """What the model had before it when it wrote its last message."""
         history = self.turn.history
         current = [ref.key for row in history.rows[history.turn_start :] for ref in row.refs]
-        return ValidationContext(self.session.assets, history.shown_sizes, current)
+        return ValidationContext(
+            self.session.assets, history.shown_sizes, current, history.documents, self.context.deps
+        )
 
     def reply(self) -> Reply[Any]:
         result = self.result

@@ -1,14 +1,14 @@
 """Types that a model fills in: tool arguments and typed output.
 
 Validation does two things beyond pydantic's. It turns keys into assets, and it maps each `Box` and
-`Point` from the picture that the model was shown to the original.
+`Point` from the picture that the model was shown to the original, or binds it to a document's page.
 """
 
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 from pydantic import (
     BaseModel,
@@ -22,80 +22,25 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset
+from multimodal_kit.agent._places import CoordinateMapper
+from multimodal_kit.assets import Asset, AssetRegistry, DocumentAsset, ImageAsset
 from multimodal_kit.assets.asset import KIND_KEYWORD
 from multimodal_kit.errors import ConfigurationError, ToolError
-from multimodal_kit.messages import Box, Kind, Point, Size
-
-_SLACK = 0.05  # models overshoot an edge a little; more means they used other coordinates
-_TINY = 16  # in a smaller image, a place within the first pixel may be meant
+from multimodal_kit.events import PartialOutput
+from multimodal_kit.messages import Kind, Size
 
 
 @dataclass(frozen=True)
-class CoordinateMapper:
-    images: Mapping[str, ImageAsset]
+class ValidationContext:
+    """What the model had before it when it wrote."""
+
+    assets: AssetRegistry
     shown_sizes: Mapping[str, Size]
-    likely: Sequence[str]
-    """The images that a place may be in when nothing says which."""
-
-    @classmethod
-    async def of(
-        cls,
-        registry: AssetRegistry,
-        shown_sizes: Mapping[str, Size],
-        current: Sequence[str],
-        named: Mapping[str, Asset],
-    ) -> Self:
-        assets = {**await registry.find(shown_sizes), **named}
-        images = {key: asset for key, asset in assets.items() if isinstance(asset, ImageAsset)}
-        shown = [key for key in shown_sizes if key in images]
-        return cls(images, shown_sizes, [key for key in shown if key in current] or shown)
-
-    def to_original(self, place: Point | Box, beside: ImageAsset | None) -> None:
-        """Change a place that was just validated, and that nothing else holds yet."""
-        image = self._image(place.image, beside)
-        shown = self._shown(image)
-        xs, ys = (
-            (("x",), ("y",)) if isinstance(place, Point) else (("left", "right"), ("top", "bottom"))
-        )
-        numbers = [getattr(place, name) for name in (*xs, *ys)]
-        if (
-            min(shown) > _TINY
-            and max(numbers) <= 1
-            and (len(numbers) > 2 or any(n % 1 for n in numbers))
-        ):
-            raise ToolError(f"Use {self._scale(shown)}, not fractions.")
-        for names, seen, real in zip((xs, ys), shown, (image.width, image.height), strict=True):
-            values = [getattr(place, name) for name in names]
-            inside = isinstance(place, Point) or (values[0] < seen and values[1] > 0)
-            if not (inside and all(-_SLACK <= value / seen <= 1 + _SLACK for value in values)):
-                raise ToolError(f"That is outside {image.key}. Use {self._scale(shown)}.")
-            for name, value in zip(names, values, strict=True):
-                vars(place)[name] = min(max(value, 0), seen) * real / seen
-        vars(place)["image"] = image.key
-
-    def _image(self, key: str | None, beside: ImageAsset | None) -> ImageAsset:
-        if key is not None and key in self.images:
-            return self.images[key]
-        if key is None and beside:
-            return beside
-        likely = [self.images[name] for name in self.likely]
-        if key is None and len({(i.width, i.height, self._shown(i)) for i in likely}) == 1:
-            return likely[-1]
-        raise ToolError(
-            f"Set `image` to the key of the image that is meant: {', '.join(self.images)}."
-        )
-
-    def _shown(self, image: ImageAsset) -> Size:
-        """The size that the image's label gave."""
-        unshown = self.shown_sizes.get("*", (image.width, image.height))
-        return self.shown_sizes.get(image.key, unshown)
-
-    def _scale(self, shown: Size) -> str:
-        in_thousandths = "*" in self.shown_sizes
-        return (
-            "numbers from 0 to 1000" if in_thousandths else f"pixels within {shown[0]}x{shown[1]}"
-        )
+    current_keys: Sequence[str] = ()
+    documents: Sequence[str] = ()
+    """The keys of all the conversation's documents."""
+    deps: Any = None
+    """The run's. A pydantic validator finds it in `info.context["deps"]`."""
 
 
 _MAX_PROBLEMS = 8
@@ -114,15 +59,6 @@ class _NoTitles(GenerateJsonSchema):
         return generated
 
 
-@dataclass(frozen=True)
-class ValidationContext:
-    """What the model had before it when it wrote."""
-
-    assets: AssetRegistry
-    shown_sizes: Mapping[str, Size]
-    current_keys: Sequence[str] = ()
-
-
 class Schema:
     def __init__(self, annotation: Any) -> None:
         self._adapter = TypeAdapter[Any](annotation)
@@ -133,7 +69,7 @@ class Schema:
 
     async def load(self, data: object, seen: ValidationContext) -> tuple[Any, list[Asset]]:
         """The validated value and the assets in it. A `ToolError` tells the model what is wrong."""
-        found = await seen.assets.find(_strings(data))
+        found = await seen.assets.find(strings_in(data))
         misses: list[tuple[str, Kind | None]] = []
 
         def resolve(key: str, kind: Kind | None) -> Asset | None:
@@ -142,7 +78,7 @@ class Schema:
                 misses.append((key, kind))
             return asset
 
-        context: dict[str, Any] = {"resolve_asset": resolve, "places": {}}
+        context: dict[str, Any] = {"resolve_asset": resolve, "places": {}, "deps": seen.deps}
         try:
             value = self._adapter.validate_json(to_json(data), context=context)
         except ValidationError as error:
@@ -151,10 +87,9 @@ class Schema:
         except Exception as error:  # pydantic lets a validator's KeyError and the like through
             raise ToolError(f"Invalid: {error!r}.") from error
         if context["places"]:
-            places = await CoordinateMapper.of(
-                seen.assets, seen.shown_sizes, seen.current_keys, found
-            )
-            _map_places(value, None, context["places"], places)
+            known = {**await seen.assets.find([*seen.shown_sizes, *seen.documents]), **found}
+            places = CoordinateMapper(known, seen.shown_sizes, seen.current_keys, seen.documents)
+            _map_places(value, (), context["places"], places)
         return value, list(dict.fromkeys(_assets_in(value))) if found else []
 
 
@@ -188,11 +123,11 @@ def children(value: object) -> Sequence[Any]:
     return ()
 
 
-def _strings(data: object) -> Iterator[str]:
+def strings_in(data: object) -> Iterator[str]:
     if isinstance(data, str):
         yield data.removeprefix("asset:")
     for child in children(data):
-        yield from _strings(child)
+        yield from strings_in(child)
 
 
 def _assets_in(value: object) -> Iterator[Asset]:
@@ -203,18 +138,18 @@ def _assets_in(value: object) -> Iterator[Asset]:
 
 
 def _map_places(
-    value: Any, image: ImageAsset | None, written: Mapping[int, Any], places: CoordinateMapper
+    value: Any, near: Sequence[Asset], written: Mapping[int, Any], places: CoordinateMapper
 ) -> None:
-    """A place belongs to the first image beside it, or else beside what holds it."""
+    """`near` has the images and documents beside what holds the value, the nearest first."""
     if id(value) in written:
-        return places.to_original(value, image)
+        return places.to_original(value, near)
     inside = children(value)
     beside = [
         x for child in inside for x in (child if isinstance(child, list | tuple) else [child])
     ]
-    image = next((x for x in beside if isinstance(x, ImageAsset)), image)
+    near = [x for x in beside if isinstance(x, ImageAsset | DocumentAsset)] or near
     for child in inside:
-        _map_places(child, image, written, places)
+        _map_places(child, near, written, places)
     return None
 
 
@@ -226,6 +161,8 @@ def _problems(error: ValidationError) -> str:
     return f"Invalid: {'; '.join(lines)}."
 
 
+_EVERY_DELTA = 1000  # characters; past them, parsing at each delta would take quadratic time
+_JSON_START = re.compile(r"\A\s*(?=[{\[\"\d])|```(?:json)?\s*")
 _CODE_BLOCK = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
@@ -255,3 +192,40 @@ class Output:
             data = {"value": data}
         value, _ = await self._shape.load(data, seen)
         return value["value"] if self._wrapped else value
+
+    def so_far(self, text: str) -> Any:
+        """The JSON values in the start of an answer, or `None` if there are none yet."""
+        if (start := _JSON_START.search(text)) is None:
+            return None
+        try:
+            data = from_json(text[start.end() :], allow_partial="trailing-strings")
+        except ValueError:
+            return None
+        if self._wrapped and isinstance(data, dict) and data.keys() <= {"value"}:
+            return data.get("value")
+        return data
+
+
+class PartialReader:
+    """Follows one attempt at a typed output as it streams."""
+
+    def __init__(self, output: Output, attempt: int) -> None:
+        self._output, self._attempt = output, attempt
+        self._pieces: list[str] = []
+        self._length = self._parsed = 0
+        self._last: Any = None
+
+    def feed(self, text: str) -> list[PartialOutput]:
+        self._pieces.append(text)
+        self._length += len(text)
+        is_due = self._length < _EVERY_DELTA or self._length > self._parsed * 1.02
+        return self.flush() if is_due else []
+
+    def flush(self) -> list[PartialOutput]:
+        """An event, if the output has grown since the last."""
+        self._pieces, self._parsed = ["".join(self._pieces)], self._length
+        value = self._output.so_far(self._pieces[0])
+        if value is None or value == self._last:
+            return []
+        self._last = value
+        return [PartialOutput(output=value, attempt=self._attempt)]

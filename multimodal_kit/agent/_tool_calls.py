@@ -1,17 +1,19 @@
 """Running the tool calls of one response.
 
 Whatever goes wrong in a call becomes its result, so that the model can try another way and history
-never holds a call without one.
+never holds a call without one. A call that needs approval, or whose tool raises `Deferred`, pauses
+the turn instead.
 """
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from multimodal_kit import tracing
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
-from multimodal_kit.agent._parts import result_parts
+from multimodal_kit.agent._parts import Delegated, result_parts
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent.run_context import AfterTool, BeforeTool
 from multimodal_kit.agent.tools import Tool
@@ -19,6 +21,7 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.errors import (
     AssetKeyError,
     AssetNotFoundError,
+    Deferred,
     LimitError,
     MediaError,
     MissingExtraError,
@@ -45,6 +48,7 @@ class _CallOutcome:
     value: Any = None
     error: str | None = None
     inputs: Sequence[Asset] = ()
+    deferred: Deferred | None = None
 
 
 class ToolRound:
@@ -52,9 +56,13 @@ class ToolRound:
 
     def __init__(self, run: Run, approved: Collection[str] = ()) -> None:
         self._run, self._tools, self._approved = run, run.tools, approved
+        self.deferred: dict[str, str] = {}
+        """By call id, the token of each call whose result will come later."""
 
     async def events(self, calls: Sequence[ToolCallPart]) -> AsyncGenerator[Event, None]:
         for batch in self._batches(calls):
+            if self.deferred:
+                return  # what must run after such a call is held until its result has come
             for call in batch:
                 yield ToolStarted(call=call)
             running = [(call, asyncio.create_task(self._execute(call))) for call in batch]
@@ -95,7 +103,9 @@ class ToolRound:
             try:
                 tool = self._tool(call)
                 arguments, inputs = await tool.parse(call.arguments, self._run.validation_context())
-                if tool.options.get("needs_approval") and call.id not in self._approved:
+                if call.id not in self._approved and await _needs_approval(
+                    self._run, tool, arguments
+                ):
                     # Nobody was asked, because it named an asset that this round had yet to make.
                     raise ToolError("Not run: it needs approval. Call it again, by itself.")
                 span.attributes["assets"] = [asset.key for asset in inputs]
@@ -106,6 +116,9 @@ class ToolRound:
                 if tool.options.get("paid"):
                     self._run.count_generation()
                 after = await self._run.hook(await self._invoke(tool, call, before.arguments))
+            except Deferred as later:
+                span.attributes["finish_reason"] = "deferred"
+                return _CallOutcome(deferred=later)
             except (ToolError, RefusedError) as error:
                 after, inputs = AfterTool(self._run.context, call, None, error), []
             if after.error is None:
@@ -125,11 +138,13 @@ class ToolRound:
     async def _invoke(
         self, tool: Tool, call: ToolCallPart, arguments: Mapping[str, Any]
     ) -> AfterTool:
-        context = self._run.context
+        context = replace(self._run.context, call_id=call.id)
         seconds = tool.options.get("timeout", self._run.config.tool_timeout)
         try:
             async with asyncio.timeout(seconds) as deadline:
                 return AfterTool(context, call, await tool.invoke(arguments, context))
+        except Deferred:
+            raise
         except Exception as error:  # the model may be able to work around it
             if not deadline.expired():
                 return AfterTool(context, call, None, error)
@@ -144,33 +159,63 @@ class ToolRound:
         return AfterTool(context, call, None, late)
 
     async def _store(self, call: ToolCallPart, done: _CallOutcome) -> list[Event]:
-        session, new = self._run.context.session, list[Asset]()
-        if done.error is not None:
-            message = Message.tool(call, done.error, is_error=True)
-        else:
-            try:
-                parts, new = await result_parts(
-                    done.value,
-                    session.assets,
-                    tool=call.name,
-                    parents=done.inputs,
-                    replaces=self._last_result(call.name),
-                    max_characters=self._run.config.max_tool_output,
-                )
-                message = Message.tool(call, *parts)
-            except _UNSTORABLE as error:
-                text = f"The tool ran, but its result was not kept. {self._describe(error)}"
-                message = Message.tool(call, text, is_error=True)
-        (message,) = await session.append(message)
-        self._run.result.assets += new
+        if done.deferred:
+            self.deferred[call.id] = done.deferred.token
+            return []
+        try:
+            message, new = await self._result(call, done)
+        except _UNSTORABLE as error:
+            text = f"The tool ran, but its result was not kept. {self._describe(error)}"
+            message, new = Message.tool(call, text, is_error=True), []
+        (message,) = await self._run.session.append(message)
+        return self.finished(message, new)
+
+    async def late_result(self, call: ToolCallPart, value: object) -> tuple[Message, list[Asset]]:
+        """A deferred call's result. One that cannot be stored raises, and the call goes on waiting."""
+        run, inputs = self._run, list[Asset]()
+        if tool := self._tools.get(call.name):
+            with suppress(ToolError):  # an input may have been deleted meanwhile
+                _, inputs = await tool.parse(call.arguments, run.validation_context())
+        context, error = replace(run.context, call_id=call.id), None
+        if isinstance(value, Exception):
+            value, error = None, value
+        try:
+            after = await run.hook(AfterTool(context, call, value, error))
+        except RefusedError as refusal:
+            after = AfterTool(context, call, None, refusal)
+        cause = self._describe(after.error) if after.error else None
+        return await self._result(call, _CallOutcome(after.result, cause, inputs))
+
+    def finished(self, stored: Message, new: Sequence[Asset]) -> list[Event]:
+        """Add a result's assets to the reply, and return its events."""
+        run, reported = self._run, self._run.tally.degradations
+        run.result.assets += new
         return [
+            *(event for _ in range(len(reported)) for event in run.degraded(reported.pop(0))),
             *(AssetAdded(asset=asset.info) for asset in new),
-            ToolFinished(result=message.tool_results[0]),
+            ToolFinished(result=stored.tool_results[0]),
         ]
+
+    async def _result(self, call: ToolCallPart, done: _CallOutcome) -> tuple[Message, list[Asset]]:
+        """The result's message, with its media stored, and the assets that are new in it."""
+        run = self._run
+        if done.error is not None:
+            return Message.tool(call, done.error, is_error=True), []
+        parts, new = await result_parts(
+            done.value,
+            run.session.assets,
+            tool=call.name,
+            parents=done.inputs,
+            replaces=self._last_result(call.name),
+            max_characters=run.config.max_tool_output,
+        )
+        if isinstance(done.value, Delegated):
+            new += done.value.assets
+        return Message.tool(call, *parts), new
 
     def _last_result(self, name: str) -> list[str] | None:
         """The keys that this tool's next result replaces, or `None` to leave that to the result."""
-        if not (group := self._tools[name].options.get("replaces_last")):
+        if name not in self._tools or not (group := self._tools[name].options.get("replaces_last")):
             return None
         sharing = (
             n for n, tool in self._tools.items() if tool.options.get("replaces_last") == group
@@ -188,15 +233,29 @@ class ToolRound:
         return self._run.turn.trace.redacted(text[: 4 * _MAX_ERROR])[:_MAX_ERROR]
 
 
-async def split_by_approval(
-    run: Run, calls: Sequence[ToolCallPart]
-) -> tuple[list[ToolCallPart], list[ToolCallPart]]:
-    """The calls to run now, and those to ask about."""
-    asked = [call for call in calls if await _must_ask(run, call)]
+async def run_calls(
+    run: Run, calls: Sequence[ToolCallPart], approved: Collection[str] = ()
+) -> AsyncGenerator[Event, None]:
+    """Run the calls that can run now, and pause the turn if any call has to wait."""
+    ready, asked = calls, [c for c in calls if c.id not in approved and await _must_ask(run, c)]
     ordered = any(run.tools[c.name].options.get("sequential") for c in calls if c.name in run.tools)
-    if asked and ordered:
-        return list(calls[: calls.index(asked[0])]), asked
-    return [call for call in calls if call not in asked], asked
+    if asked:
+        ready = calls[: calls.index(asked[0])] if ordered else [c for c in calls if c not in asked]
+    round = ToolRound(run, approved)
+    async with aclosing(round.events(ready)) as events:
+        async for event in events:
+            yield event
+    if asked or round.deferred:
+        await run.session.pause([] if ordered and round.deferred else asked, round.deferred)
+    if run.turn.history.open_calls:
+        await note_pause(run)
+
+
+async def note_pause(run: Run) -> None:
+    """End the run with the calls that are pending, if there are any."""
+    if pending := await run.session.pending():
+        run.result.pending = pending
+        run.result.finish_reason = "approval" if run.turn.history.awaiting_approval else "deferred"
 
 
 async def _must_ask(run: Run, call: ToolCallPart) -> bool:
@@ -205,7 +264,13 @@ async def _must_ask(run: Run, call: ToolCallPart) -> bool:
     if tool is None or not tool.options.get("needs_approval") or call.malformed is not None:
         return False
     try:
-        await tool.parse(call.arguments, run.validation_context())
+        arguments, _ = await tool.parse(call.arguments, run.validation_context())
     except ToolError:
         return False
-    return True
+    return await _needs_approval(run, tool, arguments)
+
+
+async def _needs_approval(run: Run, tool: Tool, arguments: Mapping[str, Any]) -> bool:
+    return bool(tool.options.get("needs_approval")) and await tool.needs_approval(
+        arguments, run.context
+    )

@@ -1,115 +1,78 @@
-"""The agent, which is what most applications call, and the stream of one of its turns.
+"""The agent, which is what most applications call.
 
 An agent holds only settings. The conversation is in a `Session`, and the work is in `_loop.py`.
 """
 
-import asyncio
-from collections.abc import (
-    AsyncGenerator,
-    Callable,
-    Collection,
-    Iterable,
-    Mapping,
-    Sequence,
-)
-from contextlib import aclosing
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from decimal import Decimal
-from types import FunctionType
-from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
-from multimodal_kit import limits
+from pydantic_core import to_json
+
+from multimodal_kit import adapters, limits
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import _loop
 from multimodal_kit.agent._builtin_tools import Builtins
-from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._parts import Delegated, Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig, Instructions, Run, RunOptions
 from multimodal_kit.agent._schemas import Output
-from multimodal_kit.agent.reply import OutputT, Reply
-from multimodal_kit.agent.run_context import Hook
-from multimodal_kit.agent.tools import Tool
-from multimodal_kit.assets import MediaInput
+from multimodal_kit.agent.reply import OutputT, Reply, plain
+from multimodal_kit.agent.run_context import Deps, Hook, RunContext
+from multimodal_kit.agent.stream import TurnStream
+from multimodal_kit.agent.tools import Tool, sorted_tools
+from multimodal_kit.assets import Asset, Media, MediaInput
 from multimodal_kit.context import ContextPolicy
-from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.events import Event
+from multimodal_kit.errors import ConfigurationError, ToolError
 from multimodal_kit.messages import ModelSettings
-from multimodal_kit.protocols import Embedder, OcrEngine, Speaker, Transcriber
+from multimodal_kit.protocols import (
+    Embedder,
+    ModelAdapter,
+    OcrEngine,
+    Speaker,
+    Transcriber,
+    close_adapter,
+)
 from multimodal_kit.routing import ModalityRouter, Models
-from multimodal_kit.sessions import Decisions, Session, Store, Turn
+from multimodal_kit.sessions import Session, Store
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
     from multimodal_kit.agent._batch import MapOptions
     from multimodal_kit.messages.provider_tools import ProviderTool
 
-
-class TurnStream:
-    """Use it as `async with agent.stream(...) as events: async for event in events`.
-
-    The turn starts with the first event that is asked for. Leaving the block early cancels it.
-    """
-
-    def __init__(self, run: Run, events: AsyncGenerator[Event, None]) -> None:
-        self._run, self._events = run, events
-        self._waiting: asyncio.Task[Any] | None = None
-        self._aborted = self._ended = False
-
-    @property
-    def turn(self) -> Turn:
-        """The session's turn, with its trace and what it has used so far."""
-        return self._run.turn
-
-    def check_cost(self) -> None:
-        """Raise `LimitError` if the turn, with what was `also_spent`, is past its `max_cost`."""
-        replace(self.turn.usage_limits, max_tokens=None).check(self.turn.usage)
-
-    def abort(self) -> None:
-        """Stop the turn from any task of its loop. The stream ends with the reason `"abort"`."""
-        if self._waiting and not self._aborted:
-            self._waiting.cancel()
-        self._aborted = True
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        if self._ended:
-            raise StopAsyncIteration
-        self._run.turn.bind()
-        if not self._aborted:
-            task = self._waiting = asyncio.current_task()
-            try:
-                return await self._events.__anext__()
-            except StopAsyncIteration:
-                pass
-            except BaseException as error:
-                ours = self._aborted and isinstance(error, asyncio.CancelledError)
-                if not (ours and task and task.uncancel() == 0):
-                    self._ended = True
-                    raise
-            finally:
-                self._waiting = None
-        await self.aclose()
-        return self._run.reply()._as_event(typed=self._run.config.output is not None)
-
-    async def aclose(self) -> None:
-        self._ended = True
-        self._run.turn.bind()
-        await self._events.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
-        await self.aclose()
+T = TypeVar("T")
+_ENGINES = ("transcriber", "ocr", "speaker")
+_PASSED_ON = (
+    *(
+        "instructions",
+        "settings",
+        "context_policy",
+        "embedder",
+        "hooks",
+        "keep_audio",
+        "max_rounds",
+    ),
+    *(
+        "max_generations",
+        "max_tool_output",
+        "tool_timeout",
+        "output_retries",
+        "max_tokens",
+        "max_cost",
+    ),
+)
 
 
-class Agent(Generic[OutputT]):
+class Agent(Generic[OutputT, Deps]):
     """Runs turns. It holds no conversation, so one agent serves any number of sessions at once.
 
     `model` is an adapter, `"provider:name"`, a list of those (the first, then backups) or a router.
     `builtin_tools` names those that may be offered; `()` is none. With `keep_audio=False`, the user's
     recordings are deleted once transcribed. `max_tokens` and `max_cost` (US dollars) bound each run.
+    `deps_type` is for type checkers, which then check each run's `deps`.
     """
 
     def __init__(
@@ -117,10 +80,11 @@ class Agent(Generic[OutputT]):
         model: Models | ModalityRouter,
         *,
         tools: "Iterable[Tool | ProviderTool | Callable[..., Any]]" = (),
-        instructions: Instructions | None = None,
+        instructions: Instructions[Deps] | None = None,
         settings: ModelSettings | None = None,
         context_policy: ContextPolicy | None = None,
-        output_type: type[OutputT] | None = None,
+        output_type: "TypeForm[OutputT] | None" = None,
+        deps_type: "TypeForm[Deps] | None" = None,
         transcriber: Transcriber | None = None,
         ocr: OcrEngine | None = None,
         speaker: Speaker | None = None,
@@ -137,7 +101,9 @@ class Agent(Generic[OutputT]):
         max_tokens: int | None = None,
         max_cost: Decimal | float | None = None,
     ) -> None:
-        self._owns_router = not isinstance(model, ModalityRouter)
+        self._made_router = not isinstance(model, ModalityRouter)
+        self._builtin_tools, self._is_copy = builtin_tools, False
+        self._named_for_copies: dict[str, ModelAdapter] = {}
         if not isinstance(model, ModalityRouter):
             model = ModalityRouter(model, transcriber=transcriber, ocr=ocr, speaker=speaker)
         elif transcriber or ocr or speaker:
@@ -145,7 +111,7 @@ class Agent(Generic[OutputT]):
                 "With a ModalityRouter, give transcriber, ocr and speaker to the router."
             )
         self.store = store
-        own_tools, provider_tools = _sorted_tools(list(tools))
+        own_tools, provider_tools = sorted_tools(tools)
         self._config = AgentConfig(
             router=model,
             tools=own_tools,
@@ -185,56 +151,146 @@ class Agent(Generic[OutputT]):
         """The JSON Schema of the `output_type`, or `None` if replies are plain text."""
         return self._config.output.schema if self._config.output else None
 
+    @overload
+    def with_options(self, *, output_type: "TypeForm[T]", **arguments: Any) -> "Agent[T, Deps]": ...
+    @overload
+    def with_options(self, **arguments: Any) -> "Agent[OutputT, Deps]": ...
+    def with_options(self, **arguments: Any) -> "Agent[Any, Deps]":
+        """A copy with these of the constructor's arguments changed, cheap enough for each request.
+
+        It shares all that is unchanged. Models that copies name are made once, and this agent's
+        `aclose` closes them.
+        """
+        config = self._config
+        kept = {name: getattr(config, name) for name in _PASSED_ON} | {
+            "tools": [*config.tools.values(), *config.provider_tools],
+            "store": self.store,
+            "builtin_tools": self._builtin_tools,
+        }
+        changed = Agent[Any, Deps](**{**kept, **arguments, **self._routing(arguments)})
+        if "output_type" not in arguments:
+            changed._config = replace(changed._config, output=config.output)
+        changed._made_router |= self._made_router and changed.router is self.router
+        changed._named_for_copies, changed._is_copy = self._named_for_copies, True
+        return changed
+
+    def _routing(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The model and engines of a copy. Engines stay unless it is given a router of its own."""
+        model = arguments.get("model", self.router)
+        if (
+            "model" not in arguments
+            and self._made_router
+            and not arguments.keys().isdisjoint(_ENGINES)
+        ):
+            model = self.router.models
+        if isinstance(model, ModalityRouter):
+            return {"model": model}
+        listed = [model] if isinstance(model, str) or not isinstance(model, Sequence) else model
+        named = self._named_for_copies
+        for name in listed:
+            if isinstance(name, str) and name not in named:
+                named[name] = adapters.resolve_model(name)
+        engines = {name: arguments.get(name, getattr(self.router, name)) for name in _ENGINES}
+        return {"model": [named[m] if isinstance(m, str) else m for m in listed], **engines}
+
+    def as_tool(self, name: str, description: str, **options: Any) -> Tool:
+        """This agent as another's tool, which takes a `prompt` and `assets`.
+
+        It works under the caller's keys, `deps`, ceilings, trace and cancellation. Only its answer
+        and the assets that it made enter the caller's history. `options` are those of `tool`.
+        """
+        if asking := [
+            tool.name for tool in self.tools.values() if tool.options.get("needs_approval")
+        ]:
+            raise ConfigurationError(
+                f"A sub-agent cannot pause, and its tool {asking[0]!r} needs approval. Give that "
+                "tool to the caller, or approve the whole task with as_tool(..., needs_approval=True)."
+            )
+
+        async def delegate(run: RunContext, prompt: str, assets: list[Asset] | None = None) -> Any:
+            return await self._answer_for(run, gather_inputs(prompt, assets or ()))
+
+        return Tool(delegate, name=name, description=description, **options)
+
+    async def _answer_for(self, caller: RunContext, inputs: Sequence[str | Media]) -> Delegated:
+        run = Run(self._config, caller.session.aside(), {"deps": caller.deps}, False, caller)
+        reply = await _loop.finished(run, _loop.from_inputs(run, inputs))
+        for degradation in reply.degradations:
+            caller.report(degradation)
+        if reply.finish_reason == "deferred":
+            raise ToolError("The helper's work would finish later, and a helper cannot wait.")
+        answer = to_json(plain(reply.output)).decode() if self._config.output else reply.text
+        if reply.finish_reason != "stop":
+            answer += f"\n[The helper's answer ended with the reason {reply.finish_reason!r}.]"
+        return Delegated(answer, reply.assets)
+
     async def run(
         self,
-        prompt: Prompt,
+        prompt: "Prompt | None" = None,
         *media: MediaInput,
         session: Session | None = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> Reply[OutputT]:
         """Run one turn. A `str` is always text; a `Path`, bytes, a file or a PIL image is media.
 
+        With no prompt it answers the session's last message, or goes on after its last tool result.
         Without `session` it runs in a new one: in `store`, or else in memory while the reply lives.
         """
         run = Run(self._config, session or self.new_session(), options, streamed=False)
-        return await _finished(run, _loop.from_inputs(run, gather_inputs(prompt, media)))
+        return await _loop.finished(run, _loop.from_inputs(run, _inputs(prompt, media)))
 
     def run_sync(
         self,
-        prompt: Prompt,
+        prompt: "Prompt | None" = None,
         *media: MediaInput,
         session: Session | None = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[RunOptions[Deps]],
     ) -> Reply[OutputT]:
         """`run`, for scripts and notebooks. It works under a running event loop too."""
         return run_sync(self.run(prompt, *media, session=session, **options))
 
     def stream(
         self,
-        prompt: Prompt,
+        prompt: "Prompt | None" = None,
         *media: MediaInput,
         session: Session | None = None,
-        **options: Unpack[RunOptions],
-    ) -> TurnStream:
+        **options: Unpack[RunOptions[Deps]],
+    ) -> TurnStream[OutputT]:
         """`run`, as events. The last is `TurnEnd`, which has the reply."""
         run = Run(self._config, session or self.new_session(), options, streamed=True)
-        return TurnStream(
-            run, _loop.turn_events(run, _loop.from_inputs(run, gather_inputs(prompt, media)))
-        )
+        opening = _loop.from_inputs(run, _inputs(prompt, media))
+        return TurnStream(run, _loop.turn_events(run, opening))
 
     async def resume(
-        self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
+        self,
+        session: Session,
+        decisions: Mapping[str, Any],
+        *,
+        approvals_only: bool = False,
+        **options: Unpack[RunOptions[Deps]],
     ) -> Reply[OutputT]:
-        """Go on with a turn that paused for approval, from any process. It can be done only once."""
+        """Go on with a paused turn, from any process. Each call can be resumed only once.
+
+        By call id, give `True`, `False` or a reason for each call that needs approval. For a deferred
+        call give its result: whatever a tool may return, or an exception. Set `approvals_only` if
+        the decisions come from a user, who must not be able to make up a result.
+        """
         run = Run(self._config, session, options, streamed=False)
-        return await _finished(run, _loop.from_decisions(run, decisions))
+        return await _loop.finished(run, _loop.from_decisions(run, decisions, approvals_only))
 
     def resume_stream(
-        self, session: Session, decisions: Decisions, **options: Unpack[RunOptions]
-    ) -> TurnStream:
+        self,
+        session: Session,
+        decisions: Mapping[str, Any],
+        *,
+        approvals_only: bool = False,
+        **options: Unpack[RunOptions[Deps]],
+    ) -> TurnStream[OutputT]:
         """`resume`, as events."""
         run = Run(self._config, session, options, streamed=True)
-        return TurnStream(run, _loop.turn_events(run, _loop.from_decisions(run, decisions)))
+        return TurnStream(
+            run, _loop.turn_events(run, _loop.from_decisions(run, decisions, approvals_only))
+        )
 
     async def map(
         self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"
@@ -261,8 +317,12 @@ class Agent(Generic[OutputT]):
 
     async def aclose(self) -> None:
         """Close the adapters that the agent made from names. What was passed in stays open."""
-        if self._owns_router:
+        if self._is_copy:
+            return
+        if self._made_router:
             await self.router.aclose()
+        for adapter in list(self._named_for_copies.values()):
+            await close_adapter(adapter)
 
     async def __aenter__(self) -> Self:
         return self
@@ -275,37 +335,7 @@ class Agent(Generic[OutputT]):
         return (self.store or Store()).new_session()
 
 
-async def _finished(run: Run, opening: _loop.Events) -> Reply[Any]:
-    async with aclosing(_loop.turn_events(run, opening)) as events:
-        async for _ in events:
-            pass
-    return run.reply()
-
-
-def _sorted_tools(tools: Sequence[Any]) -> "tuple[dict[str, Tool], list[ProviderTool]]":
-    """The application's own tools by name, and those that the provider runs."""
-    if all(isinstance(tool, Tool | FunctionType) for tool in tools):
-        return _by_name(tools), []
-    from multimodal_kit.messages.provider_tools import ProviderTool
-
-    if any(isinstance(tool, type) and issubclass(tool, ProviderTool) for tool in tools):
-        raise ConfigurationError("Give a provider's tool with its brackets, such as WebSearch().")
-    own = _by_name(tool for tool in tools if not isinstance(tool, ProviderTool))
-    theirs = {tool.name: tool for tool in tools if isinstance(tool, ProviderTool)}
-    if shared := own.keys() & theirs.keys():
-        raise ConfigurationError(
-            f"{min(shared)!r} is the name of the provider's tool. Rename yours with "
-            "tool(function, name=...)."
-        )
-    return own, list(theirs.values())
-
-
-def _by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:
-    named: dict[str, Tool] = {}
-    for given in tools:
-        made = given if isinstance(given, Tool) else Tool(given)
-        if named.setdefault(made.name, made) is not made:
-            raise ConfigurationError(
-                f"Two tools are named {made.name!r}. Rename one with tool(function, name=...)."
-            )
-    return named
+def _inputs(prompt: "Prompt | None", media: Sequence[MediaInput]) -> list[str | Media] | None:
+    if prompt is None and not media:
+        return None
+    return gather_inputs([] if prompt is None else prompt, media)

@@ -10,7 +10,7 @@ from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.agent.tools import Tool, ToolOptions, tool
 from multimodal_kit.assets import ImageAsset, Media
 from multimodal_kit.errors import ConfigurationError, MultimodalKitError, ToolError
-from multimodal_kit.messages import Attachment
+from multimodal_kit.messages import Attachment, Box
 from multimodal_kit.protocols import ImageGenerator
 from multimodal_kit.sessions import Turn
 from multimodal_kit.usage import Usage
@@ -70,7 +70,7 @@ class _Studio:
         image: ImageAsset,
         prompt: str,
         references: list[ImageAsset] | None = None,
-        mask: ImageAsset | None = None,
+        mask: ImageAsset | Box | None = None,
         mask_marks: MaskMarks | None = None,
         aspect_ratio: str | None = None,
         generator: str | None = None,
@@ -79,12 +79,15 @@ class _Studio:
 
         Args:
             references: Other images to draw on.
-            mask: White or transparent where the change goes.
+            mask: A box, or an image that is white or transparent where the change goes.
             mask_marks: Only if the mask shows that area otherwise.
         """
         name = self._name(generator)
         images = [Attachment(await x.read(), x.mime_type) for x in (image, *(references or ()))]
-        drawn = await mask.read() if mask else None
+        if isinstance(mask, Box):
+            drawn, mask_marks = await asyncio.to_thread(_drawn, mask, image), "white"
+        else:
+            drawn = await mask.read() if mask else None
         fitted, hole = await asyncio.to_thread(
             _prepared, self._generators[name], images, drawn, mask_marks
         )
@@ -135,6 +138,19 @@ class _Studio:
             for image in made.media
         ]
         return [made.text, *results] if made.text else [*results]
+
+
+def _drawn(box: Box, image: ImageAsset) -> bytes | None:
+    """The box as a mask, white on black."""
+    from PIL import Image
+
+    from multimodal_kit import media
+
+    if box.image not in (None, image.key):
+        raise ToolError(f"The mask's box is in {box.image}. Give a box in {image.key}.")
+    area = Image.new("L", (image.width, image.height))
+    area.paste(255, box.bounds)
+    return media.encode_image(area)
 
 
 def _billed(generator: ImageGenerator, error: BaseException) -> Usage | None:

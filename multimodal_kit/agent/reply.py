@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit.assets import Asset, AssetRegistry
-from multimodal_kit.assets._ingest import KEY
+from multimodal_kit.assets.keys import KEY
 from multimodal_kit.events import AssetReferenced, TurnEnd
 from multimodal_kit.messages import Citation, Degradation, FinishReason, ToolCallPart
 from multimodal_kit.sessions import Session
@@ -41,8 +41,8 @@ class Reply(Generic[OutputT]):
     def __str__(self) -> str:
         return self.text
 
-    def _as_event(self, typed: bool) -> TurnEnd:
-        event = TurnEnd(
+    def _as_event(self, typed: bool) -> "TurnEnd[OutputT]":
+        event: TurnEnd[OutputT] = TurnEnd(
             finish_reason=self.finish_reason,
             text=self.text,
             output=plain(self.output) if typed else None,

@@ -1,18 +1,40 @@
 """What tools, hooks and instructions can know about the run."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from multimodal_kit.assets import Asset, AssetRegistry
-from multimodal_kit.messages import GenerateRequest, GenerateResponse, ToolCallPart
+from multimodal_kit.assets import Asset, AssetRegistry, Media
+from multimodal_kit.errors import ToolError
+from multimodal_kit.messages import Degradation, GenerateRequest, GenerateResponse, ToolCallPart
 from multimodal_kit.sessions import Session, Turn
 from multimodal_kit.usage import Usage
 
 Deps = TypeVar("Deps", default=Any)
+
+
+@dataclass
+class Tally:
+    """What the tools of one run add up between them."""
+
+    max_generations: int
+    outer: "Tally | None" = None
+    """That of the run whose tool this one is, and whose ceiling holds here too."""
+    generations: int = 0
+    degradations: list[Degradation] = field(default_factory=list)
+    """Those that the run has yet to report."""
+
+    def count_generation(self) -> None:
+        if self.generations >= self.max_generations:
+            raise ToolError(
+                f"This turn has made its {self.generations} paid generations (Agent's max_generations)."
+            )
+        if self.outer:
+            self.outer.count_generation()
+        self.generations += 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +44,9 @@ class RunContext(Generic[Deps]):
     session: Session
     deps: Deps
     turn: Turn
+    call_id: str | None = None
+    """In a tool, the id of the call that is running."""
+    _tally: Tally | None = field(default=None, repr=False)
 
     @property
     def user(self) -> str:
@@ -45,6 +70,23 @@ class RunContext(Generic[Deps]):
         if not isinstance(used, Usage):
             used = Usage(input_tokens=0, output_tokens=0, cost=Decimal(str(used)))
         self.turn.charge(used)
+
+    def report(self, degradation: Degradation) -> None:
+        """In a tool: tell the caller, in `Reply.degradations`, of a step down from what was asked."""
+        if self._tally:
+            self._tally.degradations.append(degradation)
+
+
+@dataclass
+class BeforeInput:
+    """Before anything of the prompt is read or stored. Change `inputs` to change the prompt."""
+
+    run: RunContext
+    inputs: list[str | Media]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(item for item in self.inputs if isinstance(item, str))
 
 
 @dataclass
@@ -86,6 +128,6 @@ class AfterTool:
     error: Exception | None = None
 
 
-HookEvent = BeforeModel | AfterModel | BeforeTool | AfterTool
+HookEvent = BeforeInput | BeforeModel | AfterModel | BeforeTool | AfterTool
 Hook = Callable[[HookEvent], Awaitable[None] | None]
-"""Raise `RefusedError` to refuse: that ends the turn at a model call, and is a tool's result."""
+"""Raise `RefusedError` to refuse: at a tool that is its result, and elsewhere it ends the turn."""

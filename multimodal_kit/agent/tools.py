@@ -6,11 +6,12 @@ one that never returns holds up neither other tools nor the exit.
 
 import inspect
 import re
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import (
+    TYPE_CHECKING,
     Annotated,
     Any,
     NotRequired,
@@ -34,6 +35,9 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Kind, ResultPart, ToolSpec
 from multimodal_kit.sessions import Session
+
+if TYPE_CHECKING:
+    from multimodal_kit.messages.provider_tools import ProviderTool
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,12 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(_underlying(function))
+
+
+async def call_off_loop(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of the application's. A sync one may block, so it runs in a thread."""
+    call = partial(function, *args, **kwargs)
+    return await maybe_await(call() if is_async(function) else await in_daemon_thread(call))
 
 
 def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,6 +151,7 @@ def _field(parameter: inspect.Parameter, hint: Any, note: str) -> Any:
 
 
 _ALL_KINDS = frozenset(get_args(Kind))
+_ALL_ARGUMENTS = ("arguments", "args")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
@@ -153,8 +164,9 @@ class ToolOptions(TypedDict, total=False):
     """Seconds, in place of the agent's `tool_timeout`."""
     sequential: bool
     """Never run it beside another call."""
-    needs_approval: bool
-    """Pause the turn until `Agent.resume` decides."""
+    needs_approval: bool | Callable[..., bool | Awaitable[bool]]
+    """Pause the turn until `Agent.resume` decides. A function says for each call whether to: it
+    names those of the tool's parameters that it wants, `arguments` for a dict of all, or `run`."""
     replaces_last: bool | str
     """Each result takes the place of this tool's last in the media window, as screenshots do.
     Tools that are given the same name here, such as `"screen"`, replace each other's results."""
@@ -167,6 +179,8 @@ class Tool:
 
     def __init__(self, function: Callable[..., Any], **options: Unpack[ToolOptions]) -> None:
         check_options("A tool", options, ToolOptions)
+        if not callable(function):
+            raise ConfigurationError(_why_no_tool(function))
         self.function, self.options = function, options
         self.name = options.get("name") or name_of(function)
         if not _NAME.fullmatch(self.name):
@@ -182,6 +196,36 @@ class Tool:
             options.get("parameters", self._signature.shape.schema),
             _ALL_KINDS if self._signature.injected else self._signature.shape.asset_kinds,
         )
+        if callable(rule := options.get("needs_approval")):
+            self._approval_arguments(rule, {}, None)  # so that a misspelt name is found now
+
+    async def needs_approval(self, arguments: Mapping[str, Any], run: RunContext) -> bool:
+        """Whether a call with these validated arguments must wait for a decision."""
+        rule = self.options.get("needs_approval", False)
+        if not callable(rule):
+            return bool(rule)
+        return bool(await call_off_loop(rule, **self._approval_arguments(rule, arguments, run)))
+
+    def _approval_arguments(
+        self, rule: Callable[..., Any], arguments: Mapping[str, Any], run: RunContext | None
+    ) -> dict[str, Any]:
+        known, given, unknown = self.spec.parameters.get("properties", {}), dict[str, Any](), []
+        for name, parameter in inspect.signature(rule).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                given |= arguments
+            elif name in known:
+                default = None if parameter.default is parameter.empty else parameter.default
+                given[name] = arguments.get(name, default)
+            elif name == "run" or "RunContext" in str(parameter.annotation):
+                given[name] = run
+            elif parameter.default is parameter.empty:
+                unknown.append(name)
+        if unknown and (len(unknown) > 1 or unknown[0] not in _ALL_ARGUMENTS):
+            raise ConfigurationError(
+                f"The needs_approval of {self.name!r} takes {', '.join(unknown)}, which the tool "
+                f"does not. It may take any of: {', '.join([*known, 'arguments', 'run'])}."
+            )
+        return given | dict.fromkeys(unknown, arguments)
 
     async def parse(
         self, arguments: Mapping[str, Any], seen: ValidationContext
@@ -219,6 +263,18 @@ class Tool:
         return f"<Tool {self.name}>"
 
 
+def _why_no_tool(given: object) -> str:
+    if isinstance(given, list | tuple):
+        remedy = "Spread a list of tools with *."
+    elif hasattr(given, "as_tool"):
+        remedy = "Pass agent.as_tool(name, description)."
+    elif hasattr(given, "tools"):
+        remedy = "Spread its .tools with *."
+    else:
+        remedy = "Pass a function itself, without calling it, or a Tool."
+    return f"A value of the type {type(given).__name__} is not a tool. {remedy}"
+
+
 def _drained(result: Any) -> Any:
     return list(result) if isinstance(result, Generator) else result
 
@@ -232,3 +288,35 @@ def tool(
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
     """Give a function options, as `@tool(timeout=5)` or `tool(function, timeout=5)`."""
     return Tool(function, **options) if function else partial(Tool, **options)
+
+
+def sorted_tools(given: Iterable[Any]) -> "tuple[dict[str, Tool], list[ProviderTool]]":
+    """The application's own tools by name, and those that the provider runs."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise ConfigurationError(f"tools= takes a list of tools, not a {type(given).__name__}.")
+    tools = list(given)
+    if all(isinstance(tool, Tool | FunctionType) for tool in tools):
+        return _by_name(tools), []
+    from multimodal_kit.messages.provider_tools import ProviderTool
+
+    if any(isinstance(tool, type) and issubclass(tool, ProviderTool) for tool in tools):
+        raise ConfigurationError("Give a provider's tool with its brackets, such as WebSearch().")
+    own = _by_name(tool for tool in tools if not isinstance(tool, ProviderTool))
+    theirs = {tool.name: tool for tool in tools if isinstance(tool, ProviderTool)}
+    if shared := own.keys() & theirs.keys():
+        raise ConfigurationError(
+            f"{min(shared)!r} is the name of the provider's tool. Rename yours with "
+            "tool(function, name=...)."
+        )
+    return own, list(theirs.values())
+
+
+def _by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for given in tools:
+        made = given if isinstance(given, Tool) else Tool(given)
+        if named.setdefault(made.name, made) is not made:
+            raise ConfigurationError(
+                f"Two tools are named {made.name!r}. Rename one with tool(function, name=...)."
+            )
+    return named

@@ -1,7 +1,6 @@
 """Assets by key: ingestion, the registry, and what is derived from them."""
 
 from multimodal_kit.assets._backend import Derived, Erasure, StorageBackend
-from multimodal_kit.assets._ingest import LIBRARY_PREFIX
 from multimodal_kit.assets.asset import (
     INERT_TYPE,
     Asset,
@@ -12,6 +11,7 @@ from multimodal_kit.assets.asset import (
     VideoAsset,
     file_name,
 )
+from multimodal_kit.assets.keys import LIBRARY_PREFIX
 from multimodal_kit.assets.registry import AssetRegistry
 from multimodal_kit.assets.source import Media, MediaInput, is_url
 

@@ -191,6 +191,8 @@ class Erasure:
     assets: int
     pending: Sequence[ProviderFile]
     """The store's copies at providers that could not be removed yet."""
+    forks: Sequence[str] = ()
+    """The ids of the user's sessions that still hold some of it, being related by `fork`."""
 
 
 class StorageBackend:
@@ -226,13 +228,14 @@ class StorageBackend:
     ) -> Erasure:
         """Remove rows, then all that they named: cached values, blobs and providers' copies."""
 
-        async def locally() -> int:
+        async def locally() -> Erased:
             erased = await self.erase_rows(rows, *args, **kwargs)
             await self.remove_erased(erased.owner_id)
             await self.db.scrub(thorough=False)
-            return erased.keys
+            return erased
 
-        return Erasure(await uninterrupted(locally()), await self.provider_files.remove_pending())
+        erased = await uninterrupted(locally())
+        return Erasure(erased.keys, await self.provider_files.remove_pending(), erased.forks)
 
     async def erase_owner(self, owner_id: str) -> Erasure:
         """`erase`, and also what killed writers and the database's own files still hold."""

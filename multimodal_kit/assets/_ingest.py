@@ -7,12 +7,10 @@ the blobs are removed again.
 
 import io
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from itertools import count
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from pydantic_core import to_json, to_jsonable_python
@@ -22,6 +20,7 @@ from multimodal_kit._tasks import gather_or_cancel, uninterrupted
 from multimodal_kit.assets import references
 from multimodal_kit.assets._backend import StorageBackend
 from multimodal_kit.assets.asset import Asset
+from multimodal_kit.assets.keys import allocate
 from multimodal_kit.assets.pages import keep_pages
 from multimodal_kit.assets.references import Reference
 from multimodal_kit.assets.source import Media, Url, is_picture, is_raw_media
@@ -39,60 +38,8 @@ from multimodal_kit.storage import Namespace, asset_sql
 from multimodal_kit.storage.asset_sql import AssetRow, Content, SweptError
 from multimodal_kit.storage.blobs import Blob, new_blob_name, off_loop
 from multimodal_kit.storage.filesystems import failing_as
-from multimodal_kit.storage.namespaces import advance, claim
+from multimodal_kit.storage.namespaces import claim
 from multimodal_kit.storage.sql import Connection
-
-LIBRARY_PREFIX = "asset_"
-KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
-_MAX_CHOSEN = 80  # leaves room for a suffix
-
-
-def check_chosen(key: str, namespace: Namespace) -> None:
-    """Refuse a key that the application chose, if it is malformed or of the wrong kind."""
-    if not KEY.fullmatch(key) or len(key) > _MAX_CHOSEN:
-        raise AssetKeyError(
-            f"{key[:100]!r} cannot be a key. Use up to {_MAX_CHOSEN} ASCII letters, digits, '_' "
-            "and '-', such as 'edited_final'."
-        )
-    if namespace.name and key.startswith(LIBRARY_PREFIX):
-        raise AssetKeyError(
-            f"Keys that start with '{LIBRARY_PREFIX}' belong to a library. Choose another than "
-            f"{key!r}, or add it to store.library(owner)."
-        )
-    if not namespace.name and not key.startswith(LIBRARY_PREFIX):
-        raise AssetKeyError(f"A library's keys have a prefix: use '{LIBRARY_PREFIX}{key}'.")
-
-
-def allocate(db: Connection, namespace: Namespace, chosen: str | None, tool: str | None) -> str:
-    """A key that this session or library has never given out."""
-    if chosen and not tool and asset_sql.is_taken(db, namespace, chosen):
-        raise AssetKeyError(
-            f"The key {chosen!r} is taken, and a key is never given out twice, even after its "
-            "asset is deleted. Choose another, or leave it out."
-        )
-    candidates = _candidates(db, namespace, chosen, tool)
-    return next(key for key in candidates if not asset_sql.is_taken(db, namespace, key))
-
-
-def _candidates(
-    db: Connection, namespace: Namespace, chosen: str | None, tool: str | None
-) -> Iterator[str]:
-    for attempt in count(1):
-        if chosen:
-            yield chosen if attempt == 1 else f"{chosen}_{attempt}"
-        elif not namespace.name:
-            yield f"{LIBRARY_PREFIX}{advance(db, namespace, 'uploads'):03}"
-        elif tool:
-            yield f"gen_v{advance(db, namespace, 'results')}_{tool}"
-        else:
-            yield f"user_upload_{advance(db, namespace, 'uploads'):03}"
-
-
-def nearest(key: str, known: Iterable[str]) -> list[str]:
-    from difflib import get_close_matches
-
-    return get_close_matches(key[:100], known, n=5, cutoff=0)
-
 
 _CHUNK = 4 * MB
 _MAX_FILENAME = 255
@@ -248,6 +195,8 @@ class Writer(Protocol):
     """The id under which the turn holds its session's lease."""
     has_own_media: bool
     """Whether it must erase anything when it ends."""
+    unattached: set[str]
+    """Keys of uploads that wait for their message. They are erased if the turn ends without it."""
 
 
 class _Stored(NamedTuple):
@@ -256,7 +205,7 @@ class _Stored(NamedTuple):
     ingestion: Ingestion
     found: Ingested
     info: AssetInfo
-    this_turn_only: bool
+    alias: str | None
     members: "Sequence[_Stored]" = ()
 
     def with_members(self) -> "list[_Stored]":
@@ -282,8 +231,13 @@ class Addition:
     """One call of `AssetRegistry.add_all`."""
 
     def __init__(
-        self, backend: StorageBackend, namespace: Namespace, writer: Writer | None
+        self,
+        backend: StorageBackend,
+        namespace: Namespace,
+        writer: Writer | None,
+        for_message: bool,
     ) -> None:
+        self._for_message = for_message
         self._backend, self._namespace, self._writer = backend, namespace, writer
         self._ingestions: list[Ingestion] = []
 
@@ -291,11 +245,11 @@ class Addition:
         self, items: Sequence[Media], parents: Sequence[Asset], tool: str | None
     ) -> list[AssetRow]:
         """A row for each item. The members of a mail or an archive are added too."""
-        if any(item.this_turn_only for item in items):
+        if any(map(_lasts_one_turn, items)):
             if self._writer is None:
                 raise ConfigurationError(
-                    "Media with this_turn_only=True needs a turn. Pass it to the agent, or add it "
-                    "to session.assets inside `async with session.turn():`."
+                    "Media with this_turn_only=True, or a copy of it, needs a turn. Pass it to the "
+                    "agent, or add it to session.assets inside `async with session.turn():`."
                 )
             self._writer.has_own_media = True
         try:
@@ -329,7 +283,7 @@ class Addition:
                 found = await ingestion.run(item, file)
         else:
             found = await ingestion.run(item, origin)
-        return _Stored(ingestion, found, _describe(item, found, parents, tool), item.this_turn_only)
+        return _Stored(ingestion, found, _describe(item, found, parents, tool), item.alias)
 
     async def _unpack(self, container: _Stored, budget: _UnpackingBudget, depth: int) -> _Stored:
         files, container.ingestion.members = container.ingestion.members, []
@@ -346,8 +300,8 @@ class Addition:
                     raise
                 unread = replace(item, description=f"It was not read. {error}")
                 member = await self._store(unread, (), container.info.tool, as_file=True)
-            info = member.info.model_copy(update={"expires_at": container.info.expires_at})
-            member = member._replace(info=info, this_turn_only=container.this_turn_only)
+            life = container.info.model_dump(include={"expires_at", "this_turn_only"})
+            member = member._replace(info=member.info.model_copy(update=life))
             members.append(await self._unpack(member, budget, depth + 1))
         return container._replace(members=members)
 
@@ -377,6 +331,8 @@ class Addition:
         for item in stored:
             for each, info in self._with_keys(db, item):
                 added[each.ingestion] = self._insert(db, each, info, holder)
+                if each.alias:
+                    asset_sql.set_alias(db, self._namespace, each.alias, info.key)
         asset_sql.check_quota(db, self._namespace.owner_id, self._backend.limits)
         return added
 
@@ -405,10 +361,10 @@ class Addition:
         content = asset_sql.adopt_content(
             db, self._namespace.owner_id, found.blob, found.digest, found.location
         )
-        if file.this_turn_only:
-            info = info.model_copy(update={"this_turn_only": True})
         row = AssetRow(content.id, info.model_dump_json(exclude_none=True).encode(), found.location)
-        turn = holder if file.this_turn_only else None
+        turn = holder if info.this_turn_only or self._for_message else None
+        if self._writer and self._for_message and not info.this_turn_only:
+            self._writer.unattached.add(info.key)
         asset_sql.insert(db, self._namespace, info.key, row, expiry, turn)
         return row, content
 
@@ -416,33 +372,43 @@ class Addition:
         await gather_or_cancel(ingestion.discard() for ingestion in self._ingestions[start:])
 
 
+def _lasts_one_turn(item: Media) -> bool:
+    source = item.source
+    return item.this_turn_only or (isinstance(source, Asset) and source.info.this_turn_only)
+
+
 def _described_like(item: Media, asset: Asset) -> Media:
     """The options for a copy of an asset: the asset's own, except where `item` sets others."""
-    expiry, life = asset.info.expires_at, item.expires_in
     return replace(
         item,
         filename=item.filename or asset.filename or "",
         description=item.description or asset.description,
         mime_type=asset.mime_type,
         metadata=item.metadata or asset.metadata,
-        expires_in=expiry - datetime.now(UTC) if expiry and life is None else life,
     )
 
 
 def _describe(
     item: Media, found: Ingested, parents: Sequence[Asset], tool: str | None
 ) -> AssetInfo:
-    """The asset's description; its key is empty unless one was chosen."""
+    """The asset's description; its key is empty unless one was chosen.
+
+    A copy of an asset never outlives it.
+    """
     now, life = datetime.now(UTC), item.expires_in
     if isinstance(life, int | float):
         life = timedelta(seconds=life)
+    inherited = item.source.info.expires_at if isinstance(item.source, Asset) else None
     return AssetInfo(
         **found.measures.__dict__,
         key=item.key or "",
         size=found.blob.size,
         digest=found.digest,
         created_at=now,
-        expires_at=None if life is None else now + life,
+        expires_at=min(
+            filter(None, [inherited, None if life is None else now + life]), default=None
+        ),
+        this_turn_only=_lasts_one_turn(item),
         filename=found.filename,
         description=item.description,
         tool=tool,

@@ -5,23 +5,27 @@ clients name files only by key, and keys resolve only here, so this is also wher
 """
 
 import builtins
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
-from multimodal_kit.assets import _ingest
+from multimodal_kit.assets import keys
 from multimodal_kit.assets._backend import Erasure, StorageBackend
 from multimodal_kit.assets._ingest import Addition, Writer
 from multimodal_kit.assets.asset import ASSET_TYPES, Asset, Home, UrlSigner
 from multimodal_kit.assets.source import Media, MediaInput, as_media
-from multimodal_kit.errors import AssetKeyError, AssetNotFoundError
+from multimodal_kit.errors import AssetKeyError, AssetNotFoundError, ConfigurationError
 from multimodal_kit.limits import Limits
 from multimodal_kit.messages import AssetInfo, Kind
 from multimodal_kit.storage import EncryptionKey, Location, Namespace, asset_sql, erasure
 from multimodal_kit.storage.asset_sql import AssetRow
+from multimodal_kit.storage.namespaces import claim
+from multimodal_kit.storage.sql import Connection
 
 _STANDALONE = Namespace("default", "assets")
 _FindWriter = Callable[["AssetRegistry"], Writer | None]
+_LibraryStamps = Callable[[], Awaitable[Mapping[str, str]]]
 
 
 class _PlaceInStore(NamedTuple):
@@ -31,6 +35,8 @@ class _PlaceInStore(NamedTuple):
     """The library whose keys resolve here too."""
     writer: _FindWriter | None = None
     """Finds the turn that is under way in this session."""
+    stamps: _LibraryStamps | None = None
+    """Gives the `stamp_of` each library key that the session's history holds."""
 
 
 class AssetRegistry:
@@ -50,10 +56,11 @@ class AssetRegistry:
         limits: Limits | None = None,
         _in_store: _PlaceInStore | None = None,
     ) -> None:
-        self.backend, self.namespace, self.library, self._writer = _in_store or _PlaceInStore(
+        place = _in_store or _PlaceInStore(
             StorageBackend(url, database, storage_options, encryption_key, url_signer, limits),
             _STANDALONE,
         )
+        self.backend, self.namespace, self.library, self._writer, self._stamps = place
 
     async def add(
         self,
@@ -77,15 +84,43 @@ class AssetRegistry:
         *,
         parents: Sequence[Asset] = (),
         tool: str | None = None,
+        for_message: bool = False,
     ) -> builtins.list[Asset]:
-        """Add several files, with keys in their order. If one is refused, none is added."""
+        """Add several files, with keys in their order. If one is refused, none is added.
+
+        With `for_message`, inside a turn, they outlast it only if it appends a message with them.
+        """
         items = [as_media(source) for source in sources]
         kept = {item: asset for item in items if (asset := await self._already_here(item))}
         if new := [item for item in dict.fromkeys(items) if item not in kept]:
             writer = self._writer(self) if self._writer else None
-            rows = await Addition(self.backend, self.namespace, writer).run(new, parents, tool)
-            kept |= zip(new, map(self._asset, rows), strict=True)
+            addition = Addition(self.backend, self.namespace, writer, for_message)
+            kept |= zip(new, map(self._asset, await addition.run(new, parents, tool)), strict=True)
+        for item in kept:
+            if item.alias and item not in new:
+                await self.alias(item.alias, kept[item])
         return [kept[item] for item in items]
+
+    async def alias(self, name: str, key: str | Asset) -> None:
+        """Make `name` stand for this asset wherever a key does. Call it again to move the name.
+
+        A library's aliases start with `asset_`, as its keys do.
+        """
+        keys.check_chosen(name, self.namespace)
+        asset = await self.get(key if isinstance(key, str) else key.key)
+        if isinstance(key, Asset) and key != asset:
+            raise AssetNotFoundError(f"That {key.key!r} is another session's. Add it here first.")
+        writer = self._writer(self) if self._writer else None
+
+        def move(db: Connection) -> None:
+            claim(db, self.namespace, writer.holder if writer else None)
+            asset_sql.set_alias(db, self.namespace, name, asset.key)
+
+        await self.backend.db.write(move)
+
+    async def aliases(self) -> dict[str, str]:
+        """This registry's own aliases, each with the key that it stands for now."""
+        return await self.backend.db.read(asset_sql.aliases, self.namespace)
 
     async def get(self, key: str) -> Asset:
         """Raises `AssetNotFoundError`, which names the nearest keys."""
@@ -94,52 +129,65 @@ class AssetRegistry:
         raise AssetNotFoundError(await self.explain_missing(key))
 
     async def find(self, wanted: Iterable[str]) -> dict[str, Asset]:
-        """The assets of those keys that resolve here."""
+        """The assets of those keys and aliases that resolve here, each under the name asked for."""
         by_home: dict[AssetRegistry, list[str]] = {}
-        for key in set(wanted):
-            if _ingest.KEY.fullmatch(key):
-                by_home.setdefault(self.home_of(key), []).append(key)
-        found = [
-            home._asset(row)
-            for home, names in by_home.items()
-            for row in await self.backend.db.read(asset_sql.find, home.namespace, names)
-        ]
-        return {asset.key: asset for asset in found}
+        for name in set(wanted):
+            if keys.KEY.fullmatch(name):
+                by_home.setdefault(self.home_of(name), []).append(name)
+        found = dict[str, Asset]()
+        for home, names in by_home.items():
+            rows, aliased = await self.backend.db.read(asset_sql.find, home.namespace, names)
+            assets = {key: home._asset(row) for key, row in rows.items()}
+            found |= assets if home is self else await self._usable(assets)
+            if aliased:
+                targets = await self.find(aliased.values())
+                found |= {name: targets[key] for name, key in aliased.items() if key in targets}
+        return found
 
-    async def list(self) -> builtins.list[Asset]:
-        """This registry's own assets, oldest first."""
-        rows = await self.backend.db.read(asset_sql.list_live, self.namespace)
+    async def list(self, *, rewound: bool = False) -> builtins.list[Asset]:
+        """This registry's own assets, oldest first; with `rewound`, also those a rewind removed."""
+        rows = await self.backend.db.read(asset_sql.list_live, self.namespace, rewound)
         return [self._asset(row) for row in rows]
+
+    async def list_library(self) -> builtins.list[Asset]:
+        """Those of its library's assets whose keys resolve here, oldest first."""
+        listed = await self.library.list() if self.library else ()
+        return [*(await self._usable({asset.key: asset for asset in listed})).values()]
 
     async def delete(self, key: str) -> Erasure:
         """Erase an asset, what was derived from it and its members. No key is given out again."""
+        asset = (await self.find([key])).get(key)
+        key = asset.key if asset else key
         if self.home_of(key) is not self:
             raise AssetKeyError(
                 f"{key!r} is the library's. Delete it through store.library(owner)."
             )
         if not await self._was_given(key):
             raise AssetNotFoundError(await self.explain_missing(key))
-        members = [m for asset in (await self.find([key])).values() for m in asset.info.members]
+        members = asset.info.members if asset else ()
         return await self.backend.erase(erasure.erase_keys, self.namespace.id, [key, *members])
 
     async def explain_missing(self, key: str, kind: Kind | None = None) -> str:
         """Why a key gives no asset of this kind, with the nearest keys that do."""
-        live = [*await self.list(), *(await self.library.list() if self.library else ())]
-        kinds = {asset.key: asset.kind for asset in live}
-        if key in kinds:
-            cause = f"{key!r} is of the kind {kinds[key]}, not {kind}."
+        kinds = {
+            asset.key: asset.kind for asset in (*await self.list(), *await self.list_library())
+        }
+        if found := (await self.find([key])).get(key):
+            cause = f"{key!r} is of the kind {found.kind}, not {kind}."
+        elif self._stamps and key in await self._stamps():
+            cause = f"The asset {key!r} was deleted or has expired, or its library is not open."
         elif await self.home_of(key)._was_given(key):
             cause = f"The asset {key!r} was deleted or has expired."
         else:
             cause = f"There is no asset {key[:100]!r}."
-        nearest = _ingest.nearest(key, [name for name in kinds if kind in (None, kinds[name])])
+        nearest = keys.nearest(key, [name for name in kinds if kind in (None, kinds[name])])
         if not nearest:
             return f"{cause} No {kind or 'asset'} is stored here."
         return f"{cause} Nearest keys: {', '.join(nearest)}."
 
     def home_of(self, key: str) -> "AssetRegistry":
         """Internal: the registry in which a key resolves, which is this one or its library."""
-        return self.library if self.library and key.startswith(_ingest.LIBRARY_PREFIX) else self
+        return self.library if self.library and key.startswith(keys.LIBRARY_PREFIX) else self
 
     def is_same(self, other: Home) -> bool:
         """Internal: whether both stand for one session or library of one store."""
@@ -158,24 +206,46 @@ class AssetRegistry:
         await self.aclose()
 
     async def _was_given(self, key: str) -> bool:
-        valid = _ingest.KEY.fullmatch(key) is not None
+        valid = keys.KEY.fullmatch(key) is not None
         return valid and await self.backend.db.read(asset_sql.is_taken, self.namespace, key)
 
     async def _already_here(self, item: Media) -> Asset | None:
         """The asset itself, if the item is one that resolves here and needs no copy."""
-        if item.key is not None:
-            _ingest.check_chosen(item.key, self.namespace)
-        old = item.source
-        if not isinstance(old, Asset) or item.describes_anew:
+        for name in (item.key, item.alias):
+            if name is not None:
+                keys.check_chosen(name, self.namespace)
+        if not isinstance(old := item.source, Asset):
             return None
-        if not self.home_of(old.key).is_same(old.registry):
+        home = self.home_of(old.key)
+        if item.describes_anew or not home.is_same(old.registry):
+            _check_copyable(old)
             return None
         await old._locate()
-        return old
+        return old if home is self or await self._usable({old.key: old}) else None
+
+    async def _usable(self, assets: dict[str, Asset]) -> dict[str, Asset]:
+        """A library's assets, without those whose keys mean other files in this session's history."""
+        stamps = await self._stamps() if self._stamps and assets else {}
+        return {k: it for k, it in assets.items() if k not in stamps or stamps[k] == stamp_of(it)}
 
     def _asset(self, row: AssetRow) -> Asset:
         info = AssetInfo.model_validate_json(row.info)
         return ASSET_TYPES[info.kind](info, self, row)
+
+
+def stamp_of(asset: Asset) -> str:
+    """Tells a library's asset from another library's of the same key, and reveals nothing of it."""
+    return sha256(asset.content_id.encode()).hexdigest()[:16]
+
+
+def _check_copyable(asset: Asset) -> None:
+    """A copy of one-turn media ends with its own turn, which must lie within the original's."""
+    home = asset.registry
+    is_in_its_turn = isinstance(home, AssetRegistry) and home._writer and home._writer(home)
+    if asset.info.this_turn_only and not is_in_its_turn:
+        raise ConfigurationError(
+            f"{asset.key!r} has this_turn_only=True, so it can be copied only inside its own turn."
+        )
 
 
 def registry_in(
@@ -183,6 +253,7 @@ def registry_in(
     namespace: Namespace,
     library: AssetRegistry | None = None,
     writer: _FindWriter | None = None,
+    stamps: _LibraryStamps | None = None,
 ) -> AssetRegistry:
     """The registry of one of a store's sessions or libraries."""
-    return AssetRegistry(_in_store=_PlaceInStore(backend, namespace, library, writer))
+    return AssetRegistry(_in_store=_PlaceInStore(backend, namespace, library, writer, stamps))

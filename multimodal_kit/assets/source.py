@@ -39,6 +39,8 @@ class Media:
     source: "str | RawMedia | Asset | Url | Reference" = field(repr=False)
     _: KW_ONLY
     key: str | None = None
+    alias: str | None = None
+    """A name to move to it, as by `AssetRegistry.alias`."""
     filename: str | None = None
     description: str | None = None
     """Shown to the model in the asset's label."""

@@ -37,6 +37,13 @@ class MessageEntry(Value):
     """What the request for this response was thought to hold, to compare with its bill."""
     shown_sizes: dict[str, Size] | None = None
     """The sizes that the coordinates in this response refer to."""
+    finish_reason: FinishReason | None = None
+    internal: bool | None = None
+    """It is a prompt of the library's own, and not the user's words."""
+    aliases: dict[str, str] | None = None
+    """The key that each alias in the user's words stood for."""
+    library_stamps: dict[str, str] | None = None
+    """For each key of a library in it, which file that was; see `registry.stamp_of`."""
 
 
 class WindowEntry(Value):
@@ -66,6 +73,7 @@ class PinEntry(Value):
     type: Literal["pin"] = "pin"
     key: str
     kind: Kind
+    library_stamps: dict[str, str] | None = None
 
 
 class UnpinEntry(Value):
@@ -80,15 +88,45 @@ class RefusalEntry(Value):
     model: str
     keys: tuple[str, ...] = ()
     max_input_tokens: int | None = None
+    cleared: tuple[str, ...] | None = None
+    """Keys that an earlier entry blamed, and that turned out not to be the cause."""
 
 
 class ApprovalEntry(Value):
-    """The calls that wait for approval; none once they are decided."""
+    """The calls that wait for approval or for a deferred result; none once the turn goes on."""
 
     type: Literal["approval"] = "approval"
     call_ids: tuple[str, ...] = ()
     idempotency_key: str | None = None
-    """Of the run that decided them."""
+    """Of the run that takes the turn up again."""
+    deferred: dict[str, str] | None = None
+    """By call id, the token that its tool gave."""
+
+
+class WithdrawalEntry(Value):
+    """Messages that are no longer sent, because they were refused; and those that are sent again."""
+
+    type: Literal["withdrawal"] = "withdrawal"
+    rows: tuple[int, ...] = ()
+    restored: tuple[int, ...] = ()
+    recalled: bool = False
+    """What was recalled is withdrawn, and this turn recalls nothing more."""
+
+
+class RewindEntry(Value):
+    """The entries from the number `start` up to this one have left the conversation."""
+
+    type: Literal["rewind"] = "rewind"
+    start: int
+    usage: Usage
+    """Of the responses among them, which were paid for all the same."""
+    idempotency_keys: tuple[str, ...] = ()
+
+
+class ForkEntry(Value):
+    """All before it was copied from another session, which keeps the usage and any pause."""
+
+    type: Literal["fork"] = "fork"
 
 
 class HeardEntry(Value):
@@ -193,6 +231,9 @@ Entry = (
     | StateEntry
     | RecallEntry
     | ReceiptEntry
+    | WithdrawalEntry
+    | RewindEntry
+    | ForkEntry
 )
 
 

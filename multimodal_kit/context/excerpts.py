@@ -12,9 +12,9 @@ from math import inf
 from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.context.asset_text import Section
 from multimodal_kit.context.entries import Excerpt, RecalledMedia, RecallReason
-from multimodal_kit.context.history import MediaRef
 from multimodal_kit.context.index import SessionIndex
 from multimodal_kit.context.policy import Target
+from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.messages import AnyMediaPart, View, media_part
 

@@ -16,8 +16,9 @@ from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import convert, labels
 from multimodal_kit.context.convert import ConversionRequest, ConvertedMedia, Cost
-from multimodal_kit.context.history import History, MediaRef
+from multimodal_kit.context.history import History
 from multimodal_kit.context.policy import Target
+from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.window import Selection
 from multimodal_kit.errors import (
     AssetNotFoundError,

@@ -15,68 +15,19 @@ from multimodal_kit.context.entries import (
     MediaRefId,
     MessageEntry,
     Outcome,
-    RecalledMedia,
     RecallEntry,
+    RewindEntry,
     SummaryEntry,
     WindowEntry,
+    WithdrawalEntry,
 )
-from multimodal_kit.context.tokens import message_tokens
-from multimodal_kit.messages import (
-    AnyMediaPart,
-    ContentPart,
-    Message,
-    Size,
-    TextPart,
-    ToolCallPart,
-)
+from multimodal_kit.context.rows import HistoryMessage, MediaRef, prompt_of
+from multimodal_kit.messages import ContentPart, Message, Size, TextPart, ToolCallPart
 from multimodal_kit.usage import Usage
 
 _FIRST_RECALLED = 1_000_000  # numbers recalled media apart from a message's own
 _MAX_NAMED = 8
-_MAX_PROMPT = 500
-_INTERRUPTED = TextPart(text=" [interrupted]")
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class MediaRef:
-    """One place where an asset appears: the `number`th media part of the message at `row`.
-
-    A pinned asset that is in no message has the row -1.
-    """
-
-    row: int
-    number: int
-    part: AnyMediaPart
-    role: str = "user"
-    looked_at: bool = False
-    """It is here because the model asked to see it."""
-    spoken: bool = False
-    """It is a recording that the user sent in place of words."""
-    prompt: str = ""
-    """For a tool's result, the words that its call was given."""
-    recalled: RecalledMedia | None = None
-    """Set if it is in no message, and recall shows it after the one at `row`."""
-
-    @property
-    def id(self) -> MediaRefId:
-        return self.row, self.number
-
-    @property
-    def key(self) -> str:
-        return self.part.key
-
-    @property
-    def is_label_only(self) -> bool:
-        """It was attached not to be shown: on request, or as the model's own speech."""
-        is_own_speech = self.role == "assistant" and self.part.type == "audio"
-        return is_own_speech or (self.part.view is not None and self.part.view.label_only)
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether it stands for all of its asset, and not for a region, pages or a stretch."""
-        view = self.part.view
-        is_part = view is not None and bool(view.region or view.pages or view.seconds)
-        return not (is_part or (self.recalled and self.recalled.excerpt))
+_EVICTION_BATCH = 1000
 
 
 @dataclass(frozen=True)
@@ -111,50 +62,6 @@ class Recalls:
         return self.entries if turn == self.turn else ()
 
 
-def prompt_of(call: ToolCallPart) -> str:
-    """The words among a call's arguments. Keys and other identifiers are not words."""
-    texts = (value for value in call.arguments.values() if isinstance(value, str))
-    return " ".join(text[:_MAX_PROMPT] for text in texts if " " in text or "_" not in text)
-
-
-VIEW_TOOL = "view_asset"
-
-
-class HistoryMessage:
-    """A stored message and its place in the conversation.
-
-    `index` is its position, `trace_id` names the turn that wrote it, and `refs` has one item for
-    each media part. The rest is worked out once here, since every request needs it.
-    """
-
-    __slots__ = ("index", "message", "refs", "sent", "tokens", "trace_id", "turn")
-
-    def __init__(
-        self, index: int, message: Message, turn: int, trace_id: str | None, prompt: str = ""
-    ) -> None:
-        self.index, self.message, self.trace_id = index, message, trace_id
-        self.turn = turn
-        """The index of its turn's first message."""
-        self.sent = message
-        """As a model gets it: an empty or interrupted message says that it is."""
-        if message.interrupted or all(
-            p.type == "text" and not p.text.strip() for p in message.parts
-        ):
-            marker = _INTERRUPTED if message.interrupted else TextPart(text="[no answer]")
-            self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
-        self.tokens = message_tokens(self.sent)
-        self.refs = tuple(self._ref(n, part, prompt) for n, part in enumerate(message.media))
-
-    def _ref(self, number: int, part: AnyMediaPart, prompt: str) -> MediaRef:
-        message = self.message
-        looked_at = any(result.name == VIEW_TOOL for result in message.tool_results)
-        spoken = message.role == "user" and part.type == "audio" and not message.text.strip()
-        return MediaRef(self.index, number, part, message.role, looked_at, spoken, prompt)
-
-
-_EVICTION_BATCH = 1000
-
-
 class EvictedRowsError(Exception):
     """Rows that were evicted from memory are needed, so the log must be read again."""
 
@@ -181,6 +88,18 @@ class HistoryView(Protocol):
     @property
     def awaiting_approval(self) -> Sequence[str]:
         """The ids of the calls that wait for a decision."""
+
+    @property
+    def deferred(self) -> Mapping[str, str]:
+        """By call id, the token of each call whose result is to come later."""
+
+    @property
+    def first_rows(self) -> Mapping[str, int]:
+        """By key, the index of the first message that holds it."""
+
+    @property
+    def documents(self) -> Sequence[str]:
+        """The keys of the documents that have appeared."""
 
     @property
     def shown_sizes(self) -> Mapping[str, Size]:
@@ -215,15 +134,30 @@ class History:
         self.last_answer_index = -1
         self.open_calls: dict[str, ToolCallPart] = {}
         self.awaiting_approval: tuple[str, ...] = ()
+        self.deferred: dict[str, str] = {}
         self.shown_sizes: dict[str, Size] = {}
+        self.first_rows: dict[str, int] = {}
+        self.documents: list[str] = []
+        self.library_stamps: dict[str, str] = {}
+        self.withdrawn_keys: set[str] = set()
+        """Of the assets that only withdrawn messages hold."""
+        self.title_row: int | None = None
+        """The message that gave the default title."""
+        self.rewound: list[range] = []
+        """The stretches of the log that rewinds have removed, in order."""
+        self.rewound_turns: set[str] = set()
+        """Their idempotency keys."""
         self.kinds: set[str] = set()
         self.pins: dict[str, None] = {}
         self.summary: SummaryEntry | None = None
         self.receipts: dict[str, Outcome | int | None] = {}
         """By idempotency key: where its turn starts, then how it ended, and `None` once evicted."""
         self.paused_by: str | None = None
-        """The idempotency key of the run whose calls wait for approval."""
+        """The idempotency key of the run whose calls are pending."""
         self.recalls = Recalls()
+        self.turn_without_recall = -1
+        self.withdrawals = 0
+        """How many times rows were withdrawn or restored, after which an index is out of date."""
         self._edited_rows: list[int] = []
         self.state: dict[str, str | None] = {}
         self.usages: list[Usage] = []
@@ -234,10 +168,17 @@ class History:
         self.bills: dict[str, tuple[int, int]] = {}
         """The last request's estimated and billed input tokens."""
 
-    def apply(self, entry: Entry) -> None:
+    @property
+    def pending(self) -> list[ToolCallPart]:
+        """The calls that wait for approval or for a deferred result."""
+        waiting = {*self.awaiting_approval, *self.deferred}
+        return [call for call in self.open_calls.values() if call.id in waiting]
+
+    def apply(self, entry: Entry, seq: int) -> None:
+        """The caller leaves out the entries that a later rewind removes."""
         match entry.type:
             case "message":
-                self._add(entry)
+                self._add(entry, seq)
             case "window":
                 self.windows[entry.model] = entry
             case "summary":
@@ -245,14 +186,17 @@ class History:
             case "pin":
                 self.pins[entry.key] = None
                 self.kinds.add(entry.kind)
+                self.library_stamps |= entry.library_stamps or {}
             case "unpin":
                 self.pins.pop(entry.key, None)
             case "refusal":
                 self.refused.setdefault(entry.model, set()).update(entry.keys)
+                self.refused[entry.model].difference_update(entry.cleared or ())
                 if entry.max_input_tokens:
                     self.learned_input_limits[entry.model] = entry.max_input_tokens
             case "approval":
                 self.awaiting_approval, self.paused_by = entry.call_ids, None
+                self.deferred = dict(entry.deferred or {})
                 if entry.idempotency_key:
                     self.receipts[entry.idempotency_key] = self.turn_start
             case "heard":
@@ -265,8 +209,15 @@ class History:
                 self.state[entry.name] = entry.value
             case "receipt":
                 self.receipts[entry.key] = entry.outcome
-                if entry.outcome.finish_reason == "approval":
+                if entry.outcome.finish_reason in ("approval", "deferred"):
                     self.paused_by = entry.key
+            case "withdrawal":
+                self._withdraw(entry)
+            case "rewind":
+                self._note_rewind(entry, seq)
+            case "fork":
+                self.usages, self.receipts = [], {}
+                self._end_pause()
 
     def evict_old_rows(self) -> None:
         """Blank the rows that every model's window has passed, so that memory stays flat."""
@@ -274,10 +225,8 @@ class History:
         end = min(end, self.summary.end if self.summary else end, len(self.rows) - 1)
         if end - self.evicted_until < _EVICTION_BATCH:
             return
-        end, blank = (
-            self.rows[end].turn,
-            HistoryMessage(-1, Message(role="user", parts=()), 0, None),
-        )
+        end = self.rows[end].turn
+        blank = HistoryMessage(-1, MessageEntry(message=Message(role="user", parts=())), 0, -1)
         kept = {*self.system_rows, *(row for w in self.windows.values() for row, _ in w.carried)}
         self.rows[:end] = [row if row.index in kept else blank for row in self.rows[:end]]
         self.evicted_until = end
@@ -311,8 +260,11 @@ class History:
         error = (billed - estimated) / max(estimated, budget / 4)
         return 1 + (error if error > 0 else error / 2)  # the next text may not be so cheap
 
-    def _add(self, entry: MessageEntry) -> None:
-        message, index = entry.message, len(self.rows)
+    def _add(self, entry: MessageEntry, seq: int) -> None:
+        index = len(self.rows)
+        if entry.message.id is None:
+            entry = _from_version_1(entry, index)
+        message = entry.message
         if entry.starts_turn:
             self.turn_start = index
         if entry.idempotency_key:
@@ -321,9 +273,13 @@ class History:
         if message.role == "tool" and message.media:
             calls = (self.open_calls.get(result.call_id) for result in message.tool_results)
             prompt = " ".join(map(prompt_of, filter(None, calls)))
-        row = HistoryMessage(index, message, self.turn_start, entry.trace_id, prompt)
+        row = HistoryMessage(index, entry, self.turn_start, seq, prompt)
         self.rows.append(row)
-        self.kinds.update(ref.part.type for ref in row.refs)
+        if row.refs:
+            self._note_media(row)
+            self.library_stamps |= entry.library_stamps or {}
+        if self.title_row is None and gives_title(entry):
+            self.title_row = index
         if message.role == "system":
             self.system_rows.append(index)
         elif message.role == "assistant":
@@ -332,12 +288,53 @@ class History:
             self.last_answer_index = self.last_answer_index if message.interrupted else index
         for result in message.tool_results:
             self.open_calls.pop(result.call_id, None)
+            self.deferred.pop(result.call_id, None)
         if not self.open_calls:
             self.awaiting_approval = ()
         if usage := entry.usage:
             self._count(usage)
             if entry.model and entry.estimated_tokens and usage.input_tokens:
                 self.bills[entry.model] = entry.estimated_tokens, usage.input_tokens
+
+    def _note_media(self, row: HistoryMessage) -> None:
+        for ref in row.refs:
+            self.kinds.add(ref.part.type)
+            self.withdrawn_keys.discard(ref.key)
+            if ref.part.type == "document" and ref.key not in self.first_rows:
+                self.documents.append(ref.key)
+            self.first_rows.setdefault(ref.key, row.index)
+
+    def _withdraw(self, entry: WithdrawalEntry) -> None:
+        for index in entry.restored:
+            self.rows[index] = self.rows[index].changed(withdrawn=False)
+            self._note_media(self.rows[index])
+        for index in entry.rows:
+            keys = (ref.key for ref in self.rows[index].refs)
+            self.withdrawn_keys.update(key for key in keys if self.first_rows[key] in entry.rows)
+            self.rows[index] = self.rows[index].changed(withdrawn=True)
+        self.withdrawals += 1
+        if entry.restored:
+            self.turn_without_recall = -1
+        if entry.recalled:
+            self.turn_without_recall = self.turn_start
+        first = min(entry.rows, default=len(self.rows))
+        if entry.recalled or any(recall.row >= first for recall in self.recalls.entries):
+            self.recalls = Recalls()
+        self.windows = {model: w for model, w in self.windows.items() if w.start <= first}
+        if self.summary and self.summary.end > first:
+            self.summary = None
+
+    def _note_rewind(self, entry: RewindEntry, seq: int) -> None:
+        self.rewound = [
+            *(r for r in self.rewound if r.start < entry.start),
+            range(entry.start, seq),
+        ]
+        self.rewound_turns.update(entry.idempotency_keys)
+        self._count(entry.usage)
+        self._end_pause()
+
+    def _end_pause(self) -> None:
+        self.awaiting_approval, self.deferred, self.paused_by = (), {}, None
 
     def _count(self, usage: Usage) -> None:
         self.usages.append(usage)
@@ -351,9 +348,24 @@ class History:
                 length = len(row.message.text)
                 if length > left:
                     self._edited_rows.append(row.index)
-                    heard = _cut(row.message, left)
-                    self.rows[row.index] = HistoryMessage(row.index, heard, row.turn, row.trace_id)
+                    self.rows[row.index] = row.changed(_cut(row.message, left))
                 left = max(left - length, 0)
+
+
+def gives_title(entry: MessageEntry) -> bool:
+    """Whether the message has words of the user's, of which a default title can be made."""
+    return entry.message.role == "user" and not entry.internal and bool(entry.message.text.strip())
+
+
+def _from_version_1(entry: MessageEntry, index: int) -> MessageEntry:
+    """That format stored no ids, and did not mark the library's request for a valid output."""
+    message = entry.message
+    id = f"{int(message.created_at.timestamp() * 1000):x}-{index}"
+    asks_again = message.role == "user" and message.text.endswith(" Answer again, with JSON alone.")
+    internal = asks_again and not entry.starts_turn
+    return entry.model_copy(
+        update={"message": message.model_copy(update={"id": id}), "internal": internal}
+    )
 
 
 def _cut(message: Message, characters: int) -> Message:

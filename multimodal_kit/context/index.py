@@ -16,7 +16,8 @@ from typing import NamedTuple
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
 from multimodal_kit.context.asset_text import CAPTION, AssetText, AssetTexts, TextReader
-from multimodal_kit.context.history import EvictedRowsError, History, HistoryMessage, prompt_of
+from multimodal_kit.context.history import EvictedRowsError, History
+from multimodal_kit.context.rows import HistoryMessage, prompt_of
 from multimodal_kit.messages import AnyMediaPart, AssetInfo, Role, SearchHit, SearchResult
 from multimodal_kit.recall import Corpus, Query, Ranking, SemanticRanker, best_stretch, fold
 
@@ -181,7 +182,8 @@ class SessionIndex:
 
     def _add_text(self, row: HistoryMessage) -> None:
         self._rows_with_text, message = row.index + 1, row.message
-        if message.role == "system" or any(r.name in _OWN_TOOLS for r in message.tool_results):
+        is_own = row.is_internal or any(r.name in _OWN_TOOLS for r in message.tool_results)
+        if message.role == "system" or is_own or row.withdrawn:
             return
         calls = (call for call in message.tool_calls if call.name not in _OWN_TOOLS)
         text = " ".join([message.text, *map(prompt_of, calls)]).strip()

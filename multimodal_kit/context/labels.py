@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from multimodal_kit.assets.keys import LIBRARY_PREFIX
 from multimodal_kit.messages import AssetInfo
 
 # Reasons for a bare label that the model is told, since asking to look would not help.
@@ -55,7 +56,14 @@ def ranges(numbers: Sequence[int]) -> str:
 
 
 def gone_label(kind: str, key: str) -> str:
+    if key.startswith(LIBRARY_PREFIX):
+        return f"[{kind} {key}; deleted or expired, or unavailable as its library is not open]"
     return f"[{kind} {key}; deleted or expired]"
+
+
+def aliases_note(aliases: Mapping[str, str]) -> str:
+    """Such as `[edited_final is gen_v3_crop]`."""
+    return f"[{', '.join(f'{name} is {key}' for name, key in aliases.items())}]"
 
 
 def not_shown(can_view: bool) -> str:

@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import Entry, RecalledMessage, SummaryEntry, WindowEntry
-from multimodal_kit.context.history import EvictedRowsError, History, MediaRef
+from multimodal_kit.context.history import EvictedRowsError, History
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rendering import Rendering, in_thousandths, recalled_messages
+from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.tokens import (
     MESSAGE_TOKENS,
     clip,
@@ -249,17 +250,17 @@ class _Preparation:
 
     def _wants_recall(self) -> bool:
         """Whether there may be anything to bring back, or to keep in view for being named."""
-        if not self._target.policy.recall:
+        history = self._history
+        if not self._target.policy.recall or history.turn_without_recall == history.turn_start:
             return False
         if self._window.start or self._recalls.entries or self._selection.reasons:
             return True
         shown = self._fitting.shown_until if self._fitting else {}
         if any(until < inf for until in shown.values()):
             return True
-        history = self._history
         if len(shown) > 1 and self._refs[0].row < history.turn_start:
             return True
-        said = (row.message.text for row in history.rows[history.turn_start :])
+        said = (row.sent.text for row in history.rows[history.turn_start :])
         return self._registry.library is not None and any("asset_" in text for text in said)
 
     async def _start_recall(self) -> None:
@@ -378,7 +379,7 @@ class _Preparation:
     async def _summarize(self, end: int) -> None:
         model, last = self._target.policy.summarizer, self._summary
         rows = self._history.rows[last.end if last else 0 : end]
-        rows = [row for row in rows if row.message.role != "system"]
+        rows = [row for row in rows if row.message.role != "system" and row.is_sent]
         if model is None or not rows:
             return
         assets = await self._registry.find(ref.key for row in rows for ref in row.refs)
@@ -433,6 +434,7 @@ class _Preparation:
             if row.refs or row.index in added
             else row.sent
             for row in self._rows
+            if row.is_sent
         ]
 
     def _overflow(self, tokens: int) -> ContextOverflowError:

@@ -16,10 +16,11 @@ from multimodal_kit.context import labels
 from multimodal_kit.context.asset_text import CAPTION, TextReader, is_paid
 from multimodal_kit.context.entries import RecalledMedia, RecalledMessage, RecallEntry
 from multimodal_kit.context.excerpts import Basket
-from multimodal_kit.context.history import History, MediaRef
+from multimodal_kit.context.history import History
 from multimodal_kit.context.index import SessionIndex, Source, rank
 from multimodal_kit.context.naming import MAX_NAMED, named_keys, numbered_keys
 from multimodal_kit.context.policy import Target
+from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.trimming import opening_rows
 from multimodal_kit.errors import MultimodalKitError, redact
 from multimodal_kit.messages import Degradation, View
@@ -68,7 +69,7 @@ class Recall:
     ) -> None:
         self._history, self._index, self._registry, self._target = history, index, registry, target
         self._opening = opening_rows(history, history.turn_start, len(history.rows))
-        self._text = "\n".join(row.message.text for row in self._opening)
+        self._text = "\n".join(row.sent.text for row in self._opening)
         self._refused = {key for keys in history.refused.values() for key in keys}
         turn, left = index.readings_left
         self._reader = TextReader(

@@ -13,8 +13,8 @@ from pydantic_core import from_json, to_json
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import RecalledMedia, RecalledMessage
-from multimodal_kit.context.history import HistoryMessage, MediaRef
 from multimodal_kit.context.policy import Target
+from multimodal_kit.context.rows import HistoryMessage, MediaRef
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.messages import (
     Attachment,

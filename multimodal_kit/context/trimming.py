@@ -12,8 +12,9 @@ from multimodal_kit import tracing
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import SummaryEntry, WindowEntry
-from multimodal_kit.context.history import History, HistoryMessage, MediaRef
+from multimodal_kit.context.history import History
 from multimodal_kit.context.policy import Target, input_budget
+from multimodal_kit.context.rows import HistoryMessage, MediaRef
 from multimodal_kit.context.tokens import clip, text_tokens
 from multimodal_kit.errors import OutputError
 from multimodal_kit.messages import ContentPart, GenerateRequest, Message, TextPart
@@ -111,7 +112,7 @@ def _cut_short(row: HistoryMessage) -> HistoryMessage:
     if row.message.role == "system":
         return row
     message = row.message.model_copy(update={"parts": tuple(map(_shortened, row.message.parts))})
-    short = HistoryMessage(row.index, message, row.turn, row.trace_id)
+    short = row.changed(message)
     short.refs = row.refs
     return short
 
@@ -166,7 +167,9 @@ def _line(row: HistoryMessage, assets: Mapping[str, Asset]) -> str:
     message = row.sent
     calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
     media = [labels.label(assets[ref.key].info) for ref in row.refs if ref.key in assets]
-    return " ".join([f"{message.role}:", message.text, *calls, *media])
+    return " ".join(
+        [f"{'note' if row.is_internal else message.role}:", message.text, *calls, *media]
+    )
 
 
 def _batches(lines: Sequence[str], room: int) -> Iterator[str]:

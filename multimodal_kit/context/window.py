@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import WindowEntry
-from multimodal_kit.context.history import History, MediaRef
+from multimodal_kit.context.history import History
 from multimodal_kit.context.policy import Target
+from multimodal_kit.context.rows import MediaRef
 
 _MAX_IN_FOCUS = 2
 

@@ -15,7 +15,9 @@ from multimodal_kit.usage import Usage
 if TYPE_CHECKING:
     from multimodal_kit.messages.provider_tools import ProviderTool
 
-FinishReason = Literal["stop", "length", "tool_calls", "refusal", "abort", "approval", "unknown"]
+FinishReason = Literal[
+    "stop", "length", "tool_calls", "refusal", "abort", "approval", "deferred", "unknown"
+]
 """Why an answer or a turn ended. A provider's reason that we do not know is `"unknown"`."""
 
 

@@ -1,6 +1,7 @@
-"""Places in an image, as tool arguments and outputs.
+"""Places in an image or on a document's page, as tool arguments and outputs.
 
 The model writes them in the pixels that it was shown. Code receives the original's upright pixels.
+A document's page has no pixels of its own, so a place on one is in thousandths of the page for both.
 """
 
 from typing import Self
@@ -12,6 +13,7 @@ from multimodal_kit._value import Value
 
 class Place(Value):
     image: str | None = None
+    page: int | None = None
 
     @model_validator(mode="after")
     def _announce(self, info: ValidationInfo) -> Self:
@@ -22,14 +24,14 @@ class Place(Value):
 
 
 class Point(Place):
-    """In an image's pixels as shown. `image` is its key, where that is unclear."""
+    """In an image's pixels as shown. On a document's `page`, 0 to 1000. `image` is the key, if unclear."""
 
     x: float
     y: float
 
 
 class Box(Place):
-    """In an image's pixels as shown. `image` is its key, where that is unclear."""
+    """In an image's pixels as shown. On a document's `page`, 0 to 1000. `image` is the key, if unclear."""
 
     left: float
     top: float

@@ -185,6 +185,8 @@ class Message(Value):
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     interrupted: bool = False
     """The message was cut short by a cancel, an error or the user speaking."""
+    id: str | None = None
+    """Set when it is stored. It is the same in every process, and in a fork."""
 
     @classmethod
     def system(cls, text: str) -> Self:

@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.errors import (
+    ContentFilterError,
     ContextOverflowError,
+    Deferred,
     MediaRejectedError,
     MultimodalKitError,
     ProviderConnectionError,
     ProviderError,
     ProviderTimeoutError,
+    RefusedError,
     UnsupportedMediaError,
 )
 from multimodal_kit.events import AudioDelta, Degraded, Delta, ResponseEnd, TextDelta
@@ -28,7 +31,8 @@ from multimodal_kit.messages import (
 )
 from multimodal_kit.protocols import ModelAdapter, with_price
 from multimodal_kit.routing.router import ModalityRouter
-from multimodal_kit.sessions.turn import Turn, end_model_span
+from multimodal_kit.sessions import Turn
+from multimodal_kit.sessions._calls import end_model_span
 from multimodal_kit.usage import Usage
 
 # Without an overlap, a cut between words could not be told from one inside a word.
@@ -88,6 +92,7 @@ class _Attempt:
     streamed: bool
     as_text: bool = False
     adjustments: int = 0
+    withholds: bool = False
 
 
 class FallbackChain:
@@ -133,10 +138,15 @@ class FallbackChain:
                 async for event in calling:
                     yield event
                 return
-            except (ProviderError, UnsupportedMediaError, ContextOverflowError) as error:
+            except (
+                ProviderError,
+                UnsupportedMediaError,
+                ContextOverflowError,
+                RefusedError,
+            ) as error:
                 following = await self._after(attempt, error)
                 if following is None:
-                    if self._outage and not isinstance(error, ProviderError):
+                    if self._outage and not isinstance(error, ProviderError | RefusedError):
                         raise self._outage from error  # no backup could stand in; it may pass
                     raise
                 reason = f"{attempt.model.id} failed: {error}"
@@ -172,6 +182,10 @@ class FallbackChain:
                         )
                 else:
                     response = await model.generate(asking_for_the_rest(request, begun))
+            except Deferred:  # the answer will come from a provider's batch
+                span.attributes["finish_reason"] = "deferred"
+                span.end()
+                raise
             except BaseException as error:
                 self._charge_unfinished(error, self.delivered[len(begun) :])
                 raise
@@ -218,6 +232,10 @@ class FallbackChain:
     async def _after(self, attempt: _Attempt, error: MultimodalKitError) -> _Attempt | None:
         """What to try next, if anything."""
         model = attempt.model
+        if isinstance(error, RefusedError) or (
+            self._sent and isinstance(error, ContentFilterError)
+        ):
+            return await self._after_refusal(attempt, error)
         if self._sent and isinstance(error, ProviderError):
             adjusted = await self._turn.report_failure(model.id, error)
             if self._has_spoken:
@@ -230,6 +248,18 @@ class FallbackChain:
             elif not isinstance(error, MediaRejectedError | ContextOverflowError):
                 return None
         return _Attempt(self._backups.pop(0), self._streamed) if self._backups else None
+
+    async def _after_refusal(
+        self, attempt: _Attempt, error: ContentFilterError | RefusedError
+    ) -> _Attempt | None:
+        """No backup is asked for what moderation has refused."""
+        if self._pieces or self._has_spoken:  # the request was accepted, and the answer was not
+            if error.usage:
+                self._turn.charge(error.usage)
+            return None
+        if not await self._turn.report_failure(attempt.model.id, error):
+            return None
+        return replace(attempt, withholds=True)
 
     def _same_model_again(
         self, attempt: _Attempt, error: ProviderError, adjusted: bool
@@ -260,6 +290,7 @@ class FallbackChain:
     def _fall_back(self, attempt: _Attempt, reason: str) -> Degraded:
         how = " with media as text" if attempt.as_text else ""
         how += " without streaming" if self._streamed and not attempt.streamed else ""
+        how += " without what was recalled or never answered" if attempt.withholds else ""
         reason = f"{reason.rstrip('.')}. Trying {attempt.model.id}{how}."
         self._turn.span.child("fallback", "route", chosen=attempt.model.id, reason=reason).end()
         return Degraded(

@@ -44,6 +44,7 @@ class SessionLease:
         self._db, self._turn, self._queues = db, turn, queues
         self.holder = turn.holder
         self.has_own_media = False
+        self.unattached: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._renewal: asyncio.Task[None] | None = None
 

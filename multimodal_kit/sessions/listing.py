@@ -4,17 +4,20 @@ The figures are columns that every turn updates, so a list reads no history and 
 ends with a cursor and not an offset, so new turns do not shift the pages that follow.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
-from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.storage import Database, trace_sql
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from multimodal_kit.errors import ConfigurationError, LimitError
+from multimodal_kit.storage import Database, Namespace, namespaces, trace_sql
 from multimodal_kit.storage.trace_sql import KIND_BITS, Figures, Filters
 
 T = TypeVar("T")
+_MAX_DESCRIPTION = {"title": 1000, "metadata": 16_000}  # bytes; each is in every listing
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class SessionSummary(_Summary):
     turns: int
     busy: bool
     """Whether a turn is running."""
+    title: str
+    """As set by `Session.update`, or else the user's first words."""
+    metadata: Mapping[str, Any]
+    forked_from: str | None
+    """The id of the session that it was forked from."""
 
 
 async def trace_page(
@@ -70,6 +78,11 @@ async def session_page(db: Database, filters: Filters, limit: int) -> Page[Sessi
     return _page(
         await db.read(trace_sql.sessions, filters, checked_limit(limit) + 1), limit, _session
     )
+
+
+async def session_summary(db: Database, namespace_id: str) -> SessionSummary | None:
+    rows = await db.read(trace_sql.sessions, {}, 1, namespace_id)
+    return _session(rows[0]) if rows else None
 
 
 def checked_limit(limit: int) -> int:
@@ -96,7 +109,7 @@ def _trace(row: Sequence[Any]) -> TraceSummary:
 
 
 def _session(row: Sequence[Any]) -> SessionSummary:
-    updated_at, _, user, id, created_at, turns, busy, *figures = row
+    updated_at, _, user, id, created_at, turns, busy, title, metadata, source, *figures = row
     return SessionSummary(
         id=id,
         user=user,
@@ -104,6 +117,9 @@ def _session(row: Sequence[Any]) -> SessionSummary:
         updated_at=datetime.fromtimestamp(updated_at, UTC),
         turns=turns,
         busy=bool(busy),
+        title=(title or b"").decode(),
+        metadata=from_json(metadata or b"{}"),
+        forked_from=source,
         **_fields(Figures(*figures)),
     )
 
@@ -115,3 +131,27 @@ def _fields(figures: Figures) -> dict[str, Any]:
         "kinds": tuple(kind for kind, bit in KIND_BITS.items() if figures.kinds & bit),
         "cost": None if nanodollars is None else Decimal(nanodollars) / 10**9,
     }
+
+
+async def describe_session(
+    db: Database, namespace: Namespace, title: str | None, metadata: Mapping[str, Any] | None
+) -> None:
+    encoded = _encoded("title", title), _encoded("metadata", metadata)
+    await db.write(namespaces.describe, namespace, *encoded)
+
+
+def _encoded(name: str, value: object) -> bytes | None:
+    """A title or metadata as it is stored."""
+    if value is None:
+        return None
+    if not isinstance(value, str | Mapping) or isinstance(value, str) != (name == "title"):
+        raise TypeError(f"A title is a str and metadata a dict; {name} is {type(value).__name__}.")
+    try:
+        data = value.encode() if isinstance(value, str) else to_json({**value}, inf_nan_mode="null")
+    except (PydanticSerializationError, UnicodeError) as error:
+        raise ConfigurationError(
+            f"The {name} must be valid text and JSON values: {error}"
+        ) from error
+    if len(data) > (most := _MAX_DESCRIPTION[name]):
+        raise LimitError(f"The {name} takes {len(data):,} bytes, and the most is {most:,}.")
+    return data

@@ -1,27 +1,24 @@
-"""A session's append-only log, this process's reading of it, and the rules for what enters it.
+"""A session's append-only log, and this process's reading of it.
 
 Each write also returns what other processes added meanwhile, so the `History` in memory is kept
-up to date without reading the log again.
+up to date without reading the log again. Only a rewind or an erasure changes the log's revision, and
+every process then reads it from the start.
 """
 
 import asyncio
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from math import inf
+from typing import TYPE_CHECKING
 
 from pydantic_core import PydanticSerializationError, ValidationError
 
 from multimodal_kit.assets import AssetRegistry, StorageBackend
-from multimodal_kit.context import VIEW_TOOL, History
+from multimodal_kit.context import History
 from multimodal_kit.context.entries import Entry, load_entry
-from multimodal_kit.errors import AssetNotFoundError, HistoryError, StorageError
-from multimodal_kit.messages import (
-    MediaPart,
-    Message,
-    ToolCallPart,
-    media_part,
-)
+from multimodal_kit.context.history import gives_title
+from multimodal_kit.errors import HistoryError, StorageError
 from multimodal_kit.storage import Namespace, erasure, session_sql
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.session_sql import NewEntry, Position, Tail
@@ -45,6 +42,13 @@ class SessionLog:
         self.history, self._position = History(), Position()
         self.index: SessionIndex | None = None
         """Made when recall or a search first needs it."""
+        self.indexed_under: object = None
+        """The library and the count of withdrawals that the index was made with."""
+
+    @property
+    def position(self) -> Position:
+        """How far `history` has got."""
+        return self._position
 
     async def refresh(self, end: Position | None = None) -> History:
         """`end` is where the log ends, if the caller has just learned that."""
@@ -70,10 +74,28 @@ class SessionLog:
                 self.history = history
         return history
 
+    async def entries_from(self, seq: int) -> list[tuple[int, Entry]]:
+        """The entries from this number on with their numbers, those that were rewound among them."""
+        start = Position(self._position.revision, seq)
+        tail = await self._db.read(session_sql.read_tail, self._namespace, start)
+        if len(tail.entries) > _MANY_ENTRIES:
+            return await asyncio.to_thread(_loaded, tail)
+        return _loaded(tail)
+
     async def append(
-        self, entries: Sequence[Entry], holder: str | None, assets: AssetRegistry
+        self,
+        entries: Sequence[Entry],
+        holder: str | None,
+        assets: AssetRegistry,
+        unattached: Collection[str] = (),
     ) -> None:
-        rows = [_row(entry, assets) for entry in entries]
+        """`unattached` are the keys of uploads that last only if one of these messages has them."""
+        rows = [new_row(entry, assets, self.history, unattached) for entry in entries]
+        if self.history.title_row is None:
+            for at, entry in enumerate(entries):
+                if entry.type == "message" and gives_title(entry):
+                    rows[at] = rows[at]._replace(title=entry.message.text)
+                    break
         missed = await self._db.write(
             session_sql.append, self._namespace, holder, self._position, rows
         )
@@ -99,28 +121,68 @@ class SessionLog:
             return True
 
 
-def _applied(history: History, tail: Tail, own: Sequence[Entry]) -> History:
+class ScratchLog(SessionLog):
+    """A log that is never stored, for a conversation that lasts only as long as one tool call."""
+
+    async def refresh(self, end: Position | None = None) -> History:
+        return self.history
+
+    async def append(
+        self,
+        entries: Sequence[Entry],
+        holder: str | None,
+        assets: AssetRegistry,
+        unattached: Collection[str] = (),
+    ) -> None:
+        for entry in entries:
+            self.history.apply(entry, 0)
+
+
+def _loaded(tail: Tail) -> list[tuple[int, Entry]]:
     try:
-        entries = [*map(load_entry, tail.entries), *own]
+        return list(zip(tail.seqs, map(load_entry, tail.entries), strict=True))
     except ValidationError:  # it would quote the entry
         raise StorageError(
             "An entry of this session's history cannot be read. If a later release wrote it, "
             "upgrade multimodal-kit; if not, restore the database from a backup."
         ) from None
-    for entry in entries:
-        history.apply(entry)
+
+
+def _applied(history: History, tail: Tail, own: Sequence[Entry]) -> History:
+    for seq, entry in _without_rewound(_loaded(tail)) if tail.entries else ():
+        history.apply(entry, seq)
+    for seq, entry in enumerate(own, tail.end.next_seq):
+        history.apply(entry, seq)
     return history
 
 
-def _row(entry: Entry, assets: AssetRegistry) -> NewEntry:
+def _without_rewound(entries: Sequence[tuple[int, Entry]]) -> list[tuple[int, Entry]]:
+    kept, cut = [], inf
+    for seq, entry in reversed(entries):
+        if seq < cut or entry.type in session_sql.OUTLAST_REWINDS:
+            kept.append((seq, entry))
+        if entry.type == "rewind":
+            cut = min(cut, entry.start)
+    return kept[::-1]
+
+
+def new_row(
+    entry: Entry, assets: AssetRegistry, history: History, unattached: Collection[str] = ()
+) -> NewEntry:
+    """The entry as it is stored, with what storing it does to assets."""
     try:
         data = entry.__pydantic_serializer__.to_json(entry, exclude_none=True)
     except PydanticSerializationError as error:
         raise HistoryError(
             f"The message cannot be stored: {error}. Use valid Unicode text and JSON values."
         ) from error
-    cited = entry.keys if entry.type == "summary" else ()
-    return NewEntry(entry.type, data, [(assets.home_of(key).namespace, key) for key in cited])
+    if entry.type == "summary":
+        return NewEntry(entry.type, data, [(assets.home_of(k).namespace, k) for k in entry.keys])
+    if entry.type == "message" and (unattached or history.rewound):
+        keys = [part.key for part in entry.message.media]
+        keeps = [key for key in keys if key in unattached]
+        return NewEntry(entry.type, data, keeps=keeps, attaches=keys if history.rewound else ())
+    return NewEntry(entry.type, data)
 
 
 class LogCache:
@@ -140,8 +202,10 @@ class LogCache:
         self._recent.put(namespace.id, log)
         return log
 
-    def index_of(self, log: SessionLog) -> "SessionIndex":
-        if log.index is None:
+    def index_of(self, log: SessionLog, library: AssetRegistry | None) -> "SessionIndex":
+        under = library and library.namespace.id, log.history.withdrawals
+        if log.index is None or log.indexed_under != under:
+            log.indexed_under = under
             from multimodal_kit.context.asset_text import AssetTexts
             from multimodal_kit.context.index import SessionIndex
 
@@ -161,94 +225,3 @@ class LogCache:
                     log.index.forget_assets_of(erased.owner_id)
         if self._asset_texts:
             self._asset_texts.forget(erased.sources)
-
-
-# What may enter history, so that it stays valid for every provider.
-
-INTERRUPTED = "interrupted: it is not known whether this call took effect"
-UNAPPROVED = "denied: the user went on without approving this call"
-
-_MEDIA = {"image", "audio", "video", "document", "file"}
-_ALLOWED = {
-    "system": {"text"},
-    "user": {"text", *_MEDIA},
-    "assistant": {"text", "reasoning", "tool_call", "provider_tool", *_MEDIA},
-    "tool": {"tool_result"},
-}
-
-
-def closing_results(history: History) -> list[Message]:
-    """A result for each call that has none."""
-    return _closings(history.open_calls, history)
-
-
-def _closings(calls: Mapping[str, ToolCallPart], history: History) -> list[Message]:
-    paused = not calls.keys().isdisjoint(history.awaiting_approval)
-    return [
-        Message.tool(call, UNAPPROVED if paused else INTERRUPTED, is_error=True)
-        for call in calls.values()
-    ]
-
-
-def with_closings(history: History, messages: Sequence[Message]) -> list[Message]:
-    """The messages, with a result put in for each call that they would leave unanswered."""
-    waiting, valid = dict(history.open_calls), list[Message]()
-    for message in messages:
-        if message.role != "tool":
-            valid += _closings(waiting, history) if waiting else ()
-            waiting = {call.id: call for call in message.tool_calls}
-        for result in message.tool_results:
-            if waiting.pop(result.call_id, None) is None:
-                raise HistoryError(
-                    f"No call {result.call_id!r} is waiting for a result. Append each result once, "
-                    "straight after the message with its call."
-                )
-        valid.append(message)
-    return valid
-
-
-async def check_message(message: Message, assets: AssetRegistry) -> None:
-    if not isinstance(message, Message):
-        raise TypeError(f"Append a Message or a GenerateResponse, not {type(message).__name__}.")
-    if stray := {part.type for part in message.parts} - _ALLOWED[message.role]:
-        raise HistoryError(
-            f"A {message.role} message cannot hold {', '.join(sorted(stray))}. "
-            "Media belongs in a user message; to keep it in view, use session.pin(key)."
-        )
-    media = message.media
-    if message.role in ("user", "system") and not media and not message.text.strip():
-        raise HistoryError(f"The {message.role} message is empty. Give it text or media.")
-    if len({call.id for call in message.tool_calls}) < len(message.tool_calls):
-        raise HistoryError("Two tool calls of one message share an id. Give each its own.")
-    found = await assets.find(part.key for part in media) if media else {}
-    for part in media:
-        if part.key not in found or found[part.key].kind != part.type:
-            raise AssetNotFoundError(await assets.explain_missing(part.key, part.type))
-
-
-async def with_members(message: Message, assets: AssetRegistry) -> Message:
-    """The message with what was unpacked from each archive or mail placed after it."""
-    containers = [part.key for part in message.media if part.type in ("document", "file")]
-    found = await assets.find(containers) if containers else {}
-    if not (members := [key for asset in found.values() for key in asset.info.members]):
-        return message
-    found |= await assets.find(members)
-    placed = {part.key for part in message.media}
-
-    def expanded(parts: Sequence[Any]) -> Iterator[Any]:
-        for part in parts:
-            if part.type == "tool_result":
-                is_look = part.name == VIEW_TOOL
-                yield (
-                    part
-                    if is_look
-                    else part.model_copy(update={"content": tuple(expanded(part.content))})
-                )
-                continue
-            yield part
-            if isinstance(part, MediaPart) and part.key in found:
-                keys = [k for k in found[part.key].info.members if k in found and k not in placed]
-                placed.update(keys)
-                yield from expanded([media_part(found[key].kind, key, part.view) for key in keys])
-
-    return message.model_copy(update={"parts": tuple(expanded(message.parts))})

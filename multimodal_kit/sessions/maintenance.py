@@ -30,6 +30,7 @@ from multimodal_kit.errors import (
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import AssetInfo
 from multimodal_kit.protocols import FileHost, ProviderFile
+from multimodal_kit.sessions._branching import rewound_messages
 from multimodal_kit.sessions._expiry import Swept, sweep
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
@@ -165,7 +166,7 @@ async def _check_store(backend: StorageBackend) -> list[Problem]:
         if not await backend.db.read(_is_readable, _read_assets, namespace):
             problems.append(problem(None, _UNREADABLE.format("list of assets")))
             continue
-        for asset in await registry_in(backend, namespace).list():
+        for asset in await registry_in(backend, namespace).list(rewound=True):
             try:
                 if not intact.get(file := (user, asset.digest, asset.location)):
                     intact.put(file, await asset.process(_read_through))
@@ -208,7 +209,7 @@ def _read_log(db: Connection, namespace: Namespace) -> None:
 
 
 def _read_assets(db: Connection, namespace: Namespace) -> None:
-    for row in asset_sql.list_live(db, namespace):
+    for row in asset_sql.list_live(db, namespace, rewound=True):
         AssetInfo.model_validate_json(row.info)
 
 
@@ -254,9 +255,12 @@ async def _session_json(session: Session) -> dict[str, Any]:
         trace_sql.whole_traces, session.namespace.id, {}, _ALL
     )
     summary = (await session.history()).summary
+    info = await session.info()
     return {
         "id": session.id,
+        **{name: getattr(info, name, None) for name in ("title", "metadata", "forked_from")},
         "messages": messages,
+        "rewound_messages": await rewound_messages(session.store.logs.of(session.namespace)),
         "summary": summary and summary.text,
         "usage": await session.usage(),
         "traces": (from_json(row[-1]) for row in reversed(traces)),
@@ -264,8 +268,12 @@ async def _session_json(session: Session) -> dict[str, Any]:
 
 
 async def _write_assets(archive: ZipFile, folder: str, registry: AssetRegistry) -> None:
-    described = [await _write_asset(archive, folder, asset) for asset in await registry.list()]
+    described = [
+        await _write_asset(archive, folder, asset) for asset in await registry.list(rewound=True)
+    ]
     await _write_json(archive, f"{folder}/assets.json", described)
+    if aliases := await registry.aliases():
+        await _write_json(archive, f"{folder}/aliases.json", aliases)
 
 
 async def _write_asset(archive: ZipFile, folder: str, asset: Asset) -> dict[str, Any]:

@@ -6,15 +6,13 @@ Everything that `Agent` does to a conversation goes through the public methods o
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
-from multimodal_kit import context
 from multimodal_kit._value import check_options
 from multimodal_kit.assets import Asset, AssetRegistry, Erasure, Media
-from multimodal_kit.assets.registry import registry_in
-from multimodal_kit.context import ContextPolicy, HistoryView, Target
+from multimodal_kit.assets.registry import registry_in, stamp_of
+from multimodal_kit.context import ContextPolicy, HistoryView
 from multimodal_kit.context.entries import (
     ApprovalEntry,
     Entry,
@@ -24,7 +22,7 @@ from multimodal_kit.context.entries import (
     UnpinEntry,
     UsageEntry,
 )
-from multimodal_kit.errors import ConfigurationError, HistoryError
+from multimodal_kit.errors import ConfigurationError, SessionBusyError
 from multimodal_kit.messages import (
     Capabilities,
     GenerateRequest,
@@ -39,7 +37,6 @@ from multimodal_kit.messages import (
     ToolSpec,
     media_part,
 )
-from multimodal_kit.messages.message import with_provider_tools_as_text
 from multimodal_kit.protocols import (
     Embedder,
     Engines,
@@ -49,21 +46,21 @@ from multimodal_kit.protocols import (
     engines_of,
     start_adapter,
 )
+from multimodal_kit.sessions import _pauses
+from multimodal_kit.sessions._pauses import Decisions, DeferredCall
+from multimodal_kit.sessions._reading import Recipient, prepare_request, search
+from multimodal_kit.sessions._rules import closing_results
 from multimodal_kit.sessions._shared import SharedStore
-from multimodal_kit.sessions.log import SessionLog, closing_results
-from multimodal_kit.sessions.turn import Turn, TurnOptions, current_lease, current_turn
-from multimodal_kit.storage import Namespace, erasure, session_sql
+from multimodal_kit.sessions.log import ScratchLog, SessionLog
+from multimodal_kit.sessions.turn import NestedTurn, Turn, TurnOptions, current_lease, current_turn
+from multimodal_kit.storage import Namespace, erasure, namespaces, session_sql
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
-    from multimodal_kit.context.index import SessionIndex
     from multimodal_kit.messages.provider_tools import ProviderTool
+    from multimodal_kit.sessions.listing import SessionSummary
 
-_SEARCH_READINGS = 20  # engines are slow or paid for, and a library may hold thousands of scans
 _POLICY, _SETTINGS = ContextPolicy(), ModelSettings()
-
-Decisions = Mapping[str, bool | str]
-"""By call id: `True` to run it, and `False` or a reason for the model to deny it."""
 
 
 class Session:
@@ -74,7 +71,9 @@ class Session:
     ) -> None:
         self.store, self.namespace = store, namespace
         self.id, self.user = namespace.name, namespace.owner
-        self.assets = registry_in(store.backend, namespace, library, current_lease)
+        stamps = partial(_library_stamps, store, namespace) if library else None
+        self.assets = registry_in(store.backend, namespace, library, current_lease, stamps)
+        self._outer_turn: Turn | None = None
 
     @cached_property
     def _log(self) -> SessionLog:
@@ -83,28 +82,87 @@ class Session:
     def turn(self, **options: Unpack[TurnOptions]) -> Turn:
         """Hold the session for an `async with` block, and record a trace of what is done in it."""
         check_options("A turn", options, TurnOptions)
-        return Turn(self.store, self._log, self.assets, options)
+        return self._new_turn(options, traced=True)
 
     async def history(self) -> HistoryView:
         """The whole conversation, with each message's place and the state that they add up to."""
         return await self._log.whole()
 
     async def messages(self) -> list[Message]:
-        """The whole record, whatever has been trimmed from requests."""
+        """The whole conversation, whatever has been trimmed or withdrawn from requests."""
         history, closings = await self._log.whole(), []
-        if history.open_calls and not history.awaiting_approval:
+        if history.open_calls and not history.pending:
             caller = history.rows[-1].trace_id
             if caller and not await self.store.backend.db.read(
                 session_sql.is_held, self.namespace, caller
             ):
                 history = await self._log.whole()  # the turn may just have ended well
                 closings = closing_results(history)
-        return [row.message for row in history.rows] + closings
+        return [row.message for row in history.rows if not row.is_internal] + closings
+
+    async def rewind(self, message_id: str, *, erase: bool = False) -> Erasure:
+        """Take this message and all after it out of the conversation, with their assets and aliases.
+
+        They stay in the store and in its exports, unless `erase` is set. No key is given out again.
+        """
+        from multimodal_kit.sessions import _branching
+
+        self._check_is_stored()
+        async with self._some_turn() as turn:
+            if turn.has_input:
+                raise SessionBusyError(
+                    "A turn cannot rewind its session once it has begun. Rewind before or after it."
+                )
+            return await _branching.rewind(self._log, self.assets, turn.trace.id, message_id, erase)
+
+    async def fork(self, id: str, *, before: str | None = None) -> "Session":
+        """A new session of the same user, with the conversation up to the message `before`, or all.
+
+        It has the same keys and message ids and copies no bytes. Deleting either leaves the other.
+        """
+        from multimodal_kit.sessions import _branching
+
+        self._check_is_stored()
+        target = Namespace(self.user, namespaces.checked_name(id, "session id"))
+        await _branching.fork(self._log, self.assets, target, before)
+        return Session(self.store, target, self.assets.library)
+
+    def aside(self) -> "Session":
+        """Inside a turn: an empty conversation over the same assets, for a sub-agent.
+
+        Its messages are never stored. Its turns are part of this one's trace, usage and limits.
+        """
+        if (turn := current_turn(self._log)) is None:
+            raise ConfigurationError(
+                "aside() needs a turn. Call it in a tool, or in session.turn()."
+            )
+        side = Session(self.store, self.namespace, self.assets.library)
+        side._log, side._outer_turn = ScratchLog(self.store.backend, self.namespace), turn
+        return side
+
+    async def update(
+        self, *, title: str | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Replace the title, the application's own JSON values, or both. No model is shown them."""
+        from multimodal_kit.sessions.listing import describe_session
+
+        await describe_session(self.store.backend.db, self.namespace, title, metadata)
+
+    async def info(self) -> "SessionSummary | None":
+        """Its title, metadata and figures, as in a listing. `None` if nothing was ever stored."""
+        from multimodal_kit.sessions.listing import session_summary
+
+        return await session_summary(self.store.backend.db, self.namespace.id)
 
     async def user_message(self, *inputs: str | Media) -> Message:
-        """Store the media among these inputs, all or none, and return a message to `append`."""
+        """Store the media among these inputs, all or none, and return a message to `append`.
+
+        Inside a turn the two are one step: media whose message is never appended is not kept.
+        """
         files = [item for item in inputs if isinstance(item, Media)]
-        assets = dict(zip(files, await self.assets.add_all(files), strict=True)) if files else {}
+        is_stored = self._outer_turn is None
+        added = await self.assets.add_all(files, for_message=is_stored) if files else ()
+        assets = dict(zip(files, added, strict=True))
         parts = (
             TextPart(text=item)
             if isinstance(item, str)
@@ -121,10 +179,15 @@ class Session:
         """Whether this very object came from this session, which is then where its keys resolve."""
         return any(row.message is message for row in self._log.history.rows)
 
-    async def append(self, *items: Message | GenerateResponse) -> list[Message]:
-        """Add messages, all or none, and return them as stored. Outside a turn this waits for one."""
+    async def append(
+        self, *items: Message | GenerateResponse, internal: bool = False
+    ) -> list[Message]:
+        """Add messages, all or none, and return them as stored. Outside a turn this waits for one.
+
+        With `internal` they are prompts of the program's own, which only the model is shown.
+        """
         async with self._some_turn() as turn:
-            return await turn._append(items)
+            return await turn._append(items, internal=internal)
 
     async def prepare(
         self,
@@ -147,69 +210,13 @@ class Session:
         does, supplies those that are not given here.
         """
         await start_adapter(adapter)
-        capabilities = capabilities or adapter.capabilities
         policy, settings = policy or _POLICY, settings or _SETTINGS
-        provider_tools = [tool for tool in tools if not isinstance(tool, ToolSpec)]
-        tools = [tool for tool in tools if isinstance(tool, ToolSpec)]
-        tools_take = frozenset().union(*(tool.takes_media for tool in tools))
-        if provider_tools:
-            from multimodal_kit.messages.provider_tools import check_offered
-
-            check_offered(adapter.id, capabilities, provider_tools)
-            if any(tool.name == "code_execution" for tool in provider_tools):
-                tools_take |= {"document", "file"}
-        if tools and not capabilities.tools:
-            raise ConfigurationError(
-                f"{adapter.id} cannot call tools. Use another model, or no tools."
-            )
         engines = engines_of(adapter, Engines(ocr, transcriber, captioner=policy.captioner))
-        system = [Message.system(instructions)] if instructions else []
+        model = Recipient(adapter.id, capabilities or adapter.capabilities, engines, embedder)
         async with self._some_turn() as turn:
-            history = await self._log.refresh()
-            if not history.rows:
-                raise HistoryError("The session is empty. Append a message before prepare().")
-            if history.open_calls:
-                raise HistoryError(
-                    f"The tool calls {', '.join(history.open_calls)} have no result yet. Append "
-                    "Message.tool(call, ...) for each, or a new user message, before prepare()."
-                )
-            most = context.input_budget(capabilities, settings.max_output_tokens)
-            target = Target(
-                model=adapter.id,
-                capabilities=capabilities,
-                policy=policy,
-                budget=min(policy.max_input_tokens or most, most),
-                can_view=any(tool.name == context.VIEW_TOOL for tool in tools),
-                ocr=engines.ocr,
-                transcriber=engines.transcriber,
-                captioner=engines.captioner,
-                embedder=embedder,
-                meter=turn._meter,
-                tools_take=tools_take,
+            return await prepare_request(
+                turn, model, policy, tools, instructions, settings, output_modalities, output_schema
             )
-            base = GenerateRequest(
-                system,
-                {},
-                tools,
-                settings,
-                output_modalities,
-                output_schema,
-                turn.trace.request_id,
-                provider_tools,
-                within_limits=turn.affords if turn.usage_limits else None,
-            )
-            prepare = partial(
-                context.prepare, index=self._index, registry=self.assets, target=target, base=base
-            )
-            try:
-                prepared = await prepare(history)
-            except context.EvictedRowsError:  # another model or budget starts its window afresh
-                prepared = await prepare(await self._log.whole())
-            if not capabilities.provider_tools:
-                prepared = _without_provider_blocks(prepared)
-            await turn._record(*prepared.entries)
-            turn._calls.add(adapter.id, prepared)
-            return prepared.request
 
     async def search(
         self,
@@ -225,80 +232,61 @@ class Session:
 
         The engines read up to 20 images, scanned pages or recordings that have not been read yet.
         """
-        from multimodal_kit.context.asset_text import TextReader
-        from multimodal_kit.recall import SemanticRanker
-
         async with self._some_turn() as turn:
-            history, index = self._log.history, self._index()
-            trimmed = (window.start for window in history.windows.values())
-            end = max([history.turn_start, *trimmed]) if turn._traced else len(history.rows)
-            try:
-                await index.catch_up(history, self.assets, end)
-            except context.EvictedRowsError:
-                await index.catch_up(await self._log.whole(), self.assets, end)
-            return await index.search(
-                query,
-                [await self.assets.get(key)] if key else await self.all_assets(),
-                self.assets,
-                TextReader(ocr, transcriber, turn._meter, _SEARCH_READINGS, use_paid=True),
-                SemanticRanker(embedder, turn._meter) if embedder else None,
-                with_messages=key is None,
-                limit=limit,
-            )
+            assets = [await self.assets.get(key)] if key else await self.all_assets()
+            engines = Engines(ocr, transcriber)
+            return await search(turn, query, assets, engines, embedder, key is None, limit)
 
     async def all_assets(self) -> list[Asset]:
         """The session's assets, newest first, and then its library's."""
-        library = await self.assets.library.list() if self.assets.library else []
-        return [*library, *await self.assets.list()][::-1]
-
-    async def pending(self) -> list[ToolCallPart]:
-        """The calls that wait for approval."""
-        history = await self._log.refresh()
-        return [
-            history.open_calls[id] for id in history.awaiting_approval if id in history.open_calls
-        ]
+        refused = (await self._log.refresh()).withdrawn_keys
+        listed = [*await self.assets.list_library(), *await self.assets.list()]
+        return [asset for asset in reversed(listed) if asset.key not in refused]
 
     async def has_finished(self, idempotency_key: str) -> bool:
         """Whether a turn with this key has ended, so that a repeat of it would call nothing."""
         receipts = (await self._log.refresh()).receipts
         return idempotency_key in receipts and not isinstance(receipts[idempotency_key], int)
 
-    async def request_approval(self, calls: Sequence[ToolCallPart]) -> None:
-        """Leave these calls of the last response waiting, so that any process can `decide` them."""
-        await self._record(ApprovalEntry(call_ids=tuple(call.id for call in calls)))
+    async def pending(self) -> list[ToolCallPart]:
+        """The calls that wait for approval or for a deferred result."""
+        return (await self._log.refresh()).pending
+
+    async def deferred(self) -> dict[str, DeferredCall]:
+        """By id, those of the pending calls whose results are to come later, with their tokens."""
+        history = await self._log.refresh()
+        return {id: DeferredCall(history.open_calls[id], t) for id, t in history.deferred.items()}
+
+    async def pause(
+        self, approval: Sequence[ToolCallPart] = (), deferred: Mapping[str, str] | None = None
+    ) -> None:
+        """Leave calls of the last response waiting, so that any process can `decide` them.
+
+        `deferred` has the ids and tokens of those whose results will come later.
+        """
+        history = await self._log.refresh()
+        asked = (*history.awaiting_approval, *(call.id for call in approval))
+        tokens = {**history.deferred, **(deferred or {})}
+        await self._record(ApprovalEntry(call_ids=asked, deferred=tokens or None))
 
     async def check_decisions(self, decisions: Decisions) -> None:
-        """Raise `HistoryError` unless there is one decision for each pending call."""
-        waiting = (await self._log.refresh()).awaiting_approval
-        if not waiting:
-            raise HistoryError(
-                "No call waits for approval: it was decided already, or a new turn denied it."
-            )
-        if decisions.keys() != set(waiting):
-            raise HistoryError(
-                f"Decide each waiting call by its id, and no others: {', '.join(waiting)}. "
-                "session.pending() lists them."
-            )
+        """Raise `HistoryError` unless these decide each call that waits for approval, and no other."""
+        _pauses.check(await self._log.refresh(), decisions, {})
 
-    async def decide(self, decisions: Decisions) -> list[ToolCallPart]:
-        """Store the decisions, so that they cannot be made twice, and return the calls to run.
+    async def decide(
+        self, decisions: Decisions, results: Mapping[str, Message] | None = None
+    ) -> list[ToolCallPart]:
+        """Store decisions and deferred calls' `results`, once only, and return the calls to run.
 
         Call it inside a turn, and append a result for each of those calls before the turn ends.
         """
         async with self._some_turn() as turn:
-            await self.check_decisions(decisions)
-            calls = list(turn.history.open_calls.values())
-            turn._has_input = True
-            await turn._record(ApprovalEntry(idempotency_key=turn.idempotency_key))
-            denied = [call for call in calls if decisions.get(call.id, True) is not True]
-            reasons = (f"denied: {decisions[call.id] or 'the user said no'}" for call in denied)
-            await turn._append(
-                [
-                    Message.tool(c, why, is_error=True)
-                    for c, why in zip(denied, reasons, strict=True)
-                ]
+            entry, stored, calls = _pauses.going_on(
+                await self._log.refresh(), decisions, results or {}, turn.idempotency_key
             )
-            return [call for call in calls if call not in denied]
+            turn._has_input = True
+            await turn._append(stored, entry)
+            return calls
 
     async def transcript(self, key: str, transcriber: Transcriber) -> Reading:
         """What is said in a recording or a video. It is transcribed once, and kept with the asset."""
@@ -309,10 +297,14 @@ class Session:
 
     async def pin(self, key: str) -> None:
         """Show this asset in every request until it is unpinned."""
-        await self._record(PinEntry(key=key, kind=(await self.assets.get(key)).kind))
+        asset = await self.assets.get(key)
+        is_own = self.assets.home_of(asset.key) is self.assets
+        stamps = None if is_own else {asset.key: stamp_of(asset)}
+        await self._record(PinEntry(key=asset.key, kind=asset.kind, library_stamps=stamps))
 
     async def unpin(self, key: str) -> None:
-        await self._record(UnpinEntry(key=key))
+        asset = (await self.assets.find([key])).get(key)
+        await self._record(UnpinEntry(key=asset.key if asset else key))
 
     async def mark_heard(self, trace_id: str, characters: int) -> None:
         """Keep only the first characters of what the model said in a turn, marked as interrupted."""
@@ -335,30 +327,34 @@ class Session:
 
     async def delete(self) -> Erasure:
         """Erase the history, the assets, all that was derived from them, and the traces."""
+        self._check_is_stored()
         return await self.store.backend.erase(erasure.erase_namespace, self.namespace.id)
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r} of {self.user!r}>"
 
-    def _index(self) -> "SessionIndex":
-        return self.store.logs.index_of(self._log)
+    def _check_is_stored(self) -> None:
+        if self._outer_turn:
+            raise ConfigurationError(
+                "A sub-agent cannot rewind, fork or delete its caller's session."
+            )
+
+    def _new_turn(self, options: TurnOptions, traced: bool) -> Turn:
+        if self._outer_turn:
+            return NestedTurn(self._outer_turn, self._log, options, traced)
+        return Turn(self.store, self._log, self.assets, options, traced)
 
     def _some_turn(self) -> AbstractAsyncContextManager[Turn]:
         """The turn that the caller is in, or else a short one that leaves no trace."""
-        turn = current_turn(self.assets)
-        return nullcontext(turn) if turn else Turn(self.store, self._log, self.assets, {}, False)
+        turn = current_turn(self._log)
+        return nullcontext(turn) if turn else self._new_turn({}, traced=False)
 
     async def _record(self, *entries: Entry) -> None:
         """Add entries that need no turn. Inside one, they are written under its lease."""
-        turn = current_turn(self.assets)
+        turn = current_turn(self._log)
         await self._log.append(entries, turn.trace.id if turn else None, self.assets)
 
 
-def _without_provider_blocks(prepared: context.Prepared) -> context.Prepared:
-    """So that an adapter which runs no provider's tools need know nothing of their parts."""
-    messages = prepared.request.messages
-    ran = {id(m) for m in messages for part in m.parts if part.type == "provider_tool"}
-    if not ran:
-        return prepared
-    plain = [with_provider_tools_as_text(m) if id(m) in ran else m for m in messages]
-    return replace(prepared, request=replace(prepared.request, messages=plain))
+async def _library_stamps(store: SharedStore, namespace: Namespace) -> Mapping[str, str]:
+    log = store.logs.of(namespace)
+    return (log.history if current_turn(log) else await log.refresh()).library_stamps

@@ -6,47 +6,43 @@ counts what is spent, `ModelCalls` pairs responses with their requests for the t
 """
 
 import re
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Self, TypedDict
 
 from multimodal_kit._tasks import shielded
 from multimodal_kit._value import new_id
 from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.assets.redactions import UrlRedactions, current_redactions
-from multimodal_kit.context import History, HistoryView, Prepared
+from multimodal_kit.context import HistoryView
 from multimodal_kit.context.entries import (
+    ApprovalEntry,
     Entry,
     MessageEntry,
     Outcome,
     ReceiptEntry,
-    RefusalEntry,
     UsageEntry,
+    WithdrawalEntry,
 )
 from multimodal_kit.errors import (
     ConfigurationError,
     ContentFilterError,
     HistoryError,
     LimitError,
-    MediaRejectedError,
     MultimodalKitError,
     ProviderError,
-    ProviderOverflowError,
+    RefusedError,
     SessionBusyError,
     StorageError,
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message
 from multimodal_kit.metering import UsageLimits, UsageMeter
+from multimodal_kit.sessions import _rules
+from multimodal_kit.sessions._calls import Failures, ModelCalls, end_model_span
 from multimodal_kit.sessions._lease import SessionLease
 from multimodal_kit.sessions._shared import SharedStore
-from multimodal_kit.sessions.log import (
-    SessionLog,
-    check_message,
-    closing_results,
-    with_closings,
-    with_members,
-)
+from multimodal_kit.sessions.log import SessionLog
 from multimodal_kit.storage import erasure
 from multimodal_kit.storage.session_sql import LeaseRequest
 from multimodal_kit.storage.trace_sql import Ending
@@ -55,7 +51,6 @@ from multimodal_kit.usage import Usage
 
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 _NO_LIMITS = UsageLimits()
-_SHRINK = 0.7
 _turns: ContextVar[tuple["Turn", ...]] = ContextVar("turns", default=())
 
 
@@ -70,55 +65,6 @@ class TurnOptions(TypedDict, total=False):
     """Past them, no summary, OCR or transcription starts."""
     max_conversions: int
     """How many engines may read media at once; 1 by default."""
-
-
-class PreparedCall(NamedTuple):
-    """A request that was prepared in this turn."""
-
-    model: str
-    prepared: Prepared
-    at: float
-
-
-class ModelCalls:
-    """A turn's requests, kept so that each response or failure is traced with its request."""
-
-    def __init__(self) -> None:
-        self.latest: dict[str, PreparedCall] = {}
-        """By model id."""
-        self.untraced: PreparedCall | None = None
-        """Prepared, with no span yet: the application may be sending it on its own transport."""
-
-    def add(self, model: str, prepared: Prepared) -> None:
-        self.latest[model] = self.untraced = PreparedCall(model, prepared, time.time())
-
-    def start_span(self, parent: Span, model: str, request: GenerateRequest) -> Span:
-        self.untraced = None
-        span = parent.child(
-            model,
-            "model",
-            messages=len(request.messages),
-            tools=[tool.name for tool in request.tools],
-            estimated_tokens=request.estimated_tokens,
-            media=request.sightings,
-            degradations=request.degradations,
-        )
-        if request.recalled:
-            span.attributes["recalled"] = request.recalled
-        span.request = request
-        if call := self.latest.get(model):
-            span.assets = call.prepared.assets.values()
-            if request.media != call.prepared.request.media:
-                span.attributes["media_altered"] = True
-        return span
-
-    def backdated_span(self, parent: Span) -> Span | None:
-        """The span of the untraced call, if there is one, starting when it was prepared."""
-        if (call := self.untraced) is None:
-            return None
-        span = self.start_span(parent, call.model, call.prepared.request)
-        span.started_at = call.at
-        return span
 
 
 class Turn:
@@ -155,7 +101,7 @@ class Turn:
         self._meter = UsageMeter(
             options.get("usage_limits", _NO_LIMITS), options.get("max_conversions", 1)
         )
-        self._calls = ModelCalls()
+        self._calls, self._failures = ModelCalls(), Failures()
         self._active = self._has_input = False
         self._timeout = store.limits.turn_wait if timeout is None else timeout
         self._first_row = 0
@@ -189,37 +135,87 @@ class Turn:
         """Count what a tool, a conversion or a failed call used. Responses are counted for you."""
         self._meter.charge(usage)
 
-    def check_limits(self) -> None:
-        """Raise `LimitError` if the turn has used too much to start another paid step."""
-        self._meter.check_limits()
+    @property
+    def all_usage_limits(self) -> list[UsageLimits]:
+        """Those that are set: its own, and for a sub-agent's turn also its callers'."""
+        return [meter.limits for meter in self._meter.chain() if meter.limits]
+
+    def check_limits(self, planned: Usage | None = None) -> None:
+        """Raise `LimitError` if the turn, with what is `planned`, has used too much to go on."""
+        self._meter.check_limits(planned)
 
     def affords(self, usage: Usage) -> bool:
         """Whether the turn would be within its limits, had it used this much more."""
-        try:
-            self.usage_limits.check(self.usage + usage)
-        except LimitError:
-            return False
-        return True
+        with suppress(LimitError):
+            self.check_limits(usage)
+            return True
+        return False
 
     def model_span(self, model: str, request: GenerateRequest) -> Span:
         """Start the span of a model call. Without this, appending the response records one."""
         return self._calls.start_span(self.span, model, request)
 
-    async def report_failure(self, model: str, error: ProviderError) -> bool:
-        """Tell the session that the request last prepared for this model failed.
+    async def report_failure(
+        self, model: str, error: ProviderError | RefusedError, *, will_retry: bool = True
+    ) -> bool:
+        """Tell the session that the request last prepared for this model failed or was refused.
 
-        Returns whether the next one will differ, being shorter or without media that was refused.
+        Returns whether the next one will differ, being shorter or without a suspect. After a refusal,
+        `False` means that the turn's new content has been withdrawn.
         """
         if error.usage:
             self.charge(error.usage)
-        entry = _adjustment_for(error, self._log.history, self._calls.latest[model])
-        await self._record(*filter(None, [entry]))
-        return entry is not None
+        history = self._log.history
+        if (call := self._calls.latest.get(model)) is None:
+            return False
+        self._calls.untraced = None
+        if isinstance(error, ContentFilterError | RefusedError):
+            lesson = self._failures.after_refusal(history, call, will_retry)
+        else:
+            lesson = self._failures.after_error(error, history, call, will_retry)
+        await self._record(*lesson.entries)
+        return lesson.try_again
+
+    async def withdraw(self, message: Message) -> None:
+        """Send no model this message of the turn, as `append` returned it. Tool calls always stay."""
+        history = self._log.history
+        rows = (row for row in history.rows[history.turn_start :] if not row.message.tool_calls)
+        if found := tuple(row.index for row in rows if row.message.id == message.id):
+            await self._record(WithdrawalEntry(rows=found))
+
+    async def take_up(self) -> None:
+        """Make this turn go on from where history stands, with no new message of the user's.
+
+        What was withdrawn from the last turn is sent again, and an answer that broke off is not.
+        """
+        history = self._log.history
+        if history.pending:
+            raise HistoryError(
+                "The last turn has pending calls. Resume it, or begin a new turn with a prompt."
+            )
+        spoken = (row for row in reversed(history.rows) if row.message.role != "system")
+        if (last := next(spoken, None)) is None:
+            raise HistoryError(
+                "The session is empty, so there is nothing to answer. Give a prompt."
+            )
+        if last.index == history.last_answer_index and not history.open_calls:
+            raise HistoryError(
+                "The last message is a finished answer. Give a prompt, or for another answer "
+                "call session.rewind(message.id) first."
+            )
+        if self.idempotency_key:
+            await self._record(ApprovalEntry(idempotency_key=self.idempotency_key))
+        await self._try_again()
 
     async def earlier_outcome(self) -> Outcome | None:
         """How the turn with this idempotency key ended, if there was one and it did."""
         if not (key := self.idempotency_key):
             return None
+        if key in self._log.history.rewound_turns:
+            raise HistoryError(
+                "A rewind has removed the turn with this idempotency key. To run it anew, give it "
+                "another key."
+            )
         history = self._log.history
         if history.receipts.get(key, 0) is None:
             history = await self._log.whole()
@@ -231,7 +227,7 @@ class Turn:
 
     @property
     def repeats_pause(self) -> bool:
-        """Whether the calls that wait for approval are those of the turn with this key."""
+        """Whether the pending calls are those of the turn with this key."""
         return self._log.history.paused_by == self.idempotency_key
 
     async def resume_unfinished(self) -> bool:
@@ -248,11 +244,10 @@ class Turn:
                 "The turn with this idempotency key did not finish, and the session has moved on "
                 "since. To run it anew, give it another key."
             )
-        keys = {ref.key for row in history.rows[start:] for ref in row.refs if not ref.looked_at}
+        keys = {part.key for row in history.rows[start:] for part in row.message.media}
         if history.last_answer_index < start and keys - (await self._assets.find(keys)).keys():
             return False  # nothing was done, and media for this turn only must be stored again
-        self._has_input = True
-        await self._close_open_calls()
+        await self._try_again()
         return True
 
     async def record_outcome(self, outcome: Outcome) -> None:
@@ -269,19 +264,13 @@ class Turn:
                 current_span.set(self.span)
 
     async def __aenter__(self) -> Self:
-        if current_turn(self._assets):
+        if current_turn(self._log):
             raise SessionBusyError(
                 f"This code already runs inside a turn of the session {self.trace.session_id!r}, and "
                 "would wait for itself. Use another session, or start the turn after this one ends."
             )
-        self.span = self.trace.start("turn", "turn")
-        try:
-            history = await self._log.refresh(await self._lease.acquire(self._timeout))
-        except BaseException as error:
-            self.span.end(error)
-            await self._lease.release(None, error)
-            raise
-        self._active, self._first_row = True, len(history.rows)
+        await self._begin()
+        self._active, self._first_row = True, len(self._log.history.rows)
         self._outer_span, self._outer_redactions = current_span.get(), current_redactions.get()
         self.bind()
         return self
@@ -295,7 +284,8 @@ class Turn:
                     await self._finish_failed(error)
         finally:
             self._active = False
-            self.trace.unlink()
+            if self.span.parent_id is None:
+                self.trace.unlink()
             # Set, not reset: a framework may leave the block in another task than entered it.
             _turns.set(tuple(turn for turn in _turns.get() if turn._active))
             if current_span.get() is self.span:
@@ -309,34 +299,55 @@ class Turn:
         if entries:
             await self._log.append(entries, self.trace.id, self._assets)
 
-    async def _append(self, items: Sequence[Message | GenerateResponse]) -> list[Message]:
+    async def _append(
+        self, items: Sequence[Message | GenerateResponse], *first: Entry, internal: bool = False
+    ) -> list[Message]:
+        """Store the messages in one write, with `first` ahead of them."""
         messages: list[Message] = []
-        origins: dict[int, dict[str, Any]] = {}
+        facts: dict[int, dict[str, Any]] = {}
         for item in items:
-            message, origin = item, {}
-            if isinstance(message, GenerateResponse):
-                origin = self._count_response(message)
-                message = await self._with_media(message) if message.media else message.message
-            await check_message(message, self._assets)
-            message = await with_members(message, self._assets)
-            messages.append(self._redactions.withheld(message) if self._redactions else message)
-            origins[id(messages[-1])] = origin
-        history, entries = self._log.history, []
+            message, known = await self._admitted(item)
+            messages.append(message)
+            facts[id(message)] = known | {"internal": True} if internal else known
+        history, entries, stored = self._log.history, list(first), list[Message]()
         role = history.rows[-1].message.role if history.rows else None
         trace_id = self.trace.id if self._traced else None
-        for message in with_closings(history, messages):
+        has_input = self._has_input
+        for message in _rules.with_closings(history, messages):
             # Outside `turn()`, a turn starts wherever the user speaks after someone else.
-            is_first = not self._has_input if self._traced else role != "user"
-            starts, role = message.role == "user" and is_first, message.role
-            self._has_input |= starts
-            extra = (
-                {"idempotency_key": self.idempotency_key} if starts else origins.get(id(message))
+            is_first = not has_input if self._traced else role != "user"
+            starts, role = message.role == "user" and is_first and not internal, message.role
+            has_input |= starts
+            entry = MessageEntry(
+                message=_rules.with_id(message),
+                starts_turn=starts,
+                idempotency_key=self.idempotency_key if starts else None,
+                trace_id=trace_id,
+                **facts.get(id(message), {}),
             )
-            entries.append(
-                MessageEntry(message=message, starts_turn=starts, trace_id=trace_id, **extra or {})
-            )
-        await self._record(*entries)
-        return messages
+            entries.append(entry)
+            stored += [entry.message] * (id(message) in facts)
+        self._has_input = has_input
+        if entries:
+            unattached = self._lease.unattached
+            await self._log.append(entries, self.trace.id, self._assets, unattached)
+            if unattached:
+                unattached -= {part.key for message in stored for part in message.media}
+        return stored
+
+    async def _admitted(self, item: Message | GenerateResponse) -> tuple[Message, dict[str, Any]]:
+        """The message as it is to be stored, and what its entry keeps beside it."""
+        message, facts = item, {}
+        if isinstance(message, GenerateResponse):
+            facts = self._count_response(message) | {"finish_reason": message.finish_reason}
+            message = await self._with_media(message) if message.media else message.message
+        _rules.check_message(message)
+        if message.media:
+            message, stamps = await _rules.with_resolved_media(message, self._assets)
+            facts["library_stamps"] = stamps or None
+        if message.role == "user" and (self._log.history.kinds or self._assets.library):
+            facts["aliases"] = await _rules.aliases_in(message.text, self._assets) or None
+        return self._redactions.withheld(message) if self._redactions else message, facts
 
     async def _with_media(self, response: GenerateResponse) -> Message:
         from multimodal_kit.sessions._outputs import with_stored_media
@@ -346,6 +357,7 @@ class Turn:
     def _count_response(self, response: GenerateResponse) -> dict[str, Any]:
         """Returns what the message's entry keeps of the call that gave it."""
         self._meter.count_response(response.usage)
+        self._failures.answered()
         call = self._calls.latest.get(response.model) or self._calls.untraced
         if span := self._calls.backdated_span(self.span):
             end_model_span(span, response)
@@ -359,12 +371,35 @@ class Turn:
             "shown_sizes": call.prepared.request.shown_sizes or None,
         }
 
+    async def _begin(self) -> None:
+        self.span = self.trace.start("turn", "turn")
+        try:
+            await self._log.refresh(await self._lease.acquire(self._timeout))
+        except BaseException as error:
+            self.span.end(error)
+            await self._lease.release(None, error)
+            raise
+
+    async def _try_again(self) -> None:
+        """Restore the last turn's refused content, and withdraw an answer of it that broke off."""
+        self._has_input = True
+        rows = self._log.history.rows[self._log.history.turn_start :]
+        refused = tuple(r.index for r in rows if r.withdrawn and r.message.role != "assistant")
+        broken = tuple(
+            row.index
+            for row in rows[-1:]
+            if row.message.interrupted and not (row.withdrawn or row.message.tool_calls)
+        )
+        if refused or broken:
+            await self._record(WithdrawalEntry(rows=broken, restored=refused))
+        await self._close_open_calls()
+
     async def _close_open_calls(self) -> None:
-        """Give a result to each call that has none and does not wait for approval."""
+        """Give a result to each call that has none, unless the turn is paused."""
         if self._log.history.open_calls:
             history = await self._log.refresh()
-            if not history.awaiting_approval:
-                await self._append(closing_results(history))
+            if not history.pending:
+                await self._append(_rules.closing_results(history))
 
     async def _finish_failed(self, error: BaseException) -> None:
         try:
@@ -378,10 +413,10 @@ class Turn:
 
     async def _finish(self, error: BaseException | None) -> None:
         try:
-            if isinstance(error, ProviderError) and (call := self._calls.untraced):
+            if isinstance(error, ProviderError | RefusedError) and (call := self._calls.untraced):
                 if span := self._calls.backdated_span(self.span):
                     span.end(error)
-                await self.report_failure(call.model, error)
+                await self.report_failure(call.model, error, will_retry=False)
             if self._traced:
                 await self._close_open_calls()
             if self._meter.charges:
@@ -397,7 +432,7 @@ class Turn:
     async def _leave(self, error: BaseException | None) -> None:
         ending = None
         try:
-            if self._lease.has_own_media:
+            if self._lease.has_own_media or self._lease.unattached:
                 await self._store.backend.erase(
                     erasure.erase_turn_media, self._assets.namespace.id, self.trace.id
                 )
@@ -414,51 +449,35 @@ class Turn:
         return self._store.traces.ending(self.trace, self.usage, kinds, self._redactions)
 
 
-def current_turn(assets: AssetRegistry) -> Turn | None:
-    """The turn that the calling code runs inside, of the session that has these assets."""
+class NestedTurn(Turn):
+    """A sub-agent's turn, inside a tool call of `outer`, whose lease, trace and limits it shares."""
+
+    def __init__(self, outer: Turn, log: SessionLog, options: TurnOptions, traced: bool) -> None:
+        super().__init__(outer._store, log, outer._assets, options, traced)
+        self.trace, self._redactions, self._lease = outer.trace, outer._redactions, outer._lease
+        self._meter.outer, self._outer = outer._meter, outer
+
+    async def _begin(self) -> None:
+        if not self._outer._active:
+            raise SessionBusyError("The turn that this side conversation belongs to has ended.")
+        self.span = (current_span.get() or self._outer.span).child("sub-agent", "agent")
+
+    async def _finish(self, error: BaseException | None) -> None:
+        self.span.attributes["usage"] = self.usage
+        self.span.end(error)
+
+
+def current_turn(log: SessionLog) -> Turn | None:
+    """The turn that the calling code runs inside, of the session that has this log."""
     for turn in _turns.get():
-        if turn._active and turn._assets.is_same(assets):
+        if turn._active and turn._log is log:
             return turn
     return None
 
 
 def current_lease(assets: AssetRegistry) -> SessionLease | None:
     """The lease under which the calling code adds to a session's assets."""
-    turn = current_turn(assets)
-    return turn._lease if turn else None
-
-
-def end_model_span(span: Span, response: GenerateResponse) -> None:
-    span.attributes |= {
-        "usage": response.usage,
-        "finish_reason": response.finish_reason,
-        "provider_request_id": response.provider_request_id,
-    }
-    if response.provider_response_id:
-        span.attributes["provider_response_id"] = response.provider_response_id
-    if response.degradations:
-        span.attributes["degradations"] = [*span.attributes["degradations"], *response.degradations]
-    span.response = response
-    span.end()
-
-
-def _adjustment_for(
-    error: ProviderError, history: History, call: PreparedCall
-) -> RefusalEntry | None:
-    """What a refusal teaches, so that later requests do not fail in the same way."""
-    request = call.prepared.request
-    if isinstance(error, ProviderOverflowError):
-        tokens = max(int(request.estimated_tokens * _SHRINK), 1)
-        return RefusalEntry(model=call.model, max_input_tokens=tokens)
-    attached = {s.key for s in request.sightings if s.form in ("original", "rendition")}
-    unanswered = [ref for row in history.rows[history.last_answer_index + 1 :] for ref in row.refs]
-    if isinstance(error, MediaRejectedError):
-        recalled = attached & {s.key for s in request.sightings if s.recalled}
-        suspects = attached & {ref.key for ref in unanswered} or recalled or attached
-    elif isinstance(error, ContentFilterError) or error.status in (400, 415, 422):
-        # The cause may lie elsewhere, so blame only media that has already failed in a past turn.
-        suspects = attached & {ref.key for ref in unanswered if ref.row < history.turn_start}
-    else:
-        return None
-    suspects -= history.refused.get(call.model, set())
-    return RefusalEntry(model=call.model, keys=tuple(sorted(suspects))) if suspects else None
+    for turn in _turns.get():
+        if turn._active and turn._assets.is_same(assets):
+            return turn._lease
+    return None

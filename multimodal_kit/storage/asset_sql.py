@@ -5,15 +5,15 @@ added twice is stored once, and is never shared between users. A content's bytes
 Renditions, extracted text and providers' uploads belong to the content, and are erased with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from multimodal_kit._value import new_id
-from multimodal_kit.errors import MediaLimitError, StorageError
+from multimodal_kit.errors import AssetKeyError, MediaLimitError, StorageError
 from multimodal_kit.limits import Limits
 from multimodal_kit.storage.blobs import NAME_DIGITS, OWNER_DIGITS, Blob
-from multimodal_kit.storage.namespaces import Namespace, advance
+from multimodal_kit.storage.namespaces import Namespace
 from multimodal_kit.storage.sql import Connection, insert_row, marks, one
 
 _IN_USE, _ERASED, _SWEPT = 0, 1, 2
@@ -48,20 +48,26 @@ class SweptError(StorageError):
 # Keys.
 
 
-def find(db: Connection, namespace: Namespace, keys: Sequence[str]) -> list[AssetRow]:
-    """The rows of those keys that are neither deleted nor expired."""
-    rows = []
-    for start in range(0, len(keys), _BATCH):
-        batch = keys[start : start + _BATCH]
-        rows += _select_live(
-            db, "content, info, location", namespace, f"AND key IN ({marks(batch)})", *batch
+def find(
+    db: Connection, namespace: Namespace, names: Sequence[str]
+) -> tuple[dict[str, AssetRow], dict[str, str]]:
+    """The rows of the keys that are neither deleted nor expired, and the keys of the aliases."""
+    rows, aliased = dict[str, AssetRow](), dict[str, str]()
+    for start in range(0, len(names), _BATCH):
+        batch = names[start : start + _BATCH]
+        found = _select_live(
+            db, "key, content, info, location", namespace, f"AND key IN ({marks(batch)})", *batch
         )
-    return [AssetRow(*row) for row in rows]
+        rows |= {row[0]: AssetRow(*row[1:]) for row in found}
+        if len(found) < len(batch):
+            aliased |= aliases(db, namespace, [name for name in batch if name not in rows])
+    return rows, aliased
 
 
-def list_live(db: Connection, namespace: Namespace) -> list[AssetRow]:
-    rows = _select_live(db, "content, info, location", namespace, "ORDER BY position")
-    return [AssetRow(*row) for row in rows]
+def list_live(db: Connection, namespace: Namespace, rewound: bool = False) -> list[AssetRow]:
+    """With `rewound`, also the assets that a rewind has removed from the conversation."""
+    rest = f"{'' if rewound else 'AND rewound = 0'} ORDER BY position"
+    return [AssetRow(*row) for row in _select_live(db, "content, info, location", namespace, rest)]
 
 
 def locate(db: Connection, namespace: Namespace, key: str) -> Content | None:
@@ -79,11 +85,14 @@ def _select_live(
     ).fetchall()
 
 
-def is_taken(db: Connection, namespace: Namespace, key: str) -> bool:
+def is_key(db: Connection, namespace: Namespace, key: str) -> bool:
     """Whether the key was ever given out here."""
-    return (
-        one(db, "SELECT 1 FROM assets WHERE space = ? AND key = ?", namespace.id, key) is not None
-    )
+    return bool(one(db, "SELECT 1 FROM assets WHERE space = ? AND key = ?", namespace.id, key))
+
+
+def is_taken(db: Connection, namespace: Namespace, name: str) -> bool:
+    """Whether it is a key or an alias."""
+    return is_key(db, namespace, name) or bool(aliases(db, namespace, [name]))
 
 
 def insert(
@@ -95,10 +104,45 @@ def insert(
     turn: str | None,
 ) -> None:
     """Give out a key. With `turn`, it lasts only as long as that turn holds the session."""
-    position = advance(db, namespace, "assets")
-    values = (namespace.id, key, position, row.content, db.now(), expires_at, turn, row.info)
-    columns = "space, key, position, content, created_at, expires_at, turn, info"
+    position, seq = _next_place(db, namespace)
+    values = (namespace.id, key, position, seq, row.content, db.now(), expires_at, turn, row.info)
+    columns = "space, key, position, seq, content, created_at, expires_at, turn, info"
     insert_row(db, "assets", columns, values)
+
+
+def _next_place(db: Connection, namespace: Namespace) -> tuple[int, int]:
+    """The position of a new key or alias in a claimed namespace, and the length of its log."""
+    sql = "UPDATE spaces SET assets = assets + 1 WHERE id = ? RETURNING assets, entries"
+    position, seq = one(db, sql, namespace.id)
+    return position, seq
+
+
+# Aliases.
+
+
+def aliases(
+    db: Connection, namespace: Namespace, names: Sequence[str] | None = None
+) -> dict[str, str]:
+    """The key that each of these aliases stands for now, or that every alias does."""
+    only = "" if names is None else f"AND name IN ({marks(names)})"
+    sql = f"SELECT name, key FROM aliases WHERE space = ? {only} ORDER BY position"
+    return dict(db.execute(sql, (namespace.id, *(names or ()))).fetchall())
+
+
+def set_alias(db: Connection, namespace: Namespace, name: str, key: str) -> None:
+    """Point an alias of a claimed namespace at a key."""
+    if is_key(db, namespace, name):
+        raise AssetKeyError(
+            f"{name!r} is a key, and keys never move, so it cannot be an alias. Choose another name."
+        )
+    row = namespace.id, name, key, *_next_place(db, namespace)
+    insert_row(db, "aliases", "space, name, key, position, seq", row)
+
+
+def drop_aliases_of(db: Connection, namespace_id: str, keys: Iterable[str]) -> None:
+    """Move each alias of these keys back to what it stood for before, if anything."""
+    for key in keys:
+        db.execute("DELETE FROM aliases WHERE space = ? AND key = ?", (namespace_id, key))
 
 
 # Contents, and the quota on them.

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from multimodal_kit.storage import asset_sql, session_sql, trace_sql
 from multimodal_kit.storage.asset_sql import IN_ITS_TURN
 from multimodal_kit.storage.blobs import OWNER_DIGITS
-from multimodal_kit.storage.sql import Connection, one
+from multimodal_kit.storage.sql import Connection, marks, one
 
 
 class Erased:
@@ -27,20 +27,37 @@ class Erased:
         self.keys = 0
         self.namespaces: list[str] = []
         self.sources: list[str] = []
+        self.forks: list[str] = []
+        """The names of the related sessions that still hold some of it."""
 
 
 def erase_keys(db: Connection, namespace_id: str, keys: Sequence[str]) -> Erased:
     erased = Erased(db, namespace_id[:OWNER_DIGITS])
+    erased.forks = _forks_holding(db, namespace_id, keys, None)
     _erase_keys(db, namespace_id, keys, erased)
     return erased
 
 
 def erase_turn_media(db: Connection, namespace_id: str, holder: str) -> Erased:
     """Erase the assets that were to last only for the turn `holder`."""
+    erased = Erased(db, namespace_id[:OWNER_DIGITS])
     sql = "SELECT key FROM assets WHERE turn = ? AND space = ?"
-    return erase_keys(
-        db, namespace_id, [k for (k,) in db.execute(sql, (holder, namespace_id)).fetchall()]
-    )
+    keys = [key for (key,) in db.execute(sql, (holder, namespace_id)).fetchall()]
+    _erase_lapsed(db, namespace_id, keys, erased)
+    return erased
+
+
+def erase_from(db: Connection, namespace_id: str, seq: int, keys: Sequence[str]) -> Erased:
+    """Erase the conversation from the entry `seq` on, with these assets and its search vectors."""
+    erased = Erased(db, namespace_id[:OWNER_DIGITS])
+    erased.forks = _forks_holding(db, namespace_id, keys, seq)
+    later, kept = "space = ? AND seq >= ?", session_sql.OUTLAST_REWINDS
+    sql = f"DELETE FROM entries WHERE {later} AND kind NOT IN ({marks(kept)})"
+    db.execute(sql, (namespace_id, seq, *kept))
+    db.execute(f"DELETE FROM citations WHERE {later}", (namespace_id, seq))
+    _erase_keys(db, namespace_id, keys, erased)
+    _erase_derived(db, namespace_id, erased)
+    return erased
 
 
 def erase_namespace(db: Connection, namespace_id: str, idle_since: float | None = None) -> Erased:
@@ -51,6 +68,7 @@ def erase_namespace(db: Connection, namespace_id: str, idle_since: float | None 
     erased = Erased(db, namespace_id[:OWNER_DIGITS])
     lock = "UPDATE spaces SET queued = queued WHERE id = ? AND updated_at < ? AND held_until < ?"
     if idle_since is None or db.execute(lock, (namespace_id, idle_since, db.now())).rowcount:
+        erased.forks = _forks_holding(db, namespace_id, None, 0)
         _erase_namespace(db, namespace_id, erased)
     return erased
 
@@ -70,7 +88,7 @@ def erase_owner(db: Connection, owner_id: str) -> Erased:
 def _erase_namespace(db: Connection, namespace: str, erased: Erased) -> None:
     # First, because a turn's writes wait for this row, and are refused once it is gone.
     db.execute("DELETE FROM spaces WHERE id = ?", (namespace,))
-    for table in ("entries", "citations", "waiters", "traces"):
+    for table in ("entries", "citations", "waiters", "traces", "aliases"):
         db.execute(f"DELETE FROM {table} WHERE space = ?", (namespace,))
     keys = db.execute("SELECT key FROM assets WHERE space = ?", (namespace,)).fetchall()
     _erase_keys(db, namespace, [key for (key,) in keys], erased)
@@ -94,6 +112,46 @@ def _erase_keys(db: Connection, namespace: str, keys: Sequence[str], erased: Era
     if gone:
         erased.keys += len(gone)
         trace_sql.scrub_traces(db, namespace, gone, names, since)
+
+
+def _erase_lapsed(db: Connection, namespace: str, keys: Sequence[str], erased: Erased) -> None:
+    """`_erase_keys`, but an upload whose message was never stored leaves no tombstone or alias."""
+    sql = "SELECT info FROM assets WHERE space = ? AND key = ? AND turn IS NOT NULL"
+    rows = {key: one(db, sql, namespace, key) for key in keys}
+    _erase_keys(db, namespace, keys, erased)
+    for key, row in rows.items():
+        if row and from_json(row[0]).get("this_turn_only") is False:
+            db.execute("DELETE FROM assets WHERE space = ? AND key = ?", (namespace, key))
+            asset_sql.drop_aliases_of(db, namespace, [key])
+
+
+def _forks_holding(
+    db: Connection, namespace: str, keys: Sequence[str] | None, seq: int | None
+) -> list[str]:
+    """The sessions of this one's family that have one of its files, or its messages from `seq` on.
+
+    `keys` limits the files. A fork holds a prefix of its source, so one message decides.
+    """
+    sql = (
+        "SELECT f.id, f.name FROM spaces s JOIN spaces f ON f.owner = s.owner"
+        " AND f.family = s.family AND f.id <> s.id WHERE s.id = ? ORDER BY f.created_at"
+    )
+    if not (family := db.execute(sql, (namespace,)).fetchall()):
+        return []
+    sql = "SELECT seq, data FROM entries WHERE space = ? AND seq >= ? AND kind = ? ORDER BY seq LIMIT 1"
+    shared = (
+        "SELECT a.key FROM assets a JOIN assets b ON b.content = a.content"
+        " WHERE a.space = ? AND b.space = ?"
+    )
+
+    def holds(fork: str) -> bool:
+        theirs = seq is not None and one(db, sql, fork, seq, "message")
+        if theirs and one(db, sql, namespace, theirs[0], "message") == theirs:
+            return True
+        files = {key for (key,) in db.execute(shared, (namespace, fork)).fetchall()}
+        return bool(files if keys is None else files.intersection(keys))
+
+    return [name for fork, name in family if holds(fork)]
 
 
 def _erase_summaries(db: Connection, asset_space: str, key: str) -> None:
@@ -136,7 +194,7 @@ def namespaces_with_expired_keys(db: Connection, most: int) -> list[str]:
 
 def erase_lapsed_keys(db: Connection, namespace_id: str) -> Erased:
     erased = Erased(db, namespace_id[:OWNER_DIGITS])
-    _erase_keys(db, namespace_id, _expired_keys(db, namespace_id), erased)
+    _erase_lapsed(db, namespace_id, _expired_keys(db, namespace_id), erased)
     return erased
 
 

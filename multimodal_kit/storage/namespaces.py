@@ -16,6 +16,7 @@ from multimodal_kit.storage.blobs import OWNER_DIGITS
 from multimodal_kit.storage.sql import Connection, one
 
 _MAX_NAME = 512
+_FIRST_WORDS = 60  # characters
 _RESERVED = "\x01"
 NO_USER = f"{_RESERVED}(no user)"
 """The owner of runs that were given no session."""
@@ -121,3 +122,23 @@ def advance(db: Connection, namespace: Namespace, counter: str) -> int:
     """Add one to a counter of a claimed namespace, and return the new value."""
     sql = f"UPDATE spaces SET {counter} = {counter} + 1 WHERE id = ? RETURNING {counter}"
     return int(one(db, sql, namespace.id)[0])
+
+
+def set_first_words(db: Connection, namespace_id: str, text: str) -> None:
+    """Make the start of a message the session's default title."""
+    words = " ".join(text.lstrip()[: 10 * _FIRST_WORDS].split())
+    if len(words) > _FIRST_WORDS:
+        space = words.rfind(" ", _FIRST_WORDS // 2, _FIRST_WORDS)
+        words = f"{words[: space if space > 0 else _FIRST_WORDS - 1]}…"
+    db.execute("UPDATE spaces SET first_words = ? WHERE id = ?", (words.encode(), namespace_id))
+
+
+def describe(
+    db: Connection, namespace: Namespace, title: bytes | None, metadata: bytes | None
+) -> None:
+    """Set those of the two that are given. An empty title brings back the default one."""
+    claim(db, namespace, None)
+    for column, value in ("title", title), ("metadata", metadata):
+        if value is not None:
+            sql = f"UPDATE spaces SET {column} = ? WHERE id = ?"
+            db.execute(sql, (value or None, namespace.id))

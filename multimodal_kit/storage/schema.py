@@ -7,11 +7,12 @@ tables and columns are part of that format: to change one, add a step to `MIGRAT
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, StorageError
-from multimodal_kit.storage.namespaces import NO_USER, Namespace, job_owner
+from multimodal_kit.storage.namespaces import NO_USER, Namespace, job_owner, set_first_words
 from multimodal_kit.storage.sql import Connection, one
 
 if TYPE_CHECKING:
@@ -19,10 +20,15 @@ if TYPE_CHECKING:
 
 # A namespace is a `space` in the SQL. `space` and `library` hold namespaces' ids, and `owner` always
 # holds the hashed id of an owner.
-TABLES = """
+_ALIASES = """CREATE TABLE aliases (
+    space TEXT NOT NULL, name TEXT NOT NULL, position BIGINT NOT NULL, key TEXT NOT NULL,
+    seq BIGINT NOT NULL, PRIMARY KEY (space, name, position)
+)"""
+TABLES = f"""
 -- A session, or a library if its name is empty. `revision` changes whenever entries are removed.
 -- `holder` is the turn that holds it, `queued` says that others may be waiting, and `tainted`
--- that an asset was erased under that turn. The last columns sum up its turns, for listing.
+-- that an asset was erased under that turn. `turns` to `nanodollars` sum up its turns, for listing.
+-- `first_words` is the default title. A session and all that were forked from it share a `family`.
 CREATE TABLE spaces (
     id TEXT PRIMARY KEY, owner TEXT NOT NULL, owner_name TEXT NOT NULL, name TEXT NOT NULL,
     revision TEXT NOT NULL,
@@ -33,7 +39,8 @@ CREATE TABLE spaces (
     queued INTEGER NOT NULL DEFAULT 0, tainted INTEGER NOT NULL DEFAULT 0,
     turns BIGINT NOT NULL DEFAULT 0, status TEXT, model TEXT, kinds INTEGER NOT NULL DEFAULT 0,
     seconds DOUBLE PRECISION NOT NULL DEFAULT 0, input_tokens BIGINT DEFAULT 0,
-    output_tokens BIGINT DEFAULT 0, nanodollars BIGINT DEFAULT 0
+    output_tokens BIGINT DEFAULT 0, nanodollars BIGINT DEFAULT 0,
+    title BLOB, first_words BLOB, metadata BLOB, family TEXT, forked_from TEXT
 );
 
 CREATE TABLE entries (
@@ -65,12 +72,16 @@ CREATE TABLE contents (
 );
 
 -- A row with no content is a tombstone. One with a `turn` lasts as long as that turn does.
+-- `seq` is how long the session's log was when it was added, and `rewound` that a rewind removed it.
 CREATE TABLE assets (
     space TEXT NOT NULL, key TEXT NOT NULL, position BIGINT NOT NULL, content TEXT,
     created_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION, turn TEXT, info BLOB,
-    PRIMARY KEY (space, key)
+    seq BIGINT, rewound INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (space, key)
 );
 CREATE INDEX assets_by_content ON assets (content);
+
+-- A name's last row says which key it stands for. The earlier ones are for rewinds and forks.
+{_ALIASES};
 
 -- In these two tables `source` is the id of a content or a space, and a row goes with its source.
 CREATE TABLE derived (
@@ -108,19 +119,40 @@ CREATE INDEX traces_by_library ON traces (library, ended_at) WHERE library IS NO
 
 # The ids that version 1 gave to a run with no session, and to one input of a job.
 _RUN_ID, _JOB_INPUT_ID = re.compile("[0-9a-f]{32}"), re.compile("[0-9a-f]{12}-[0-9a-f]{32}")
+_NEW_IN_VERSION_2 = (
+    *(("spaces", f"{column} BLOB") for column in ("title", "first_words", "metadata")),
+    *(("spaces", f"{column} TEXT") for column in ("family", "forked_from")),
+    ("assets", "seq BIGINT"),
+    ("assets", "rewound INTEGER NOT NULL DEFAULT 0"),
+)
 
 
 def _to_version_2(db: Connection) -> None:
-    """Version 2 adds optional fields and types of log entry, so every old row is valid as it is.
+    """Version 2 adds columns, aliases, optional fields and types of log entry, so old rows stay valid.
 
     Version 1 kept runs with no session under the user `default`, and each job under a user of the
     job's name. They move to reserved owners, and those users' own conversations stay.
     """
+    for table, column in _NEW_IN_VERSION_2:
+        db.execute(f"ALTER TABLE {table} ADD COLUMN {column}")
+    db.execute(_ALIASES)
     for id, owner, name in db.execute("SELECT id, owner_name, name FROM spaces").fetchall():
+        _give_default_title(db, id)
         if owner == "default" and _RUN_ID.fullmatch(name):
             _move_session(db, Namespace(owner, name), Namespace(NO_USER, name))
         elif _JOB_INPUT_ID.fullmatch(name) and _was_run_by_a_job(db, id):
             _move_session(db, Namespace(owner, name), Namespace(job_owner(owner), name))
+
+
+def _give_default_title(db: Connection, namespace_id: str) -> None:
+    sql = "SELECT data FROM entries WHERE space = ? AND kind = ? ORDER BY seq LIMIT 10"
+    with suppress(StorageError, ValueError, LookupError):  # damage costs only the title
+        for (data,) in db.execute(sql, (namespace_id, "message")).fetchall():
+            message = json.loads(data)["message"]
+            text = " ".join(part["text"] for part in message["parts"] if part["type"] == "text")
+            if message["role"] == "user" and text.strip():
+                return set_first_words(db, namespace_id, text)
+    return None
 
 
 def _was_run_by_a_job(db: Connection, namespace_id: str) -> bool:

@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 from multimodal_kit._value import new_id
 from multimodal_kit.storage import asset_sql, trace_sql
-from multimodal_kit.storage.namespaces import INSERT_NAMESPACE, Namespace, claim
+from multimodal_kit.storage.namespaces import INSERT_NAMESPACE, Namespace, claim, set_first_words
 from multimodal_kit.storage.sql import Connection, insert_row, one
 
 # The log.
+
+OUTLAST_REWINDS = ("usage", "heard", "rewind", "fork")
+"""The kinds of entry that still count when the stretch of the log that holds them is rewound."""
 
 
 class Position(NamedTuple):
@@ -32,6 +35,8 @@ class Tail(NamedTuple):
     start: Position
     end: Position
     entries: list[bytes]
+    seqs: Sequence[int] = ()
+    """The number of each entry. Erasure leaves gaps."""
 
 
 class NewEntry(NamedTuple):
@@ -39,6 +44,12 @@ class NewEntry(NamedTuple):
     data: bytes
     cites: Sequence[tuple[Namespace, str]] = ()
     """The assets whose deletion must take this entry along."""
+    keeps: Sequence[str] = ()
+    """Keys of uploads that were stored for this message, and would go with the turn without it."""
+    attaches: Sequence[str] = ()
+    """Keys in this message that a rewind may have removed, and that now come back."""
+    title: str = ""
+    """The text from which the session's default title is taken, if it has none yet."""
 
 
 def read_tail(db: Connection, namespace: Namespace, known: Position) -> Tail:
@@ -52,10 +63,10 @@ def _tail(db: Connection, namespace: Namespace, known: Position, end: Position) 
         return Tail(known, end, [])
     start = known if known.revision == end.revision else Position(end.revision, 0)
     rows = db.execute(
-        "SELECT data FROM entries WHERE space = ? AND seq >= ? AND seq < ? ORDER BY seq",
+        "SELECT data, seq FROM entries WHERE space = ? AND seq >= ? AND seq < ? ORDER BY seq",
         (namespace.id, start.next_seq, end.next_seq),
-    )
-    return Tail(start, end, [data for (data,) in rows.fetchall()])
+    ).fetchall()
+    return Tail(start, end, [data for data, _ in rows], [seq for _, seq in rows])
 
 
 def append(
@@ -77,6 +88,16 @@ def append(
     for seq, entry in enumerate(entries, first):
         row = namespace.id, seq, entry.kind, entry.data
         insert_row(db, "entries", "space, seq, kind, data", row)
+        for key in entry.keeps:
+            sql = "UPDATE assets SET turn = NULL WHERE space = ? AND key = ?"
+            db.execute(sql, (namespace.id, key))
+        for key in entry.attaches:
+            sql = (
+                "UPDATE assets SET rewound = 0, seq = ? WHERE space = ? AND key = ? AND rewound = 1"
+            )
+            db.execute(sql, (seq, namespace.id, key))
+        if entry.title:
+            set_first_words(db, namespace.id, entry.title)
         for home, key in dict.fromkeys(entry.cites):
             citation = home.id, key, namespace.id, seq
             insert_row(db, "citations", "asset_space, key, space, seq", citation)

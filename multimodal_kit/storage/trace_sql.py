@@ -110,9 +110,15 @@ class Filters(TypedDict, total=False):
     """The `next` of the page before."""
 
 
-def sessions(db: Connection, filters: Filters, limit: int) -> list[Any]:
-    columns = f"owner_name, name, created_at, turns, held_until >= {db.now()}, {_FIGURES}"
-    return _page(db, "spaces", "updated_at", columns, filters, limit, {"name <> ?": [""]})
+def sessions(
+    db: Connection, filters: Filters, limit: int, namespace_id: str | None = None
+) -> list[Any]:
+    columns = (
+        f"owner_name, name, created_at, turns, held_until >= {db.now()},"
+        f" coalesce(title, first_words), metadata, forked_from, {_FIGURES}"
+    )
+    only = {"id = ?": [namespace_id]} if namespace_id else {"name <> ?": [""]}
+    return _page(db, "spaces", "updated_at", columns, filters, limit, only)
 
 
 def traces(db: Connection, namespace_id: str | None, filters: Filters, limit: int) -> list[Any]:

@@ -173,7 +173,9 @@ class TurnController:
             stream = setup.agent.stream(inputs, session=setup.session, **options)
         else:
             inputs, decisions, pending.decisions = [], pending.decisions or {}, None
-            stream = setup.agent.resume_stream(setup.session, decisions, **options)
+            stream = setup.agent.resume_stream(
+                setup.session, decisions, approvals_only=True, **options
+            )
         playback = Playback(self._player_reports)
         synthesis = Synthesis(setup, exchange, self.events, stream.check_cost)
         narration = Narration(number, setup, synthesis, playback, self._play, self._fall_silent)

@@ -11,6 +11,7 @@ from multimodal_kit import (
     AfterTool,
     Agent,
     AssetReferenced,
+    BeforeInput,
     BeforeModel,
     BeforeTool,
     ConfigurationError,
@@ -112,6 +113,7 @@ async def test_hooks_see_each_call_and_can_change_or_refuse_it():
     ]
     assert reply.assets == []
     assert seen == [
+        BeforeInput,
         BeforeModel,
         AfterModel,
         BeforeTool,

@@ -99,12 +99,29 @@ async def test_the_runs_and_jobs_of_version_1_leave_the_users_of_their_names(tmp
         assert await shared.read() == b"shared"
 
 
+@each_store
+async def test_a_version_1_conversation_gets_ids_and_a_title_and_can_go_back(tmp_path, name):
+    async with saved_store(1, name, tmp_path) as store:
+        session = store.session("chat", user="alice", library="team")
+        ids = [message.id for message in await session.messages()]
+        assert len({*ids} - {None}) == 4
+        assert (await session.info()).title == "Make it blue"
+        fork = await session.fork("other", before=ids[1])
+        assert [message.id for message in await fork.messages()] == ids[:1]
+        assert [asset.key for asset in await fork.assets.list()] == ["user_upload_001"]
+        await fork.assets.alias("final", "user_upload_001")
+        assert (await Agent(ScriptedModel("Again.")).run(session=fork)).text == "Again."
+        erased = await session.rewind(ids[0], erase=True)
+        assert (erased.assets, erased.forks, await session.messages()) == (2, ["other"], [])
+        assert await store.maintenance.check() == []
+
+
 async def test_a_migration_runs_once_and_wholly_or_not_at_all(backend, session, monkeypatch):
     await session.append(Message.user("hi"))
     seen = []
 
     def add_column(db):
-        db.execute("ALTER TABLE spaces ADD COLUMN title TEXT")
+        db.execute("ALTER TABLE spaces ADD COLUMN colour TEXT")
         seen.extend(db.execute("SELECT name FROM spaces").fetchall())
 
     def fail(db):
@@ -118,7 +135,7 @@ async def test_a_migration_runs_once_and_wholly_or_not_at_all(backend, session, 
     for _ in range(2):
         assert len(await backend.open().session("chat", user="alice").messages()) == 1
     assert seen == [("chat",), ("chat",)]
-    assert backend.sql("SELECT title FROM spaces") == [(None,)]
+    assert backend.sql("SELECT colour FROM spaces") == [(None,)]
 
 
 async def test_a_store_is_copied_whole_whatever_the_order_of_its_columns(backend, store, session):

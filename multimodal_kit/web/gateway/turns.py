@@ -58,7 +58,7 @@ async def resume(request: GatewayRequest) -> Response:
     form = await request.form(ResumeForm)
     session = await request.session(form.conversation_id)
     turn = request.gateway.agent.resume_stream(
-        session, form.decisions, **await _options(request, form)
+        session, form.decisions, approvals_only=True, **await _options(request, form)
     )
     return _respond(request, form, session, turn)
 

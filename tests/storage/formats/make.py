@@ -9,11 +9,22 @@ import json
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from multimodal_kit import Agent, ImageAsset, Media, Message, ReasoningPart, Store, tool
+from multimodal_kit import (
+    Agent,
+    ContentFilterError,
+    Deferred,
+    ImageAsset,
+    Media,
+    Message,
+    ReasoningPart,
+    Store,
+    tool,
+)
 from multimodal_kit.context import entries
 from multimodal_kit.messages import Echo
 from multimodal_kit.storage.schema import MIGRATIONS
@@ -58,13 +69,34 @@ async def fill(store):
         entries.ApprovalEntry(),
         entries.HeardEntry(trace_id=reply.trace_id, characters=100),
         entries.UsageEntry(usage=reply.usage),
+        entries.RecallEntry(row=0, messages=(entries.RecalledMessage(row=0, text="Make it blue"),)),
     )
+    await branch(store, session)
     thought = ReasoningPart(text="Due.", echo=Echo(provider="scripted", data={"signature": "x"}))
     model = ScriptedModel(Message.assistant(thought, call("pay", amount=7)))
     bill, scan = Media(b"Total: 7", filename="bill.txt"), picture("white", (4000, 40))
     await Agent(model, tools=[pay]).run(
         "Pay", bill, scan, session=store.session("bill", user="bob")
     )
+
+
+async def render(scene: str) -> str:
+    """Render a scene."""
+    raise Deferred("job-1")
+
+
+async def branch(store, session):
+    """A fork with a title, an alias, a rewound turn, a withdrawn message and a deferred call."""
+    fork = await session.fork("branch")
+    await fork.update(title="Blue", metadata={"pinned": True})
+    await fork.assets.alias("final", "gen_v1_recolor")
+    model = ScriptedModel("Gone.", ContentFilterError("No."), call("render", scene="sea"))
+    agent = Agent(model, tools=[render])
+    await agent.run("Take this back", picture("pink"), session=fork, idempotency_key="gone")
+    await fork.rewind((await fork.messages())[-2].id)
+    with suppress(ContentFilterError):
+        await agent.run("Refused", session=fork)
+    await agent.run("Put final beside", await fork.assets.get("asset_logo"), session=fork)
 
 
 async def contents(store):
@@ -77,6 +109,9 @@ async def contents(store):
             "summary": summary,
             "messages": await session.messages(),
             "pending": await session.pending(),
+            "deferred": await session.deferred(),
+            "aliases": await session.assets.aliases(),
+            "withdrawn": [row.withdrawn for row in (await session.history()).rows],
             "usage": await session.usage(),
             "assets": [asset.info for asset in assets],
             "bytes": [(await asset.read()).hex() for asset in assets],

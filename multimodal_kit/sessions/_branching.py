@@ -1,0 +1,135 @@
+"""Going back in a conversation, and branching off from it.
+
+A rewind adds an entry that says where the log is cut, and readers skip what lies between. A fork
+copies the log up to a cut into a new session. Either may leave tool calls with no result, so both
+end by giving those the result "interrupted".
+"""
+
+from collections.abc import Iterator, Sequence
+
+from multimodal_kit.assets import AssetRegistry, Erasure
+from multimodal_kit.context import History
+from multimodal_kit.context.entries import Entry, ForkEntry, MessageEntry, RewindEntry
+from multimodal_kit.errors import HistoryError
+from multimodal_kit.messages import Message, ToolCallPart
+from multimodal_kit.sessions._rules import INTERRUPTED, with_id
+from multimodal_kit.sessions.log import SessionLog, new_row
+from multimodal_kit.storage import Namespace, branch_sql
+from multimodal_kit.storage.branch_sql import Cut
+from multimodal_kit.storage.session_sql import NewEntry
+from multimodal_kit.usage import Usage
+
+
+async def rewind(
+    log: SessionLog, assets: AssetRegistry, holder: str, message_id: str, erase: bool
+) -> Erasure:
+    """The caller holds the session's lease, as `holder`."""
+    history, index = await _find(log, message_id)
+    cut = _cut_before(history, index)
+    if erase:  # with the earlier tries at this message, which nothing else could erase
+        starts = (gap.start for gap in history.rewound if gap.start > cut.last_kept)
+        cut = cut._replace(seq=min([cut.seq, *starts]))
+    removed = await log.entries_from(cut.seq)
+    record = RewindEntry(
+        start=cut.seq,
+        usage=Usage.sum(_response_usages(removed, history.rewound)),
+        idempotency_keys=tuple(dict.fromkeys(_idempotency_keys(removed))),
+    )
+    rows = _rows(record, history, index, assets)
+    backend, arguments = assets.backend, (assets.namespace, holder, cut, rows)
+    if erase:
+        traces = {entry.trace_id for _, entry in removed if entry.type == "message"}
+        done = await backend.erase(branch_sql.rewind, *arguments, [*filter(None, traces)])
+    else:
+        await backend.db.write(branch_sql.rewind, *arguments, None)
+        done = Erasure(0, ())
+    await log.refresh()
+    return done
+
+
+async def fork(
+    log: SessionLog, assets: AssetRegistry, target: Namespace, before: str | None
+) -> None:
+    """It takes no lease, so a turn that is running in the source is copied as far as it has got."""
+    while True:
+        history, index = await _find(log, before)
+        known = log.position
+        if not known.revision:
+            return  # the source was never written to
+        cut = _cut_before(history, index, known.next_seq)
+        rows = _rows(ForkEntry(), history, index, assets)
+        arguments = assets.namespace, target, known, cut, history.rewound, rows
+        if await assets.backend.db.write(branch_sql.fork, *arguments):
+            return
+
+
+async def _find(log: SessionLog, message_id: str | None) -> tuple[History, int]:
+    """The history and the message's index, with all of its turn in memory. `None` is the end."""
+    history = await log.refresh()
+    if message_id is None:
+        return history, len(history.rows)
+    for _ in range(2):
+        rows = (row for row in reversed(history.rows) if row.message.id == message_id)
+        row = next(rows, None)
+        if row and (row.index > history.evicted_until or not history.evicted_until):
+            return history, row.index
+        history = await log.whole()
+    raise HistoryError(
+        f"The conversation has no message {str(message_id)[:100]!r}; a rewind may have removed it. "
+        "Use the id of one of session.messages()."
+    )
+
+
+def _cut_before(history: History, index: int, end: int = 0) -> Cut:
+    """`end` is the length of the log, for a cut after the last message."""
+    rows, first_rows, count = history.rows, history.first_rows, len(history.rows)
+    return Cut(
+        seq=rows[index].seq if index < count else end,
+        last_kept=rows[index - 1].seq if index else -1,
+        first_appears_later=lambda key: first_rows.get(key, -1) >= index,
+        keeps_title=history.title_row is not None and history.title_row < index,
+    )
+
+
+def _rows(record: Entry, history: History, index: int, assets: AssetRegistry) -> list[NewEntry]:
+    """The record of a cut before this row, and a result for each call that the cut leaves open."""
+    answered, calls = set[str](), list[ToolCallPart]()
+    for before in range(index - 1, -1, -1):
+        message = history.rows[before].message
+        if message.role != "tool":
+            calls = message.tool_calls
+            break
+        answered.update(result.call_id for result in message.tool_results)
+    results = (Message.tool(c, INTERRUPTED, is_error=True) for c in calls if c.id not in answered)
+    closings = [new_row(MessageEntry(message=with_id(it)), assets, history) for it in results]
+    return [new_row(record, assets, history), *closings]
+
+
+def _response_usages(entries: Sequence[tuple[int, Entry]], rewound: Sequence[range]) -> list[Usage]:
+    """Without those that an earlier rewind has counted, or that a fork's source paid for."""
+    usages: list[Usage] = []
+    for seq, entry in entries:
+        if entry.type == "fork":
+            usages = []
+        elif entry.type == "message" and entry.usage and not any(seq in gap for gap in rewound):
+            usages.append(entry.usage)
+    return usages
+
+
+def _idempotency_keys(entries: Sequence[tuple[int, Entry]]) -> Iterator[str]:
+    for _, entry in entries:
+        if entry.type == "receipt":
+            yield entry.key
+        elif (entry.type == "message" or entry.type == "approval") and entry.idempotency_key:
+            yield entry.idempotency_key
+
+
+async def rewound_messages(log: SessionLog) -> list[Message]:
+    """The messages that rewinds have removed and not erased, oldest first."""
+    if not (gaps := (await log.refresh()).rewound):
+        return []
+    return [
+        entry.message
+        for seq, entry in await log.entries_from(gaps[0].start)
+        if entry.type == "message" and any(seq in gap for gap in gaps)
+    ]

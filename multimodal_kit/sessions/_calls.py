@@ -1,0 +1,147 @@
+"""A turn's model calls: how they are traced, and what the session learns when one fails.
+
+A provider does not say which part of a request it objects to. So the suspects are left out one
+group at a time, the least needed first, and a group that turns out to be innocent is put back.
+"""
+
+import time
+from typing import NamedTuple
+
+from multimodal_kit.context import History, Prepared
+from multimodal_kit.context.entries import Entry, RefusalEntry, WithdrawalEntry
+from multimodal_kit.errors import MediaRejectedError, ProviderError, ProviderOverflowError
+from multimodal_kit.messages import GenerateRequest, GenerateResponse
+from multimodal_kit.sessions._rules import is_closing
+from multimodal_kit.tracing import Span
+
+_SHRINK = 0.7
+_BAD_REQUEST = (400, 415, 422)
+_MAY_BE_THE_MEDIA = (403, 500)  # from a firewall, or from a decoder that crashed
+
+
+class PreparedCall(NamedTuple):
+    """A request that was prepared in this turn."""
+
+    model: str
+    prepared: Prepared
+    at: float
+
+
+class ModelCalls:
+    """A turn's requests, kept so that each response or failure is traced with its request."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, PreparedCall] = {}
+        """By model id."""
+        self.untraced: PreparedCall | None = None
+        """Prepared, with no span yet: the application may be sending it on its own transport."""
+
+    def add(self, model: str, prepared: Prepared) -> None:
+        self.latest[model] = self.untraced = PreparedCall(model, prepared, time.time())
+
+    def start_span(self, parent: Span, model: str, request: GenerateRequest) -> Span:
+        self.untraced = None
+        span = parent.child(
+            model,
+            "model",
+            messages=len(request.messages),
+            tools=[tool.name for tool in request.tools],
+            estimated_tokens=request.estimated_tokens,
+            media=request.sightings,
+            degradations=request.degradations,
+        )
+        if request.recalled:
+            span.attributes["recalled"] = request.recalled
+        span.request = request
+        if call := self.latest.get(model):
+            span.assets = call.prepared.assets.values()
+            if request.media != call.prepared.request.media:
+                span.attributes["media_altered"] = True
+        return span
+
+    def backdated_span(self, parent: Span) -> Span | None:
+        """The span of the untraced call, if there is one, starting when it was prepared."""
+        if (call := self.untraced) is None:
+            return None
+        span = self.start_span(parent, call.model, call.prepared.request)
+        span.started_at = call.at
+        return span
+
+
+def end_model_span(span: Span, response: GenerateResponse) -> None:
+    span.attributes |= {
+        "usage": response.usage,
+        "finish_reason": response.finish_reason,
+        "provider_request_id": response.provider_request_id,
+    }
+    if response.provider_response_id:
+        span.attributes["provider_response_id"] = response.provider_response_id
+    if response.degradations:
+        span.attributes["degradations"] = [*span.attributes["degradations"], *response.degradations]
+    span.response = response
+    span.end()
+
+
+class Lesson(NamedTuple):
+    entries: list[Entry]
+    try_again: bool
+    """The next request will differ, and may work."""
+
+
+class Failures:
+    """Works out what each failed request of one turn teaches."""
+
+    def __init__(self) -> None:
+        self._undo: Entry | None = None
+        """Puts back what the last request left out on suspicion."""
+
+    def answered(self) -> None:
+        """What was left out was the cause, and stays out."""
+        self._undo = None
+
+    def after_error(
+        self, error: ProviderError, history: History, call: PreparedCall, will_retry: bool
+    ) -> Lesson:
+        undo, self._undo = self._undo, None
+        undone, request = [undo] if undo else [], call.prepared.request
+        if isinstance(error, ProviderOverflowError):
+            tokens = max(int(request.estimated_tokens * _SHRINK), 1)
+            return Lesson([*undone, RefusalEntry(model=call.model, max_input_tokens=tokens)], True)
+        attached = {s.key for s in request.sightings if s.form in ("original", "rendition")}
+        unanswered = [r for row in history.rows[history.last_answer_index + 1 :] for r in row.refs]
+        is_sure, suspects = isinstance(error, MediaRejectedError), set[str]()
+        if is_sure:
+            recalled = attached & {s.key for s in request.sightings if s.recalled}
+            suspects = attached & {ref.key for ref in unanswered} or recalled or attached
+        elif not undo and error.status in _BAD_REQUEST + _MAY_BE_THE_MEDIA * will_retry:
+            # The cause may lie elsewhere, so blame only media that has already failed in a past turn.
+            suspects = attached & {ref.key for ref in unanswered if ref.row < history.turn_start}
+        if not (keys := tuple(sorted(suspects - history.refused.get(call.model, set())))):
+            return Lesson(undone, False)
+        if not is_sure:
+            self._undo = RefusalEntry(model=call.model, cleared=keys)
+        return Lesson([*undone, RefusalEntry(model=call.model, keys=keys)], True)
+
+    def after_refusal(self, history: History, call: PreparedCall, will_retry: bool) -> Lesson:
+        """Moderation or a hook has refused the request's content."""
+        undo, self._undo = self._undo, None
+        undone, rows = [undo] if undo else [], _never_accepted(history)
+        if will_retry and call.prepared.request.recalled:
+            return Lesson([*undone, WithdrawalEntry(recalled=True)], True)
+        earlier = tuple(row for row in rows if row < history.turn_start)
+        if will_retry and earlier and not undo and len(earlier) < len(rows):
+            self._undo = WithdrawalEntry(restored=earlier)
+            return Lesson([WithdrawalEntry(rows=earlier)], True)
+        return Lesson([*undone, WithdrawalEntry(rows=rows)] if rows else undone, False)
+
+
+def _never_accepted(history: History) -> tuple[int, ...]:
+    """The rows of users and tools since the model last wrote anything."""
+    found = []
+    for row in reversed(history.rows):
+        if row.message.role == "assistant" or row.index < 0:
+            break
+        is_ours = row.is_internal or row.message.role == "system" or is_closing(row.message)
+        if not (is_ours or row.withdrawn):
+            found.append(row.index)
+    return tuple(reversed(found))

@@ -1,0 +1,71 @@
+"""The one way in which a turn pauses and goes on, for approvals and for results that come later.
+
+A pause is an entry that lists the waiting calls. Going on replaces that entry in the same write that
+stores the denials and the late results, under the session's lease, so it happens exactly once.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from multimodal_kit.context import History
+from multimodal_kit.context.entries import ApprovalEntry
+from multimodal_kit.errors import HistoryError
+from multimodal_kit.messages import Message, ToolCallPart
+from multimodal_kit.sessions._rules import DENIED
+
+Decisions = Mapping[str, bool | str]
+"""By call id: `True` to run it, and `False` or a reason for the model to deny it."""
+
+
+class DeferredCall(NamedTuple):
+    """A call whose result is to come later, and the token that its tool gave to `Deferred`."""
+
+    call: ToolCallPart
+    token: str
+
+
+def check(history: History, decisions: Decisions, results: Mapping[str, object]) -> None:
+    """Approvals are decided all together. Late results come one or more at a time."""
+    waiting = history.awaiting_approval
+    if stray := results.keys() - history.deferred.keys():
+        raise HistoryError(
+            f"The call {min(stray)[:100]!r} is not waiting for a result: it has one already, or a "
+            "new turn or a rewind has interrupted it."
+        )
+    if results and not decisions:
+        return
+    if not waiting:
+        raise HistoryError(
+            "No such call waits for approval or a result: it was decided already, or a new turn "
+            "or a rewind has ended it."
+        )
+    if decisions.keys() != set(waiting):
+        raise HistoryError(
+            f"Decide each waiting call by its id, and no others: {', '.join(waiting)}. "
+            "session.pending() lists them."
+        )
+
+
+def going_on(
+    history: History, decisions: Decisions, results: Mapping[str, Message], key: str | None
+) -> tuple[ApprovalEntry, list[Message], list[ToolCallPart]]:
+    """The entry for what still waits, the results to store with it, and the calls to run now."""
+    check(history, decisions, results)
+    entry = ApprovalEntry(
+        call_ids=() if decisions else history.awaiting_approval,
+        deferred={id: token for id, token in history.deferred.items() if id not in results} or None,
+        idempotency_key=key,
+    )
+    stored, to_run = list[Message](), list[ToolCallPart]()
+    for id, call in history.open_calls.items():
+        if id in results:
+            stored.append(results[id])
+        elif (decision := decisions.get(id, True)) is not True:
+            stored.append(
+                Message.tool(call, f"{DENIED}{decision or 'the user said no'}", is_error=True)
+            )
+        elif id in decisions or not (entry.call_ids or entry.deferred):
+            to_run.append(
+                call
+            )  # one that was held behind a waiting call stays held while any waits
+    return entry, stored, to_run
