@@ -273,7 +273,7 @@ class StorageBackend:
 
     async def mend(self, content: asset_sql.Content, spare: str | None) -> bool:
         """Put a new copy of the same bytes in place of a damaged one. False if there is no need."""
-        if self.in_memory or not spare or await asyncio.to_thread(self.is_intact, content.blob):
+        if self.in_memory or not spare or await off_loop(self.blobs, self.is_intact, content.blob):
             return False
         mended = await self.db.write(asset_sql.replace_blob, content, spare)
         await self.remove_erased(spare[:OWNER_DIGITS])

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Generic, Protocol, Se
 from pydantic_core import core_schema, from_json
 
 from multimodal_kit import media
-from multimodal_kit._tasks import maybe_await, run_sync, uninterrupted
+from multimodal_kit._tasks import in_daemon_thread, maybe_await, run_sync, uninterrupted
 from multimodal_kit.assets import references
 from multimodal_kit.assets._backend import Derived, Erasure, StorageBackend
 from multimodal_kit.assets.redactions import register_address
@@ -294,7 +294,7 @@ async def signed_url(asset: Asset, content: Content, seconds: int) -> str:
     if not 1 <= seconds <= _LONGEST:
         raise ConfigurationError(f"A signed URL lasts from 1 to {_LONGEST:,} seconds.")
     backend, seconds = asset.registry.backend, _within_life(asset, int(seconds))
-    url = await asyncio.to_thread(_direct, asset, content, seconds)
+    url = await in_daemon_thread(partial(_direct, asset, content, seconds))
     if url is None:
         if backend.url_signer is None:
             raise ConfigurationError(

@@ -4,7 +4,6 @@ The store keeps only the location and checksums. Every later read is checked aga
 never comes to mean other bytes.
 """
 
-import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Callable
@@ -76,7 +75,7 @@ async def fetched(
         return
     place = file_system_of(location, backend)
     with failing_as(MediaError, f"Cannot read {place}"):
-        file = await asyncio.to_thread(place.open, "")
+        file = await place.queue.run(lambda: place.open(""))
     with file:
         yield file, location, None
 
