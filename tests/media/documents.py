@@ -16,6 +16,10 @@ from pathlib import Path
 import docx
 import openpyxl
 import pptx
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 from pptx.chart.data import CategoryChartData
 
 from tests.media import fixtures as make
@@ -23,6 +27,26 @@ from tests.media import fixtures as make
 PICTURE = make.saved(make.quadrants())
 SAVED = Path(__file__).with_name("saved_by_libreoffice.zip")
 SOURCES = {"docx": ("doc", "rtf", "odt"), "pptx": ("ppt", "odp"), "xlsx": ("xls", "ods")}
+
+
+def form_field(kind, settings):
+    return (
+        f'<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:name w:val="{kind}"/>{settings}'
+        f"</w:ffData></w:fldChar></w:r><w:r><w:instrText> {kind} </w:instrText></w:r>"
+        '<w:r><w:fldChar w:fldCharType="end"/></w:r>'
+    )
+
+
+TERMS = (
+    '<w:r><w:t>Days:</w:t></w:r><w:del w:id="7" w:author="Ann"><w:r><w:delText>30</w:delText></w:r>'
+    "</w:del><w:r><w:t>45,price:</w:t></w:r><w:r><w:rPr><w:dstrike/></w:rPr><w:t>100</w:t></w:r>"
+    '<w:r><w:t>80,m</w:t></w:r><w:r><w:rPr><w:position w:val="8"/></w:rPr><w:t>3</w:t></w:r>'
+    + form_field(
+        "FORMDROPDOWN",
+        '<w:ddList><w:result w:val="1"/><w:listEntry w:val="Red"/><w:listEntry w:val="Green"/></w:ddList>',
+    )
+    + form_field("FORMCHECKBOX", "<w:checkBox><w:sizeAuto/><w:checked/></w:checkBox>")
+)
 
 
 def letter():
@@ -37,6 +61,7 @@ def letter():
     line.add_run("m").font.name = "Symbol"
     word.add_comment(line.add_run("g"), "Make it 14 days", author="Ann")
     line.add_run("SECRET").font.hidden = True
+    word.element.body.insert(-1, parse_xml(f"<w:p {nsdecls('w')}>{TERMS}</w:p>"))
     for item in "First", "Second":
         word.add_paragraph(item, "List Number")
     word.add_picture(BytesIO(PICTURE))
@@ -59,6 +84,12 @@ def deck():
     values.add_series("Units", [1, 2.5])
     kind = pptx.enum.chart.XL_CHART_TYPE.COLUMN_CLUSTERED
     two.shapes.add_chart(kind, 0, 4_000_000, 3_000_000, 2_000_000, values)
+    daily = CategoryChartData()
+    daily.categories = [datetime.date(2026, 1, 2), datetime.date(2026, 1, 3)]
+    daily.add_series("Visits", [4, 5])
+    two.shapes.add_chart(kind, 4_000_000, 4_000_000, 3_000_000, 2_000_000, daily)
+    dose = three.placeholders[1].text_frame.paragraphs[0].add_run()
+    dose.text, dose.font.name = "mg", "Symbol"
     three.element.set("show", "0")
     return slides
 
@@ -71,6 +102,12 @@ def book():
         prices.append(row)
     for cell, code in ("B1", "dd/mm/yy"), ("C1", "0%"), ("D1", '"$"0.00'):
         prices[cell].number_format = code
+    # So long that an XLS file stores it in several records.
+    draft.append(["x" * 9000 + "я"])
+    power = CellRichText("10", TextBlock(InlineFont(vertAlign="superscript"), "6"))
+    prices.append([power, "m", "Sold", 106])
+    prices["B4"].font = openpyxl.styles.Font(name="Symbol")
+    prices["C4"].font = openpyxl.styles.Font(strike=True)
     prices.row_dimensions[2].hidden = True
     prices["A1"].comment = openpyxl.comments.Comment("Excludes VAT", "Bo")
     prices.add_image(openpyxl.drawing.image.Image(BytesIO(PICTURE)), "F5")

@@ -193,6 +193,38 @@ def test_html_is_what_a_browser_shows(filename):
     ]
 
 
+@pytest.mark.parametrize(
+    ("html", "shown"),
+    [
+        ("0<div>12</div>\n<div>34</div><section>5</section><li>6<li>7", "0\n12\n34\n5\n6\n7"),
+        ("<dl><dt>1<dd>2</dl>", "1\n2"),
+        ("<pre><div>1</div>2<br>3</pre>", "```\n1\n2\n3\n```"),
+        ('<p style="display:flex"><span>1</span><span>2</span>', "1\n2"),
+        ("<ul><li>1</li><ul><li>2</ul><li>3</ul>", "- 1\n  - 2\n- 3"),
+        (
+            "<table><form><tr><td><div>1</div><div>2</div><td>3</form></table>",
+            "| 1<br>2 | 3 |\n| --- | --- |",
+        ),
+        ('5 <font face="Symbol, serif">m</font>g', "5 μg"),
+        ('<span style="text-decoration:line-through">100</span>80', "~~100~~80"),
+        ("<style>p .a {vertical-align:super}</style><p>10<span class=a>6</span>", "10<sup>6</sup>"),
+        (
+            "<style>.a {position:relative;top:.3em}</style>H<span class=a>2</span>O",
+            "H<sub>2</sub>O",
+        ),
+        (
+            "<style>#a {display:block} .a {display:none}</style><p class=a id=a>1<p class=a>2",
+            "1\n\n[Hidden: 2]",
+        ),
+        ("<style>@media print {p {display:none}} p:::{</style><p>1", "1"),
+        ("<style>ul {display:none}</style><ul><li>1</ul>", "- [Hidden: 1]"),
+    ],
+)
+def test_boxes_and_styles_keep_a_pages_values_apart(html, shown):
+    (page,) = pages(f"<html>{html}".encode(), "a.html")
+    assert (page.text.strip(), page.losses) == (shown, ())
+
+
 def test_a_picture_that_a_page_only_links_to_is_reported():
     (page,) = pages(b'<p>Sales <img alt="chart" src="sales.png">', "a.html")
     assert (page.text, len(page.losses)) == ("Sales ![chart]()\n", 1)
@@ -205,10 +237,13 @@ def test_an_e_book_is_read_in_the_order_of_its_spine():
         "META-INF/container.xml": '<container><rootfile full-path="text/book.opf"/></container>',
         "text/book.opf": f'<package>{items}<itemref idref="c"/><itemref idref="a"/></package>',
         "text/a b.xhtml": '<html><head><title/></head><body>End <img src="../p.png"/></body></html>',
-        "text/c.xhtml": "<html><body><h1>Start</h1></body></html>",
+        "text/c.xhtml": '<html><link rel="stylesheet" href="s.css"/><h1>Start<b>1</b></h1></html>',
+        "text/s.css": "b {vertical-align: super}",
         "p.png": documents.PICTURE,
     }
-    assert pages(documents.zipped(book))[0].text == "# Start\n\nEnd ![](picture-1)\n"
+    assert (
+        pages(documents.zipped(book))[0].text == "# Start**<sup>1</sup>**\n\nEnd ![](picture-1)\n"
+    )
 
 
 def test_a_notebook_shows_its_cells_and_outputs_without_base64():

@@ -25,6 +25,9 @@ from tests.media import documents
 from tests.media import fixtures as make
 
 RELATION = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+RTF_BOX = (
+    r"{\field{\*\fldinst FORMCHECKBOX{\*\formfield{\fftype1\ffres%d\ffdefres1}}}{\fldrslt}} Paid"
+)
 PICTURE = make.saved(make.quadrants())
 
 
@@ -199,6 +202,8 @@ def body(*blocks, numbering=""):
 def test_a_letter_says_the_same_in_every_format(suffix):
     text, pages = text_of(data := documents.sample(suffix))
     assert "Cells 10<sup>6</sup> in H<sub>2</sub>O, dose 5 μg" in text
+    assert "Days:45,price:~~100~~80,m<sup>3</sup>Green" in text
+    assert "Green[x]" in text or suffix == "rtf"  # LibreOffice saves no check box in RTF
     assert "[Header]\n\nInvoice 4471" in text
     assert "1. First\n2. Second\n\n![](picture-1)" in text
     assert all(words in text for words in ("Registered in Leeds", "Make it 14 days", "|  | Net |"))
@@ -215,6 +220,9 @@ def test_a_deck_says_the_same_in_every_format(suffix):
     assert all(words in one.text for words in ("# One", "10<sup>6</sup>", "Speak slowly"))
     assert one.pictures
     assert two.losses if suffix == "ppt" else "| May | 1 |\n| June | 2.5 |" in two.text
+    assert "| 2026-01-02 | 4 |" in two.text or suffix == "ppt"
+    assert "μγ" in three.text
+    assert not three.losses
     assert three.text.startswith("<!-- Slide number: 3 (hidden) -->")
 
 
@@ -222,6 +230,7 @@ def test_a_deck_says_the_same_in_every_format(suffix):
 def test_a_workbook_says_the_same_in_every_format(suffix):
     text, (page,) = text_of(documents.sample(suffix))
     assert text.startswith("## Prices\nPen,2026-01-02,25%,$1200.00\nInk,7\n")
+    assert "\n10<sup>6</sup>,μ,~~Sold~~,106\n" in text
     assert all(words in text for words in ("Excludes VAT", "1 hidden row", "1 hidden sheet"))
     assert "SECRET" not in text
     assert page.pictures
@@ -398,3 +407,69 @@ def test_a_struck_cell_and_a_hidden_column_are_not_taken_for_current():
     book.active["A1"].font = openpyxl.styles.Font(strike=True)
     book.active.column_dimensions["B"].hidden = True
     assert read(book)[0].text == "## Sheet\n~~Pen~~,5\n\n[Left out: 1 hidden column]\n"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "code", "shown"),
+    [
+        (90.5, "mm:ss.0", "00:01:30.5"),
+        (59.75, "mm:ss.00", "00:00:59.75"),
+        (59.999, "mm:ss.00", "00:01:00.00"),
+        (129_600.25, "[h]:mm:ss.00", "36:00:00.25"),
+        (46_082 * 86_400 - 0.25, "yyyy-mm-dd hh:mm:ss.00", "2026-02-28 23:59:59.75"),
+    ],
+)
+def test_a_time_keeps_the_fraction_that_its_format_shows(seconds, code, shown):
+    book = sheet([seconds / 86_400])
+    book.active["A1"].number_format = code
+    assert read(book)[0].text.split("\n")[1] == shown
+
+
+def test_a_struck_number_is_marked():
+    book = sheet([100, 0.25, 80])
+    book.active["B1"].number_format = "0%"
+    book.active["A1"].font = book.active["B1"].font = openpyxl.styles.Font(strike=True)
+    assert "~~100~~,~~25%~~,80" in read(book)[0].text
+
+
+def test_a_sheets_text_in_an_unknown_shape_is_added_and_reported():
+    book = sheet(["Plan"])
+    book.active.add_image(openpyxl.drawing.image.Image(BytesIO(PICTURE)))
+    shape = b'<odd><t xmlns="urn:x">Draft only</t></odd></wsDr>'
+    file = changed(book, "xl/drawings/drawing1.xml", lambda xml: xml.replace(b"</wsDr>", shape))
+    text, (page,) = text_of(file.getvalue())
+    assert "Draft only" in text
+    assert page.losses
+
+
+@pytest.mark.parametrize(
+    ("source", "shown", "is_out_of_place"),
+    [
+        (RTF_BOX % 25, "[x] Paid", False),
+        (RTF_BOX % 0, "[ ] Paid", False),
+        (r"{\*\do\dptxbx{\dptxbxtext Urgent\par}}", "Urgent", False),
+        (r"Caf\'e9 cr\u232?me {\*\unknown data}{\v SECRET}au lait", "Café crème au lait", False),
+        (r"{\mmathPr\mmathFont34\mdispDef1}End", "End", False),
+        (r"{\object Stray words}", "Stray words", True),
+    ],
+)
+def test_rtf_keeps_its_fields_and_boxes_and_reports_what_is_out_of_place(
+    source, shown, is_out_of_place
+):
+    text, (page,) = text_of(rf"{{\rtf1\ansi Start\par {source}\par}}".encode())
+    assert shown in text
+    assert bool(page.losses) == is_out_of_place
+
+
+def test_the_controls_of_an_opendocument_form_show_their_values():
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "text", "form", "drawing")
+    )
+    xml = f"""<office:document-content {spaces}><office:body><office:text><office:forms><form:form>
+    <form:checkbox form:id="a" form:label="Paid" form:current-state="checked"/>
+    <form:text form:id="b" form:current-value="4471"/></form:form></office:forms>
+    <text:p>Sum<drawing:control drawing:control="b"/></text:p><drawing:control drawing:control="a"/>
+    </office:text></office:body></office:document-content>"""
+    parts = {"mimetype": "application/vnd.oasis.opendocument.text", "content.xml": xml}
+    assert text_of(documents.zipped(parts))[0].split() == ["Sum", "4471", "[x]", "Paid"]

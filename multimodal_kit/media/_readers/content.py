@@ -187,6 +187,11 @@ def scripted(text: str, tag: str | None) -> str:
     return f"<{tag}>{text}</{tag}>" if tag and text.strip() else text
 
 
+def struck(text: str) -> str:
+    """Text that is crossed out, without which an old price would run into the new one."""
+    return f"~~{text}~~" if text.strip() else text
+
+
 def comment(author: str | None, text: str, on: str = "") -> str:
     by = f" by {author.strip()}" if author and author.strip() else ""
     return f"[Comment{by}{on and f' on {on}'}: {one_line(text)}]"

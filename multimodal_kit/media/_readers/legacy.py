@@ -8,41 +8,45 @@ slides end. So one gives the body, and the other what the first leaves out.
 import base64
 import re
 import struct
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from io import BytesIO
 from typing import Any, Literal
 
 import anydoc
 import office_oxide
-import olefile
 
 from multimodal_kit.media._formats import locked
+from multimodal_kit.media._readers.binary import cell_value, doc_as_shown, with_values, xls_as_shown
 from multimodal_kit.media._readers.content import (
     SCRIPT_TAGS,
     DocumentContent,
     comment,
     in_font,
-    is_symbol_font,
     markdown_table,
     missing_from,
     one_line,
     scripted,
     slide_start,
+    struck,
 )
 from multimodal_kit.media._readers.markdown import Markdown, parse
 from multimodal_kit.media._readers.ooxml import Package
 from multimodal_kit.media._readers.sheets import left_out, sheet_drawings, sheet_text
 
 Node = dict[str, Any]
-_SCRIPT_TAG = re.compile("</?su[bp]>")
+_MARKS = re.compile("</?su[bp]>|~~")
+_DAMAGE = struct.error, OSError, LookupError, ValueError  # the libraries then say what is wrong
 
 
 def read_doc(data: bytes, content: DocumentContent) -> str:
-    with suppress(struct.error, OSError, IndexError, ValueError):  # anydoc says what is wrong
-        data = _with_characters_as_shown(data)
+    values: list[str] = []
+    with suppress(*_DAMAGE):
+        data = doc_as_shown(data, values)
+    return with_values(_doc_text(data, content), values)
+
+
+def _doc_text(data: bytes, content: DocumentContent) -> str:
     try:
         document = parse(data, "doc")
     except anydoc.ConvertError:  # such as a file of Word 95
@@ -69,17 +73,23 @@ def read_doc(data: bytes, content: DocumentContent) -> str:
 
 
 def _superscripts(sections: list[Node]) -> dict[str, Iterator[str]]:
-    """The paragraphs that have superscripts or subscripts, as corrections for `Markdown`."""
+    """The paragraphs that have superscripts, subscripts or struck text, as corrections for `Markdown`."""
     found = defaultdict(list)
     for node in _nodes([section["elements"] for section in sections]):
         if node.get("type") in ("paragraph", "heading"):
-            plain = _SCRIPT_TAG.sub("", line := _line(node))
+            plain = _MARKS.sub("", line := _line(node))
             found[one_line(plain)].append("" if plain == line else line)
     return {plain: iter(lines) for plain, lines in found.items() if any(lines)}
 
 
 def read_xls(data: bytes, content: DocumentContent) -> str:
-    return _workbook(data, "xls", content)
+    values: list[str] = []
+    lost = ""
+    with suppress(*_DAMAGE):
+        data, has_struck_numbers = xls_as_shown(data, values)
+        if has_struck_numbers:
+            lost = content.loss("Some of its numbers are struck out, and are not marked as such.")
+    return _workbook(data, "xls", content, values) + lost
 
 
 def read_xlsb(data: bytes, content: DocumentContent) -> str:
@@ -93,7 +103,12 @@ def read_xlsb(data: bytes, content: DocumentContent) -> str:
     return text
 
 
-def _workbook(data: bytes, format: Literal["xls", "xlsx"], content: DocumentContent) -> str:
+def _workbook(
+    data: bytes,
+    format: Literal["xls", "xlsx"],
+    content: DocumentContent,
+    values: Sequence[str] = (),
+) -> str:
     cells = {}
     with suppress(anydoc.ConvertError):  # such as a file of Excel 4
         cells = dict(_tables(data, content))
@@ -106,11 +121,14 @@ def _workbook(data: bytes, format: Literal["xls", "xlsx"], content: DocumentCont
         stored = [row for node in nodes if node["type"] == "table" for row in _rows(node, content)]
         shown = cells.pop(name.strip(), None) or (stored and cells.pop("", stored))
         hidden = max(sum(map(any, stored)) - sum(map(any, shown)), 0)
+        if values:
+            shown = [[cell_value(cell, values) for cell in row] for row in shown]
         after = [_block(node, content) for node in nodes if node["type"] != "table"]
         if format == "xls" and name == "Charts" and not stored:
             after.append(content.loss("Only the words of its charts were read."))
         texts.append(sheet_text(name, shown, [left_out(row=hidden), *after]))
-    texts += [sheet_text(name, rows) for name, rows in cells.items()]
+    for name, rows in cells.items():
+        texts.append(sheet_text(name, ([cell_value(c, values) for c in row] for row in rows)))
     return "".join(texts) + "\n" + left_out(sheet=sum(bool(each.get("hidden")) for each in sheets))
 
 
@@ -130,7 +148,8 @@ def read_ppt(data: bytes, content: DocumentContent) -> str:
     with suppress(anydoc.ConvertError):
         other = Markdown(parse(data, "ppt"), content).text()
     blocks = []
-    for number, slide in enumerate(_sections(data, "ppt", required=other is None), 1):
+    slides = _sections(data, "ppt", required=other is None)
+    for number, slide in enumerate(slides, 1):
         blocks += [slide_start(number, hidden=bool(slide.get("hidden")))]
         blocks += [_blocks(slide["elements"], content)]
         if notes := _blocks(slide.get("speaker_notes") or [], content):
@@ -141,7 +160,10 @@ def read_ppt(data: bytes, content: DocumentContent) -> str:
     lines = (
         re.sub(r"^[\s>#-]*(\w{1,4}[.)] )?|[*~]", "", line) for line in (other or "").split("\n")
     )
-    return content.completed(text, missing_from(_SCRIPT_TAG.sub("", text), lines))
+    stored = "".join(
+        node.get("text", "\n") for node in _nodes(slides)
+    )  # as anydoc has it, unmarked
+    return content.completed(text, missing_from(f"{stored}\n{text}", lines))
 
 
 def _sections(
@@ -172,8 +194,10 @@ def _line(node: Node) -> str:
     text = ""
     for run in node.get("content") or ():
         words = in_font(run.get("text", "\n" * (run["type"] == "line_break")), run.get("font_name"))
+        words = words.replace("\xad", "")
+        words = struck(words) if run.get("strikethrough") else words
         text += scripted(words, SCRIPT_TAGS.get(run.get("vertical_align")))
-    return text.replace("\xad", "").strip()
+    return text.strip()
 
 
 def _rows(table: Node, content: DocumentContent) -> Iterator[list[str]]:
@@ -215,72 +239,3 @@ def _block(node: Node, content: DocumentContent) -> str:
         cell = re.match(r"[A-Z]+\d+", node.get("marker") or "")
         return comment(node["author"], text, cell[0] if cell else "")
     return text
-
-
-def _with_characters_as_shown(data: bytes) -> bytes:
-    """A DOC file in which hidden text is blanked and symbol fonts' letters are what they draw.
-
-    Neither library looks at fonts. The structures are those of Microsoft's [MS-DOC].
-    """
-    with olefile.OleFileIO(copy := BytesIO(data), write_mode=True) as file:
-        text = bytearray(file.openstream("WordDocument").read())
-        table = file.openstream("1Table" if text[11] & 2 else "0Table").read()
-        if text[11] & 1 or struct.unpack_from("<H", text, 2)[0] < 0xC1:  # locked, or before Word 97
-            return data
-        runs, fonts, pieces = (
-            table[start : start + size]
-            for start, size in (struct.unpack_from("<II", text, at) for at in (0xFA, 0x112, 0x1A2))
-        )
-        names, widths, before = _font_names(fonts), _character_widths(pieces), bytes(text)
-        for start, end, settings in _formatted_runs(before, runs):
-            width = widths[max(bisect_right(widths, (start, 2)) - 1, 0)][1]
-            encoding = "utf-16-le" if width == 2 else "cp1252"
-            symbol, font = settings.get(0x6A09), settings.get(0x4A4F)
-            name = names.get(int.from_bytes((symbol or font or b"\xff\xff")[:2], "little"))
-            is_hidden = settings.get(0x083C) in (b"\x01", b"\x81")
-            if is_hidden or is_symbol_font(name):
-                old = text[start:end].decode(encoding, "replace")
-                sign = symbol[2:].decode("utf-16-le", "replace") if symbol else ""
-                # Soft hyphens are dropped afterwards. Control characters mark cells and fields.
-                shown = "".join(
-                    c if c < " " else "\xad" if is_hidden else in_font(sign or c, name) for c in old
-                )
-                shown = shown if width == 2 else shown.replace("μ", "\xb5")
-                if len(encoded := shown.encode(encoding, "replace")) == end - start:
-                    text[start:end] = encoded
-        if text == before:
-            return data
-        file.write_stream("WordDocument", bytes(text))
-        return copy.getvalue()
-
-
-def _font_names(table: bytes) -> dict[int, str]:
-    names, at = dict[int, str](), 4
-    while at < len(table):
-        name = table[at + 40 : at + 1 + table[at]].decode("utf-16-le", "replace")
-        names[len(names)], at = name.partition("\0")[0], at + 1 + table[at]
-    return names
-
-
-def _character_widths(table: bytes) -> list[tuple[int, int]]:
-    """Where each piece of the text starts, and how many bytes each of its characters takes."""
-    while table[0] == 1:
-        table = table[3 + int.from_bytes(table[1:3], "little") :]
-    count = (len(table) - 9) // 12
-    starts = (struct.unpack_from("<I", table, 11 + 4 * count + 8 * n)[0] for n in range(count))
-    return sorted(((at - 2**30) // 2, 1) if at & 2**30 else (at, 2) for at in starts)
-
-
-def _formatted_runs(text: bytes, index: bytes) -> Iterator[tuple[int, int, dict[int, bytes]]]:
-    """The first and last byte of each run that has formatting of its own, and its settings."""
-    for (number,) in struct.iter_unpack("<I", index[(len(index) + 4) // 2 :]):
-        page = text[number * 512 : number * 512 + 512]
-        bounds = struct.unpack_from(f"<{page[511] + 1}I", page)
-        for n in range(page[511]):
-            if at := 2 * page[4 * len(bounds) + n]:
-                rest, settings = page[at + 1 : at + 1 + page[at]], {}
-                while len(rest) > 2:
-                    code = int.from_bytes(rest[:2], "little")
-                    size = (1, 1, 2, 4, 2, 2, rest[2] + 1, 3)[code >> 13]
-                    settings[code], rest = rest[2 : 2 + size], rest[2 + size :]
-                yield bounds[n], bounds[n + 1], settings

@@ -5,9 +5,11 @@ for the same elements.
 """
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from datetime import datetime, timedelta
+from functools import lru_cache, partial
 from io import BytesIO
 from typing import IO, Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
@@ -17,7 +19,13 @@ from zipfile import ZipFile
 from lxml import etree
 
 from multimodal_kit.media._formats import check_limit
-from multimodal_kit.media._readers.content import DocumentContent, in_font, scripted
+from multimodal_kit.media._readers.content import (
+    DocumentContent,
+    in_font,
+    is_symbol_font,
+    scripted,
+    struck,
+)
 from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
 
 Element: TypeAlias = Any  # lxml ships no types
@@ -162,14 +170,22 @@ def _drawn_run(run: Element, package: Package, part: str) -> tuple[str, str | No
             link = to.target
     if shift := style.get("baseline", "0").strip("0.%"):
         text = scripted(text, "sub" if shift.startswith("-") else "sup")
-    if style.get("strike", "noStrike") != "noStrike" and text.strip():
-        text = f"~~{text}~~"
+    if style.get("strike", "noStrike") != "noStrike":
+        text = struck(text)
     return text, link
 
 
 def drawn_text(element: Element, package: Package, part: str) -> str:
     lines = (drawn_line(each, package, part) for each in element.iter("{*}p"))
     return "\n".join(line for line in lines if line.strip())
+
+
+def stored_words(root: Element) -> Iterator[str]:
+    """The text of each run, for `DocumentContent.completed`, unless a symbol font changes it."""
+    for text in root.iter("{*}t"):
+        settings = () if (style := text.getprevious()) is None else style
+        if text.text and not any(is_symbol_font(each.get("typeface")) for each in settings):
+            yield text.text
 
 
 def equation(element: Element, content: DocumentContent) -> str:
@@ -228,7 +244,31 @@ def formatted(numbers: Iterable[tuple[str, int | str]], *, from_1904: bool = Fal
             blocks = slot.cell.blocks if slot.cell else None
             inlines = blocks[0].content if blocks else None
             shown[number] = (inlines[0].text or "").strip() if inlines else ""
+    for value, code in distinct:
+        if places := _places_of_seconds(code):
+            shown[value, code] = _with_fraction(shown[value, code], value, places)
     return [shown[number] for number in wanted]
+
+
+@lru_cache(maxsize=256)
+def _places_of_seconds(code: int | str) -> int:
+    found = re.search(r"s\]?\.(0+)", "mm:ss.0" if code == 47 else str(code), re.IGNORECASE)
+    return len(found[1]) if found else 0
+
+
+def _with_fraction(shown: str, days: str, places: int) -> str:
+    """anydoc rounds a time to whole seconds, which would make a race's results all alike."""
+    shown += " 00:00:00" * bool(re.fullmatch(r"\d+-\d+-\d+", shown))
+    if not re.search(r"\d:\d\d:\d\d$", shown) or float(days) < 0:
+        return shown
+    seconds, fraction = divmod(round(float(days) * 86400 * 10**places), 10**places)
+    if int(shown[-2:]) != seconds % 60:  # it was rounded up, perhaps into the next minute or day
+        if "-" in shown:
+            shown = str(datetime.fromisoformat(shown) - timedelta(seconds=1))
+        else:
+            hours = str(seconds // 3600).zfill(shown.index(":"))
+            shown = f"{hours}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+    return f"{shown}.{fraction:0{places}}"
 
 
 def _workbook(numbers: Sequence[tuple[str, int | str]], from_1904: bool) -> bytes:

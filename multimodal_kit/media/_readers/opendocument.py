@@ -16,13 +16,15 @@ from multimodal_kit.media._readers.content import (
     DocumentContent,
     comment,
     in_font,
+    is_symbol_font,
     markdown_table,
     one_line,
     scripted,
     slide_start,
+    struck,
 )
 from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
-from multimodal_kit.media._readers.ooxml import Element, Package, first, local_name
+from multimodal_kit.media._readers.ooxml import Element, Package, first, formatted, local_name
 from multimodal_kit.media._readers.sheets import MAX_COLUMNS, iso_date, left_out, sheet_text
 
 _OFFICE, _TEXT, _TABLE, _DRAW, _STYLE, _SLIDES = (
@@ -63,6 +65,7 @@ class _Document:
         body = self._root.find(f"{_OFFICE}body")[0]
         if local_name(body) == "spreadsheet":
             self._rewrite_text(body)
+            self._rewrite_cells(body)
             return self._spreadsheet(body)
         if local_name(body) == "text":
             self._add_margins(body)
@@ -131,12 +134,47 @@ class _Document:
             display = element.get(f"{_TEXT}display") or style.get("display")
             if display == "none" or element.get(f"{_TEXT}is-hidden") == "true":
                 element.clear(keep_tail=True)
-            elif element.text:
-                shift = style.get("text-position", "0").split()[0].strip("0.%")
-                script = "sub" if shift.startswith(("sub", "-")) else "sup" if shift else None
-                element.text = scripted(
-                    in_font(element.text, self._fonts.get(style.get("font-name"))), script
-                )
+            else:
+                _in_style(element, style, self._fonts.get(style.get("font-name")))
+        self._rewrite_fields(body)
+
+    def _rewrite_fields(self, body: Element) -> None:
+        """Check boxes, lists and boxes of text, in the manner of Word or of LibreOffice's forms."""
+        for mark in list(body.iter("{*}fieldmark", "{*}fieldmark-start")):
+            settings = [(_local(each, "name"), _local(each, "value")) for each in mark]
+            entries = [value for name, value in settings if name == "Dropdown_ListEntry"]
+            if _local(mark, "type").endswith("CHECKBOX"):
+                is_checked = ("Checkbox_Checked", "true") in settings
+                _replace(mark, "[x]" if is_checked else "[ ]", f"{_TEXT}span")
+            elif entries and local_name(mark) == "fieldmark":
+                chosen = dict(settings).get("Dropdown_Selected", "0")
+                shown = (entry for n, entry in enumerate(entries) if str(n) == chosen)
+                _replace(mark, next(shown, ""), f"{_TEXT}span")
+        controls = {_local(each, "id"): each for each in body.iterfind(".//{*}forms//{*}form/*")}
+        for place in list(body.iter(f"{_DRAW}control")):
+            if (control := controls.get(place.get(f"{_DRAW}control"))) is not None:
+                if place.getparent().tag in (*_PARAGRAPHS, f"{_TEXT}span"):
+                    _replace(place, f" {_control_text(control)} ", f"{_TEXT}span")
+                else:
+                    _replace(place, "", f"{_DRAW}rect")
+                    etree.SubElement(place, _P).text = _control_text(control)
+
+    def _rewrite_cells(self, body: Element) -> None:
+        """anydoc does not read a spreadsheet, so struck text is marked here, as are cells' fonts."""
+        special = {
+            name: style
+            for name, style in self._styles.items()
+            if _is_struck(style) or is_symbol_font(self._fonts.get(style.get("font-name")))
+        }
+        for span in body.iter(f"{_TEXT}span") if special else ():
+            if _is_struck(special.get(span.get(f"{_TEXT}style-name"), {})):
+                _replace(span, struck(_plain(span)), span.tag)
+        for table in body.iterchildren(f"{_TABLE}table") if special else ():
+            for cell, name in _styled_cells(table):
+                style = special.get(name, {})
+                for paragraph in cell.iterchildren(_P) if style else ():
+                    text = in_font(_plain(paragraph), self._fonts.get(style.get("font-name")))
+                    _replace(paragraph, struck(text) if _is_struck(style) else text, _P)
 
     def _rewrite_drawings(self, body: Element) -> None:
         """anydoc reads only a frame that stands in a paragraph and holds a text box or a formula."""
@@ -183,6 +221,12 @@ class _Document:
     def _chart(self, root: Element) -> str:
         titles = (_plain(each) for each in root.iter("{*}title", "{*}subtitle"))
         etree.strip_elements(root, f"{_DRAW}g")
+        if any(_local(axis, "axis-type") == "date" for axis in root.iter("{*}axis")):
+            cells = [row[0] for row in root.iter(f"{_TABLE}table-row") if len(row)]
+            days = {cell: day for cell in cells if (day := cell.get(f"{_OFFICE}value"))}
+            dates = formatted((day, "yyyy-mm-dd") for day in days.values())
+            for cell, date in zip(days, dates, strict=True):
+                cell.set(f"{_OFFICE}date-value", date)
         tables = (markdown_table(self._rows(table)) for table in root.iter(f"{_TABLE}table"))
         return "\n\n".join([f"### Chart: {'; '.join(titles)}".removesuffix(": "), *tables])
 
@@ -242,6 +286,52 @@ class _Document:
         paragraph = etree.Element(_P)
         paragraph.text = self._content.verbatim(text)
         return paragraph
+
+
+def _local(element: Element, name: str) -> str:
+    """An attribute in any namespace."""
+    return next((value for key, value in element.items() if key.endswith(f"}}{name}")), "")
+
+
+def _in_style(element: Element, style: dict[str, str], font: str | None) -> None:
+    shift = style.get("text-position", "0").split()[0].strip("0.%")
+    script = "sub" if shift.startswith(("sub", "-")) else "sup" if shift else None
+    if script or is_symbol_font(font):
+        element.text = scripted(in_font(element.text or "", font), script)
+        for child in element:
+            child.tail = scripted(in_font(child.tail or "", font), script)
+
+
+def _is_struck(style: dict[str, str]) -> bool:
+    return style.get("text-line-through-style", "none") != "none"
+
+
+def _control_text(control: Element) -> str:
+    label = _local(control, "label")
+    if local_name(control) in ("checkbox", "radio"):
+        state = _local(control, "current-state") or _local(control, "current-selected")
+        return f"[{'x' if state in ('checked', 'true') else ' '}] {label}"
+    if local_name(control) in ("hidden", "password"):
+        return ""
+    chosen = (
+        _local(each, "label") for each in control if _local(each, "current-selected") == "true"
+    )
+    return _local(control, "current-value") or ", ".join(chosen) or label
+
+
+def _styled_cells(table: Element) -> Iterator[tuple[Element, str]]:
+    """Each cell with the name of its style, which may be that of its column."""
+    usual: list[str] = []
+    for column in table.iter(f"{_TABLE}table-column"):
+        times = min(
+            int(column.get(f"{_TABLE}number-columns-repeated", 1)), MAX_COLUMNS - len(usual)
+        )
+        usual += [column.get(f"{_TABLE}default-cell-style-name", "")] * times
+    for row in table.iter(f"{_TABLE}table-row"):
+        at = 0
+        for cell in row:
+            yield cell, cell.get(f"{_TABLE}style-name") or "".join(usual[at : at + 1])
+            at += int(cell.get(f"{_TABLE}number-columns-repeated", 1))
 
 
 def _replace(element: Element, text: str, tag: str) -> None:

@@ -21,6 +21,7 @@ from multimodal_kit.media._readers.content import (
     is_symbol_font,
     one_line,
     scripted,
+    struck,
 )
 from multimodal_kit.media._readers.drawings import graphics
 from multimodal_kit.media._readers.ooxml import (
@@ -33,6 +34,7 @@ from multimodal_kit.media._readers.ooxml import (
     general,
     is_true,
     local_name,
+    stored_words,
 )
 
 MAX_COLUMNS = 16_384
@@ -78,8 +80,8 @@ def read_xlsx(data: bytes, content: DocumentContent) -> str:
     return _Workbook(Package(data, content)).text()
 
 
-_Unformatted = tuple[list[str], int, tuple[str, int | str]]
-"""A row, the index of one of its cells, and that cell's number and format."""
+_Unformatted = tuple[list[str], int, tuple[str, int | str], dict[str, str] | None]
+"""A row, the index of one of its cells, that cell's number and format, and any font that matters."""
 
 
 class _Rows:
@@ -105,9 +107,9 @@ class _Rows:
         self.hidden_columns &= set(range(self._width))
 
     def _pack(self) -> None:
-        shown = formatted((value for _, _, value in self.unformatted), from_1904=self._from_1904)
-        for (row, column, _), text in zip(self.unformatted, shown, strict=True):
-            row[column] = text
+        shown = formatted((value for _, _, value, _ in self.unformatted), from_1904=self._from_1904)
+        for (row, column, _, font), text in zip(self.unformatted, shown, strict=True):
+            row[column] = _in_style(text, font) if font else text
         self._width = max([self._width, *map(len, self._recent.values())])
         self._packed |= {number: "\0".join(row) for number, row in self._recent.items()}
         self.unformatted, self._recent = [], {}
@@ -237,15 +239,18 @@ class _Workbook:
                 text = self._strings[int(text)]
             elif kind is None or kind == "n":
                 if code := self._formats.get(cell.get("s", "0")):
-                    numbers.append((row, column, (text, code)))
+                    numbers.append((row, column, (text, code), None))
                 else:
                     text = general(text)
             elif kind == "b":
                 text = "TRUE" if is_true(text) else "FALSE"
             else:
                 text = iso_date(text) if kind == "d" else _unescaped(text)
-            if self._fonts and kind in ("s", "inlineStr") and cell.get("s") in self._fonts:
-                text = _in_style(text, self._fonts[cell.get("s")])
+            if self._fonts and (font := self._fonts.get(cell.get("s"))):
+                if numbers and numbers[-1][0] is row and numbers[-1][1] == column:
+                    numbers[-1] = (*numbers[-1][:3], font)
+                else:
+                    text = _in_style(text, font)
             if column != len(row):
                 row += [""] * (column + 1 - len(row))
                 row[column] = text
@@ -323,6 +328,9 @@ def _rich_text(item: Element) -> str:
             text += child.text or ""
         elif child.tag.endswith("}r"):
             text += _in_style(child.findtext("{*}t", ""), _font(child.iterfind("{*}rPr/*")))
+        elif not child.tag.endswith("}rPh"):  # a wrapper of some exporter's own
+            forms = child[:1] if local_name(child) == "AlternateContent" else [child]
+            text += "".join(map(_rich_text, forms))
     return _unescaped(text)
 
 
@@ -332,8 +340,8 @@ def _font(settings: Iterable[Element]) -> dict[str, str]:
 
 def _in_style(text: str, font: dict[str, str]) -> str:
     text = in_font(text, font.get("rFont") or font.get("name"))
-    if is_true(font.get("strike")) and text.strip():
-        text = f"~~{text}~~"
+    if is_true(font.get("strike")):
+        text = struck(text)
     return scripted(text, SCRIPT_TAGS.get(font.get("vertAlign", "")))
 
 
@@ -353,11 +361,14 @@ def _headers(element: Element) -> Iterator[str]:
 def sheet_drawings(package: Package, sheet: str) -> Iterator[str]:
     for part in package.related(sheet, "drawing"):
         choose_alternatives(root := package.xml(part))
-        for shape in root.iter("{*}sp", "{*}cxnSp", "{*}pic", "{*}graphicFrame"):
+        texts = []
+        for shape in list(root.iter("{*}sp", "{*}cxnSp", "{*}pic", "{*}graphicFrame")):
             about = first(shape, "cNvPr")
-            if about is None or not is_true(about.get("hidden")):
-                yield drawn_text(shape, package, part)
-                yield from graphics(shape, package, part)
+            if about is not None and is_true(about.get("hidden")):
+                shape.clear()
+            else:
+                texts += [drawn_text(shape, package, part), *graphics(shape, package, part)]
+        yield package.content.completed("\n\n".join(filter(None, texts)), stored_words(root))
 
 
 def _controls(package: Package, sheet: str) -> Iterator[str]:

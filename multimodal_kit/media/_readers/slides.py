@@ -25,6 +25,7 @@ from multimodal_kit.media._readers.ooxml import (
     first,
     is_true,
     local_name,
+    stored_words,
 )
 
 _SHAPES = "{*}sp", "{*}cxnSp", "{*}grpSp", "{*}pic", "{*}graphicFrame", "{*}contentPart"
@@ -87,7 +88,7 @@ class _Deck:
                 )
                 blocks.append(comment(self._authors.get(each.get("authorId")), said))
         text = "\n\n".join(filter(None, blocks))
-        return package.content.completed(text, filter(str.isascii, root.itertext("{*}t")))
+        return package.content.completed(text, filter(str.isascii, stored_words(root)))
 
     def _root(self, part: str) -> Element:
         root = self._package.xml(part)

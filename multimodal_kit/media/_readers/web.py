@@ -11,6 +11,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from lxml import etree
@@ -18,10 +19,12 @@ from lxml import etree
 from multimodal_kit.errors import MediaError
 from multimodal_kit.media._readers.content import (
     DocumentContent,
+    in_font,
     markdown_table,
     one_line,
     scripted,
 )
+from multimodal_kit.media._readers.css import Declarations, first_font, sheet_declarations, style_of
 from multimodal_kit.media._readers.markdown import Markdown, parse, zipped
 from multimodal_kit.media._readers.ooxml import Element, Package, first
 from multimodal_kit.media._readers.text import decoded
@@ -30,11 +33,16 @@ FindPicture = Callable[[str, str], str | None]
 """Takes an image's address and its description, and gives `DocumentContent.picture` if the file has it."""
 
 _UNSEEN = "head", "script", "style", "template", "rp", "datalist", "title", "desc", "annotation"
-_HIDING = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden|mso-hide\s*:\s*all", re.I)
-_SHIFT = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _KEPT_ATTRIBUTES = {"href", "colspan", "rowspan", "start", "type", "value", "reversed"}
-_BLOCKS = {"form", "fieldset", "legend", "address", "dt", "dd", "summary", "option", "text"}
+# anydoc runs the text of these together, so they are replaced by line breaks.
+_BOXES = {
+    *("div", "section", "article", "header", "footer", "main", "nav", "aside", "center", "figure"),
+    *("figcaption", "form", "fieldset", "legend", "address", "dl", "dt", "dd", "details"),
+    *("summary", "option", "textarea", "text"),
+}
+_LISTS = "ul", "ol"
+_WITHOUT_TEXT = {"table", "thead", "tbody", "tfoot", "tr", *_LISTS}
 _BOOK = {
     "META-INF/container.xml": '<container xmlns="urn:oasis:names:tc:opendocument:xmlns:container">'
     '<rootfiles><rootfile full-path="book.opf"/></rootfiles></container>',
@@ -66,6 +74,10 @@ def read_epub(data: bytes, content: DocumentContent) -> str:
         part = package.resolve(posixpath.dirname(chapter), address)
         return package.picture(part, alt) if part in package else None
 
+    def sheet(chapter: str, address: str) -> str:
+        part = package.resolve(posixpath.dirname(chapter), address)
+        return decoded(package.read(part))[0] if part in package else ""
+
     about = (root.findtext(f".//{{*}}{name}") for name in ("title", "creator"))
     texts = [", ".join(filter(None, about))]
     for entry in root.iter("{*}itemref"):
@@ -80,12 +92,17 @@ def read_epub(data: bytes, content: DocumentContent) -> str:
         source = re.sub(
             r"<(title|script|style|a|span|div|textarea)\b([^<>]*)/>", r"<\1\2></\1>", source
         )
-        texts.append(html_text(source, content, partial(picture, chapter)))
+        texts.append(html_text(source, content, partial(picture, chapter), partial(sheet, chapter)))
     return "\n\n".join(filter(None, texts))
 
 
 def html_text(
-    source: str, content: DocumentContent, find: FindPicture | None = None, *, titled: bool = False
+    source: str,
+    content: DocumentContent,
+    find: FindPicture | None = None,
+    linked_sheet: Callable[[str], str] | None = None,
+    *,
+    titled: bool = False,
 ) -> str:
     parser = etree.HTMLParser(
         encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True
@@ -96,9 +113,14 @@ def html_text(
     if root is None:
         return ""
     title = one_line(root.findtext("head/title") or "") if titled else ""
+    sheets = [
+        each.text or (linked_sheet(each.get("href", "")) if linked_sheet else "")
+        for each in root.xpath("//style | //link[@rel = 'stylesheet']")
+        if each.get("media") != "print"
+    ]
     etree.strip_elements(root, *_UNSEEN, with_tail=False)
     body = etree.Element("body")
-    _copy(root, body, partial(_stand_in, content=content, find=find), 0)
+    _Copier(content, find, sheet_declarations(root, sheets)).children(root, body, _Inherited())
     page = b'<html xmlns="http://www.w3.org/1999/xhtml">%s</html>' % etree.tostring(body)
     text = Markdown(parse(zipped({**_BOOK, "a.xhtml": page}), "epub"), content).text()
     etree.strip_elements(body, "{*}math", with_tail=False)
@@ -106,29 +128,102 @@ def html_text(
     return f"{title}\n\n{text}" if text and title not in text[:500] else text
 
 
-def _copy(
-    source: Element, into: Element, stand_in: Callable[[Element], str | None], depth: int
-) -> None:
-    """Copy what is displayed as well-formed XML, with only the attributes that anydoc needs."""
-    _append(into, source.text)
-    for child in source:
-        if (text := stand_in(child)) is not None:
-            _append(into, text)
-        else:
-            shift = _SHIFT.search(child.get("style", ""))
-            mark = shift[1].lower() if shift else child.tag if child.tag in ("sup", "sub") else None
-            tag = "div" if child.tag in _BLOCKS else child.tag
-            _append(into, mark and f"<{mark}>")
-            if depth < _MAX_DEPTH and re.fullmatch("[a-z][a-z0-9]*", tag) and tag != "body":
-                kept = {k: _NOT_XML.sub("", v) for k, v in child.items() if k in _KEPT_ATTRIBUTES}
-                copy = etree.SubElement(into, "span" if tag == "noscript" else tag, kept)
-                _copy(child, copy, stand_in, depth + 1)
-            elif depth < 3 * _MAX_DEPTH:
-                _copy(child, into, stand_in, depth + 1)
+class _Inherited(NamedTuple):
+    depth: int = 0
+    font: str | None = None
+    is_struck: bool = False
+    is_preformatted: bool = False
+    is_boxed: bool = False
+    """Whether the parent lays each child out as a box of its own."""
+    is_hidden: bool = False
+    """Whether a style sheet hides a table or a list, whose cells or items are yet to be marked."""
+
+
+class _Copier:
+    """Copies what is displayed as well-formed XML, with only the attributes that anydoc needs."""
+
+    def __init__(
+        self,
+        content: DocumentContent,
+        find: FindPicture | None,
+        declared: dict[Element, Declarations],
+    ) -> None:
+        self._content, self._find, self._declared = content, find, declared
+        self._line_has_text = False
+
+    def children(self, source: Element, into: Element, outer: _Inherited) -> None:
+        self._write(into, source.text, outer)
+        for child in source:
+            if (text := _stand_in(child, self._content, self._find)) is not None:
+                self._write(into, text, _Inherited())
+            elif child.tag == "br":
+                if not style_of("", self._declared.get(child, ())).is_hidden:
+                    self._break(into, outer)
+            elif outer.depth < 3 * _MAX_DEPTH:
+                self._element(child, into, outer)
             else:  # tags that were never closed
-                _append(into, " ".join(child.itertext()))
-            _append(into, mark and f"</{mark}>")
-        _append(into, child.tail)
+                self._write(into, f" {' '.join(child.itertext())} ", outer)
+            self._write(into, child.tail, outer)
+
+    def _element(self, source: Element, into: Element, outer: _Inherited) -> None:
+        tag = source.tag
+        style = style_of(source.get("style", ""), self._declared.get(source, ()))
+        is_hidden = outer.is_hidden or (style.is_hidden and tag != "body")
+        inner = _Inherited(
+            outer.depth + 1,
+            style.font or first_font(source.get("face", "")) or outer.font,
+            outer.is_struck or style.is_struck,
+            outer.is_preformatted or tag == "pre",
+            style.parts_children,
+            is_hidden and tag in _WITHOUT_TEXT,
+        )
+        is_too_deep = outer.depth >= _MAX_DEPTH
+        is_box = tag in _BOXES or style.is_block or outer.is_boxed or _is_stray(tag, into)
+        is_box |= is_too_deep and tag in ("p", "li", "td", "th")
+        if is_box and self._line_has_text:
+            self._break(into, outer)
+        copy = into if is_too_deep else _empty_copy(source, into)
+        is_inline = not is_box and tag not in ("td", "th")
+        script = tag if tag in ("sup", "sub") else style.script if is_inline else None
+        # A script or a click may show what a style sheet hides, so that is marked and kept.
+        marks = ("[Hidden: ", "]") if is_hidden else script and (f"<{script}>", f"</{script}>")
+        if not marks or tag in _WITHOUT_TEXT or not any(map(str.strip, source.itertext())):
+            marks = "", ""
+        _append(copy, marks[0])
+        self.children(source, copy, inner)
+        _append(copy, marks[1])
+        if is_box and self._line_has_text:
+            self._break(into, outer)
+
+    def _write(self, into: Element, text: str | None, outer: _Inherited) -> None:
+        if text and not text.isspace():
+            text, self._line_has_text = in_font(text, outer.font), True
+            into = etree.SubElement(into, "s") if outer.is_struck else into
+        _append(into, text)
+
+    def _break(self, into: Element, outer: _Inherited) -> None:
+        self._line_has_text = False
+        if outer.is_preformatted:
+            _append(into, "\n")
+        else:
+            etree.SubElement(into, "br")
+
+
+def _is_stray(tag: str, parent: Element) -> bool:
+    """Whether it is a list's item or a table's row that stands outside of one."""
+    return tag in ("li", "tr") and parent.tag not in _WITHOUT_TEXT
+
+
+def _empty_copy(source: Element, into: Element) -> Element:
+    """Where the contents of `source` go, which is `into` itself if anydoc has no use for its tag."""
+    tag = source.tag
+    if tag in _BOXES or tag in ("body", "noscript") or not re.fullmatch("[a-z][a-z0-9]*", tag):
+        return into
+    if tag in _LISTS and into.tag in _LISTS:  # browsers nest it under the item before it
+        item = next(into.iterchildren("li", reversed=True), None)
+        into = etree.SubElement(into, "li") if item is None else item
+    kept = {k: _NOT_XML.sub("", v) for k, v in source.items() if k in _KEPT_ATTRIBUTES}
+    return etree.SubElement(into, tag, kept)
 
 
 def _append(element: Element, text: str | None) -> None:
@@ -161,7 +256,8 @@ def _stand_in(element: Element, content: DocumentContent, find: FindPicture | No
         options = element.findall(".//option[@selected]") or element.findall(".//option")[:1]
         return f" {', '.join(option.text or '' for option in options)} "
     if tag in ("button", "rt"):
-        return f" [{one_line(''.join(element.itertext()))}] "
+        label = one_line("".join(element.itertext()))
+        return label and f" [{label}] "
     return None
 
 
@@ -173,8 +269,8 @@ def _long_table(table: Element) -> str | None:
 
     def cells(row: Element) -> Iterator[str]:
         for cell in row.iterchildren("td", "th"):
-            for part in cell.iter("br", "p", "sup", "sub") if len(cell) else ():
-                words, is_break = part.text or "", part.tag in ("br", "p")
+            for part in cell.iter("br", "p", "div", "sup", "sub") if len(cell) else ():
+                words, is_break = part.text or "", part.tag in ("br", "p", "div")
                 part.text = f" {words}" if is_break else scripted(words, part.tag)
             yield one_line("".join(cell.itertext()))
             span = cell.get("colspan", "1")
@@ -185,7 +281,7 @@ def _long_table(table: Element) -> str | None:
 
 
 def _is_hidden(element: Element) -> bool:
-    return element.get("hidden") is not None or bool(_HIDING.search(element.get("style", "")))
+    return element.get("hidden") is not None or style_of(element.get("style", "")).is_hidden
 
 
 def _image(element: Element, content: DocumentContent, find: FindPicture | None) -> str:

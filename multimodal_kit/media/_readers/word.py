@@ -32,9 +32,10 @@ from multimodal_kit.media._readers.ooxml import (
 )
 
 _OFF = ("0", "false", "off", "none")
-_RUN_SETTINGS = "vanish", "vertAlign", "rFonts", "u"
+_RUN_SETTINGS = "vanish", "vertAlign", "position", "rFonts", "u"
 _DROPPED = "del", "moveFrom", "pPrChange", "rPrChange", "sdtPr", "sdtEndPr", "customXmlPr"
 _WRAPPERS = "sdt", "sdtContent", "customXml", "smartTag", "ins", "moveTo", "dir", "bdo"
+_LONGEST_EXPONENT = 4  # characters; longer text is moved only to line it up
 _BLOCKS_A_CALL = 10_000
 
 
@@ -104,7 +105,16 @@ def _list_settings(properties: Element) -> dict[str, str]:
 def _changes_text(name: str, value: str) -> bool:
     if name == "rFonts":
         return is_symbol_font(value)
+    if name == "position":
+        return _shift(value) is not None
     return name in ("vanish", "vertAlign") and value not in (*_OFF, "baseline")
+
+
+def _shift(position: str) -> str | None:
+    """Text that is raised or lowered by two points or more looks like a superscript or subscript."""
+    if not re.fullmatch(r"-?\d+", position) or abs(int(position)) < 4:
+        return None
+    return "sub" if position.startswith("-") else "sup"
 
 
 class _Level(NamedTuple):
@@ -342,7 +352,10 @@ class _Document:
         for element in run.iterchildren(f"{self._w}t"):
             text = in_font(element.text or "", settings.get("rFonts"))
             text = scripted(text, "u" if settings["u"] not in _OFF else None)
-            element.text = scripted(text, SCRIPT_TAGS.get(settings.get("vertAlign", "")))
+            script = SCRIPT_TAGS.get(settings.get("vertAlign", ""))
+            if len(element.text or "") <= _LONGEST_EXPONENT:
+                script = script or _shift(settings.get("position", ""))
+            element.text = scripted(text, script)
 
     def _rewrite_signs(self, root: Element) -> None:
         w = self._w
