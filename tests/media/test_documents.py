@@ -197,6 +197,7 @@ def test_html_is_what_a_browser_shows(filename):
     ("html", "shown"),
     [
         ("0<div>12</div>\n<div>34</div><section>5</section><li>6<li>7", "0\n12\n34\n5\n6\n7"),
+        ("<svg><text><tspan x=0>1</tspan><tspan x=0>2</tspan></text></svg>", "1\n2"),
         ("<dl><dt>1<dd>2</dl>", "1\n2"),
         ("<pre><div>1</div>2<br>3</pre>", "```\n1\n2\n3\n```"),
         ('<p style="display:flex"><span>1</span><span>2</span>', "1\n2"),
@@ -228,6 +229,16 @@ def test_boxes_and_styles_keep_a_pages_values_apart(html, shown):
 def test_a_picture_that_a_page_only_links_to_is_reported():
     (page,) = pages(b'<p>Sales <img alt="chart" src="sales.png">', "a.html")
     assert (page.text, len(page.losses)) == ("Sales ![chart]()\n", 1)
+
+
+def test_a_frame_or_recording_in_a_page_is_reported():
+    (page,) = pages(b'<p>See <iframe src="a.html"></iframe><iframe width=0></iframe>', "a.html")
+    assert (page.text, len(page.losses)) == ("See [Embedded iframe]\n", 1)
+
+
+def test_a_mail_that_claims_latin_1_keeps_its_euro_sign():
+    head = b"From: a@example.com\nSubject: Fee\nContent-Type: text/plain; charset=ISO-8859-1\n\n"
+    assert "“5 €”" in pages(head + "“5 €”".encode("cp1252"), "a.eml")[0].text
 
 
 def test_an_e_book_is_read_in_the_order_of_its_spine():

@@ -25,11 +25,13 @@ from multimodal_kit.media._readers.text import decoded
 _HEADERS = "From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject"
 _SYSTEM_FILE = re.compile(r"(^|/)(__MACOSX/|\.DS_Store$|Thumbs\.db$|desktop\.ini$)")
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1  # flags of a ZIP member
+# Mails that declare the first often use the second, whose euro sign and quotes the first lacks.
+_SUPERSETS = {"iso8859-1": "cp1252", "iso8859-9": "cp1254", "tis-620": "cp874"}
 _CODE_PAGES = {
     65001: "utf-8",
     20127: "ascii",
     20866: "koi8-r",
-    28591: "latin-1",
+    28591: "cp1252",
     28592: "iso8859-2",
     28605: "iso8859-15",
     50220: "iso2022-jp",
@@ -197,7 +199,8 @@ def _payload(part: Any) -> bytes:
 
 def _text(part: EmailMessage) -> str:
     try:
-        text = _payload(part).decode(part.get_content_charset("ascii"))
+        declared = codecs.lookup(part.get_content_charset("ascii")).name
+        text = _payload(part).decode(_SUPERSETS.get(declared, declared))
     except (LookupError, UnicodeError):  # the charset is missing or wrong
         return decoded(_payload(part))[0]
     return text.replace("\r\n", "\n")

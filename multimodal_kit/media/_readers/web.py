@@ -179,6 +179,7 @@ class _Copier:
         )
         is_too_deep = outer.depth >= _MAX_DEPTH
         is_box = tag in _BOXES or style.is_block or outer.is_boxed or _is_stray(tag, into)
+        is_box |= tag == "tspan" and "x" in source.attrib  # a new line of an SVG's text
         is_box |= is_too_deep and tag in ("p", "li", "td", "th")
         if is_box and self._line_has_text:
             self._break(into, outer)
@@ -255,6 +256,9 @@ def _stand_in(element: Element, content: DocumentContent, find: FindPicture | No
     if tag == "select":
         options = element.findall(".//option[@selected]") or element.findall(".//option")[:1]
         return f" {', '.join(option.text or '' for option in options)} "
+    if tag in ("iframe", "frame", "video", "audio") and not _is_spacer(element):
+        lost = content.loss("A page or recording that is embedded in it was not read.")
+        return content.verbatim(f"[Embedded {tag}]{lost}")
     if tag in ("button", "rt"):
         label = one_line("".join(element.itertext()))
         return label and f" [{label}] "
@@ -284,6 +288,10 @@ def _is_hidden(element: Element) -> bool:
     return element.get("hidden") is not None or style_of(element.get("style", "")).is_hidden
 
 
+def _is_spacer(element: Element) -> bool:
+    return bool({element.get("width"), element.get("height")} & {"0", "1"})
+
+
 def _image(element: Element, content: DocumentContent, find: FindPicture | None) -> str:
     address = element.get("src") or element.get("xlink:href") or element.get("href") or ""
     alt = one_line(element.get("alt", ""))
@@ -297,6 +305,6 @@ def _image(element: Element, content: DocumentContent, find: FindPicture | None)
         return content.picture_of(image, alt)
     if find and (found := find(address, alt)):
         return found
-    if not address or {element.get("width"), element.get("height")} & {"0", "1"}:  # a spacer
+    if not address or _is_spacer(element):
         return alt
     return f"![{alt}]()" + content.loss("Pictures that it only links to were not fetched.")
