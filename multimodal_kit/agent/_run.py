@@ -154,7 +154,12 @@ class Run:
         history = self.turn.history
         current = [ref.key for row in history.rows[history.turn_start :] for ref in row.refs]
         return ValidationContext(
-            self.session.assets, history.shown_sizes, current, history.documents, self.context.deps
+            self.session.assets,
+            history.shown_sizes,
+            current,
+            history.documents,
+            self.context.deps,
+            history.withdrawn_keys,
         )
 
     def reply(self) -> Reply[Any]:

@@ -6,7 +6,7 @@ Validation does two things beyond pydantic's. It turns keys into assets, and it 
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, get_args
 
@@ -41,6 +41,8 @@ class ValidationContext:
     """The keys of all the conversation's documents."""
     deps: Any = None
     """The run's. A pydantic validator finds it in `info.context["deps"]`."""
+    withdrawn_keys: Set[str] = frozenset()
+    """Of assets that were refused, which a model cannot bring back by naming them."""
 
 
 _MAX_PROBLEMS = 8
@@ -90,7 +92,10 @@ class Schema:
             known = {**await seen.assets.find([*seen.shown_sizes, *seen.documents]), **found}
             places = CoordinateMapper(known, seen.shown_sizes, seen.current_keys, seen.documents)
             _map_places(value, (), context["places"], places)
-        return value, list(dict.fromkeys(_assets_in(value))) if found else []
+        assets = list(dict.fromkeys(_assets_in(value))) if found else []
+        if refused := [asset.key for asset in assets if asset.key in seen.withdrawn_keys]:
+            raise ToolError(f"{refused[0]} was refused by moderation, and cannot be used.")
+        return value, assets
 
 
 def record(name: str, annotations: Mapping[str, Any]) -> Any:

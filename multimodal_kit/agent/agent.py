@@ -83,8 +83,8 @@ class Agent(Generic[OutputT, Deps]):
         instructions: Instructions[Deps] | None = None,
         settings: ModelSettings | None = None,
         context_policy: ContextPolicy | None = None,
-        output_type: "TypeForm[OutputT] | None" = None,
-        deps_type: "TypeForm[Deps] | None" = None,
+        output_type: "TypeForm[OutputT]" = str,  # type: ignore[assignment]
+        deps_type: type[Deps] | None = None,
         transcriber: Transcriber | None = None,
         ocr: OcrEngine | None = None,
         speaker: Speaker | None = None,

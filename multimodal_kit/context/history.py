@@ -94,8 +94,8 @@ class HistoryView(Protocol):
         """By call id, the token of each call whose result is to come later."""
 
     @property
-    def first_rows(self) -> Mapping[str, int]:
-        """By key, the index of the first message that holds it."""
+    def withdrawn_keys(self) -> Set[str]:
+        """Of the assets that only withdrawn messages hold."""
 
     @property
     def documents(self) -> Sequence[str]:
@@ -137,10 +137,10 @@ class History:
         self.deferred: dict[str, str] = {}
         self.shown_sizes: dict[str, Size] = {}
         self.first_rows: dict[str, int] = {}
+        """By key, the index of the first message that holds it."""
         self.documents: list[str] = []
         self.library_stamps: dict[str, str] = {}
         self.withdrawn_keys: set[str] = set()
-        """Of the assets that only withdrawn messages hold."""
         self.title_row: int | None = None
         """The message that gave the default title."""
         self.rewound: list[range] = []
@@ -309,9 +309,8 @@ class History:
             self.rows[index] = self.rows[index].changed(withdrawn=False)
             self._note_media(self.rows[index])
         for index in entry.rows:
-            keys = (ref.key for ref in self.rows[index].refs)
-            self.withdrawn_keys.update(key for key in keys if self.first_rows[key] in entry.rows)
-            self.rows[index] = self.rows[index].changed(withdrawn=True)
+            refs, self.rows[index] = self.rows[index].refs, self.rows[index].changed(withdrawn=True)
+            self.withdrawn_keys.update(ref.key for ref in refs if not self._is_held(ref.key))
         self.withdrawals += 1
         if entry.restored:
             self.turn_without_recall = -1
@@ -323,6 +322,12 @@ class History:
         self.windows = {model: w for model, w in self.windows.items() if w.start <= first}
         if self.summary and self.summary.end > first:
             self.summary = None
+
+    def _is_held(self, key: str) -> bool:
+        """Whether a message that is not withdrawn has this key."""
+        first = self.first_rows[key]
+        refs = (ref for row in self.rows[first:] for ref in row.refs)
+        return first < self.evicted_until or any(ref.key == key for ref in refs)
 
     def _note_rewind(self, entry: RewindEntry, seq: int) -> None:
         self.rewound = [

@@ -24,7 +24,7 @@ async def rewind(
     log: SessionLog, assets: AssetRegistry, holder: str, message_id: str, erase: bool
 ) -> Erasure:
     """The caller holds the session's lease, as `holder`."""
-    history, index = await _find(log, message_id)
+    history, index = await _find(log, str(message_id))  # a missing id must not mean the end
     cut = _cut_before(history, index)
     if erase:  # with the earlier tries at this message, which nothing else could erase
         starts = (gap.start for gap in history.rewound if gap.start > cut.last_kept)
@@ -75,7 +75,7 @@ async def _find(log: SessionLog, message_id: str | None) -> tuple[History, int]:
             return history, row.index
         history = await log.whole()
     raise HistoryError(
-        f"The conversation has no message {str(message_id)[:100]!r}; a rewind may have removed it. "
+        f"The conversation has no message {message_id[:100]!r}; a rewind may have removed it. "
         "Use the id of one of session.messages()."
     )
 

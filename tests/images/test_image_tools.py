@@ -192,3 +192,10 @@ async def test_any_image_that_can_be_stored_can_be_edited(format):
     (sent,) = service.images
     assert sent.format == ("JPEG" if format == "HEIF" else "PNG")
     assert sent.width * 3 == sent.height * 4
+
+
+async def test_a_box_is_a_mask():
+    service = OpenAI()
+    edit = call("edit_image", image=FIRST, prompt="x", mask=[20, 15, 60, 45])
+    await run(service.generator, edit, media=[picture(size=(80, 60))])
+    assert ImageChops.invert(service.mask.getchannel("A")).getbbox() == (20, 15, 60, 45)
