@@ -50,6 +50,10 @@ class ModelProfile:
     max_schema_optionals: int | None = None
     caches_instructions: bool = True
     """Whether the `instructions` field of the Responses API is part of the cached prefix."""
+    search_price: str | None = None
+    """The vendor's US dollars for a web search, where no other price is known."""
+    sandbox_price: str = "0"
+    """The same for starting a sandbox."""
 
 
 def _window(context: int, output: int, max_input: int | None = None) -> dict[str, Any]:
@@ -68,8 +72,20 @@ _OPENAI_REASONING: dict[str, Any] = {
 }
 _NO_REASONING: dict[str, Any] = {"efforts": (), "reasons_by_default": False}
 
+_BOTH_TOOLS = ("web_search", "code_execution")
+_OPENAI_TOOLS: dict[str, Any] = {
+    "provider_tools": _BOTH_TOOLS,
+    "search_price": "0.01",
+    "sandbox_price": "0.03",
+}
+
 MODELS: list[tuple[str, dict[str, Any]]] = [
     # OpenAI
+    (rf"{OPENAI_MODELS}|(openai|azure):", _OPENAI_TOOLS),
+    (
+        r"gpt-(3|4($|-)|.*audio|.*search-)|chatgpt|o1|azure:(?!gpt|o\d).*(llama|deepseek|mistral|grok)",
+        {"provider_tools": ()},
+    ),
     (
         OPENAI_MODELS,
         {
@@ -133,6 +149,7 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
     (r"openai:(?!ft:|chatgpt|gpt-[34]|o[134]|gpt-5($|-|\.[1-3]))", {"needs_responses": True}),
     (r"azure:gpt-(5\.[4-9]|[6-9])", {"needs_responses": True}),
     (r"(openai|azure):(gpt|o\d).*-(pro|codex|deep-research)", {"needs_responses": True}),
+    (r"bedrock:gpt-", {"needs_responses": True}),
     (r"(openai|azure):.*(audio|-search-)", {"needs_responses": False}),
     # Anthropic
     (
@@ -148,6 +165,9 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
             "max_temperature": 1,
             "max_schema_unions": 16,
             "max_schema_optionals": 24,
+            "provider_tools": _BOTH_TOOLS,
+            "search_price": "0.01",
+            "sandbox_price": "0",  # it is billed by the hour, past a free allowance
         },
     ),
     (r"claude-3", {"max_output_tokens": 4_096}),
@@ -197,6 +217,10 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
             "coordinates": "thousandths",
             "efforts": _LOW_TO_HIGH,
             "max_temperature": 2,
+            "provider_tools": _BOTH_TOOLS,
+            "sandbox_types": ("text/csv", "text/xml", "text/plain"),
+            "max_sandbox_bytes": 2_000_000,  # its files count as input too
+            "search_price": "0.014",
         },
     ),
     (r"gemini-(3\.[6-9]|[4-9])", {"takes_temperature": "never"}),  # it would be ignored
@@ -211,6 +235,7 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
             "audio_tokens_per_second": 32,
             "video_tokens_per_second": 290,
             "page_tokens": 258,
+            "search_price": "0.035",
             "efforts": ("none", "minimal", *_LOW_TO_HIGH),
         },
     ),
@@ -238,6 +263,8 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
             **_window(24_576, 16_384),
         },
     ),
+    (r"gemini.*(image|banana)", {"provider_tools": ("web_search",)}),
+    (r"gemini-(1|2\.5.*image|.*tts)", {"provider_tools": ()}),
     (r"gemini-(1|2\.0|2\.5.*image|.*tts)|gemini:gemma-[1-3]", _NO_REASONING),
     (r"gemini:gemma-4", _window(262_144, 32_768)),
     # DeepSeek
@@ -346,4 +373,7 @@ def nearest_effort(wanted: str, offered: Collection[str]) -> str | None:
 
 
 def _bare_name(model: str) -> str:
-    return model.rpartition("/")[2].lower()
+    """Without Bedrock's region and vendor in front. Vertex AI puts `@` before a model's date."""
+    name = model.rpartition("/")[2].lower().replace("@", "-")
+    vendor = re.match(r"([a-z-]+\.)?(anthropic|openai|google|meta|mistral|qwen)\.", name)
+    return name[vendor.end() :] if vendor else name

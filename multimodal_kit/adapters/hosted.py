@@ -4,18 +4,27 @@ A key from the environment is sent only to its provider's own address. Otherwise
 points at a proxy, or at a mistyped host, would be handed a key that was never meant for it.
 """
 
+import asyncio
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from importlib import import_module
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack
 from urllib.parse import SplitResult, urlsplit
 
+from multimodal_kit._tasks import maybe_await
 from multimodal_kit.adapters.presets import PRESETS, Preset
-from multimodal_kit.errors import ConfigurationError, ProviderError
+from multimodal_kit.errors import (
+    AuthenticationError,
+    ConfigurationError,
+    MultimodalKitError,
+    ProviderError,
+)
 from multimodal_kit.net import Service
 from multimodal_kit.usage import Usage
 
@@ -24,6 +33,9 @@ if TYPE_CHECKING:
 
     from multimodal_kit.adapters.pricing import ListPrice, Price
 
+ApiKey = str | Callable[[], str | Awaitable[str]]
+"""A key, or a function that gives one and is asked on each attempt."""
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -31,31 +43,44 @@ class Endpoint:
 
     preset: Preset
     base_url: str = field(repr=False)
-    key: str = field(repr=False)
+    key: ApiKey = field(repr=False)
     official: bool
     """Whether the address is the provider's own, and not a proxy or a look-alike."""
 
 
 def find_endpoint(
-    provider: str | Preset | None, default: str | Preset, base_url: str | None, api_key: str | None
+    provider: str | Preset | None,
+    default: str | Preset,
+    base_url: str | None,
+    api_key: ApiKey | None,
+    model: str,
 ) -> Endpoint:
     """Without a `provider`, a `base_url` that is some preset's selects that preset."""
     if provider is None and base_url:
         provider = next((p for p in PRESETS.values() if _is_home(p, base_url)), None)
     preset = find_preset(provider or default)
     url = base_url or os.environ.get(preset.url_variable or "") or preset.base_url
-    if not url:
+    sign_in = None
+    if preset.cloud:
+        from multimodal_kit.adapters.clouds import site_of
+
+        preset, url, official, sign_in = site_of(preset, find_preset(default).adapter, model, url)
+        url = _versioned(url, preset.version_path)
+    elif url:
+        url = _versioned(url, preset.version_path or find_preset(default).version_path)
+        official = bool(preset.url_variable) or _is_home(preset, url)
+    else:
         raise ConfigurationError(
             f"{preset.name} needs an address. Pass base_url, or set {preset.url_variable}."
         )
-    url = _versioned(url, preset.version_path or find_preset(default).version_path)
-    official = bool(preset.url_variable) or _is_home(preset, url)
     if api_key is None and official:
-        api_key = next(filter(None, map(os.environ.get, preset.key_variables)), None)
+        api_key = next(filter(None, map(os.environ.get, preset.key_variables)), sign_in)
         if api_key is None and preset.needs_key:
             setting = "".join(f", or set {name}" for name in preset.key_variables[:1])
             raise ConfigurationError(f"{preset.name} needs an API key. Pass api_key{setting}.")
-    return Endpoint(preset, url, (api_key or "").strip(), official)
+    return Endpoint(
+        preset, url, api_key if callable(api_key) else (api_key or "").strip(), official
+    )
 
 
 def find_preset(provider: str | Preset) -> Preset:
@@ -113,7 +138,7 @@ class HostedOptions(HttpOptions, total=False):
     """The keyword arguments of `HostedAdapter`."""
 
     provider: str | Preset | None
-    api_key: str | None
+    api_key: ApiKey | None
     base_url: str | None
     headers: Mapping[str, str] | None
     price: "Price | None"
@@ -132,7 +157,7 @@ class HostedAdapter:
         model: str,
         *,
         provider: str | Preset | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         base_url: str | None = None,
         headers: Mapping[str, str] | None = None,
         price: "Price | None" = None,
@@ -141,15 +166,20 @@ class HostedAdapter:
         if not model:
             raise ConfigurationError(f"{type(self).__name__} needs a model's name.")
         self.model = model
-        self.endpoint = endpoint = find_endpoint(provider, self.default_provider, base_url, api_key)
+        self.endpoint = endpoint = find_endpoint(
+            provider, self.default_provider, base_url, api_key, model
+        )
         self.preset = self.dialect(endpoint.preset)
         self.id = f"{self.preset.name}:{model}"
         self.extra_headers = dict(headers or {})
+        fixed_key = "" if callable(endpoint.key) else endpoint.key
+        credential = self.credential(fixed_key) if fixed_key else {}
         self.service = Service(
             self.id,
             endpoint.base_url,
-            headers={**self.fixed_headers, **self.credential(), **self.extra_headers},
-            secrets=[endpoint.key, *self.extra_headers.values()],
+            headers={**self.fixed_headers, **credential, **self.extra_headers},
+            secrets=[fixed_key, *self.extra_headers.values()],
+            sign_in=partial(self._sign_in, endpoint.key) if callable(endpoint.key) else None,
             **http,
         )
         self._price = price
@@ -163,9 +193,35 @@ class HostedAdapter:
         """The preset to follow, which a subclass may adjust to its address and model."""
         return preset
 
-    def credential(self) -> dict[str, str]:
-        name, key = self.key_header or self.preset.key_header, self.endpoint.key
-        return {name: f"Bearer {key}" if name == "authorization" else key} if key else {}
+    def credential(self, key: str) -> dict[str, str]:
+        """The header that carries a key."""
+        name = self.key_header or self.preset.key_header
+        if self.preset.cloud:  # whose tokens, unlike Azure's keys, are always bearer tokens
+            name = "authorization" if callable(self.endpoint.key) else self.preset.key_header
+        return {name: f"Bearer {key}" if name == "authorization" else key}
+
+    async def _sign_in(self, ask: Callable[[], str | Awaitable[str]]) -> dict[str, str]:
+        """A plain function is asked in a thread, since it may have to fetch its token."""
+        try:
+            async with asyncio.timeout(self.service.timeout):
+                given = ask() if iscoroutinefunction(ask) else await asyncio.to_thread(ask)
+                key: object = await maybe_await(given)
+        except MultimodalKitError:
+            raise
+        except Exception as cause:
+            error = AuthenticationError(f"{self.id} could not sign in: {cause!r}")
+            error.sent = False
+            raise error from cause
+        if not isinstance(key, str) or not key.strip():
+            raise ConfigurationError(
+                f"The api_key function of {self.id} must return a key, as a str that is not empty."
+            )
+        return self.credential(key.strip())
+
+    @property
+    def has_own_price(self) -> bool:
+        """Whether the application gave a price, in place of the list's."""
+        return self._price is not None
 
     def cost(self, usage: Usage) -> Decimal | None:
         """US dollars, or `None` when the price is unknown."""

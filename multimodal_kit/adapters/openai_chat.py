@@ -22,7 +22,13 @@ from multimodal_kit.adapters.chat.history import (
 )
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
 from multimodal_kit.events import Delta
-from multimodal_kit.messages import AnyMediaPart, FinishReason, TextPart, ToolCallPart
+from multimodal_kit.messages import (
+    AnyMediaPart,
+    FinishReason,
+    GenerateRequest,
+    TextPart,
+    ToolCallPart,
+)
 from multimodal_kit.net import Base64, Call, Service
 from multimodal_kit.usage import Usage
 
@@ -357,6 +363,13 @@ class OpenAIChat(OpenAIAdapter):
     sibling = "OpenAIResponses"
     encoder = ChatEncoder
     decoder = ChatDecoder
+    runs_tools = False
+
+    def needs_other_api(self, request: GenerateRequest) -> bool:
+        if request.provider_tools or not self.capabilities.provider_tools:
+            return bool(request.provider_tools)
+        added = request.settings.provider_options.get(self.preset.name, {}).get("tools") or ()
+        return any(tool.get("type") not in ("function", "custom") for tool in added)
 
     def carries(self, mime_type: str) -> bool:
         if mime_type.startswith("video/"):

@@ -2,14 +2,21 @@
 
 Every request says `store: false` and carries the whole conversation, with the model's reasoning in
 encrypted form. So the session stays the only copy, and can move to another provider at any turn.
+
+A tool that OpenAI runs is one item, with both its input and its result. A file that its code made
+is known only from an annotation on the text, and lasts as long as its container.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from typing import Any
+from urllib.parse import quote
+
+from pydantic_core import to_json
 
 from multimodal_kit.adapters.catalog import OPENAI_MODELS, PDF, is_model
-from multimodal_kit.adapters.chat.decoder import DecodedMessage, Decoder
+from multimodal_kit.adapters.chat.decoder import DecodedMessage, Decoder, RemoteFile
 from multimodal_kit.adapters.chat.encoder import Json, arguments_text, present
 from multimodal_kit.adapters.chat.history import (
     HistoryRules,
@@ -19,12 +26,16 @@ from multimodal_kit.adapters.chat.history import (
     result_text,
 )
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
+from multimodal_kit.adapters.chat.uploads import SANDBOX
 from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
 from multimodal_kit.messages import (
     IMAGE_TYPES,
     AnyMediaPart,
+    Citation,
     FinishReason,
     GenerateRequest,
+    Message,
+    ProviderToolPart,
     TextPart,
     ToolResultPart,
 )
@@ -39,6 +50,15 @@ _REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
     "content_filter": "refusal",
 }
+_RUN_BY_PROVIDER = {
+    "web_search_call": "web_search",
+    "code_interpreter_call": "code_execution",
+    "image_generation_call": "image_generation",
+    "file_search_call": "file_search",
+    "mcp_call": "mcp",
+    "mcp_list_tools": "mcp_list_tools",
+}
+_CONTAINER_LIFETIME = timedelta(minutes=19)  # it expires when it has been idle for twenty
 
 
 class ResponsesDecoder(Decoder):
@@ -48,6 +68,9 @@ class ResponsesDecoder(Decoder):
         super().__init__(service)
         self._items: list[Json] = []
         self._streamed_text = False
+        self._searches = self._drawn = 0
+        self._billed_searches: int | None = None
+        self._containers: set[str] = set()
 
     def event(self, data: Json) -> Iterable[Delta]:
         match data.get("type"):
@@ -58,12 +81,19 @@ class ResponsesDecoder(Decoder):
                 return (ReasoningDelta(text=data["delta"]),)
             case "response.reasoning_summary_part.added" if data.get("summary_index"):
                 return (ReasoningDelta(text="\n\n"),)
+            case "response.output_item.added" if name := _RUN_BY_PROVIDER.get(data["item"]["type"]):
+                return self.draft.start_run(data["item"]["id"], name)
             case "response.output_item.done":
-                self._items.append(data["item"])
+                self._items.append(item := data["item"])
+                if item["type"] in _RUN_BY_PROVIDER:  # its block is added later, in its place
+                    deltas = self.draft.step("early", _step(item), {})
+                    del self.draft.blocks["early"]
+                    return deltas
             case "response.completed" | "response.incomplete" | "response.failed":
                 self.ended = True
                 deltas = list(self.body(data["response"]))
-                return () if self._streamed_text else [d for d in deltas if d.type == "text_delta"]
+                repeated = ("reasoning_delta", "text_delta" if self._streamed_text else None)
+                return [delta for delta in deltas if delta.type not in repeated]
             case "error":
                 self.failed(data)
         return ()
@@ -73,6 +103,9 @@ class ResponsesDecoder(Decoder):
         if data.get("error") or data.get("status") in ("failed", "cancelled"):
             raise self.failure(data.get("error") or f"the response {data['status']}")
         self.draft.response_id = data.get("id")
+        self._billed_searches = ((data.get("tool_usage") or {}).get("web_search") or {}).get(
+            "num_requests"
+        )
         why = (data.get("incomplete_details") or {}).get("reason")
         self.draft.end(why or data.get("status") or "completed", _REASONS)
         items = data.get("output") or ()
@@ -92,6 +125,9 @@ class ResponsesDecoder(Decoder):
             cached_tokens=inputs.get("cached_tokens") or 0,
             cache_write_tokens=inputs.get("cache_write_tokens") or 0,
             reasoning_tokens=outputs.get("reasoning_tokens") or 0,
+            output_images=self._drawn,
+            web_searches=self._billed_searches or self._searches,
+            sandboxes=len(self._containers),
         )
 
     async def finish(
@@ -102,6 +138,8 @@ class ResponsesDecoder(Decoder):
         at_cap = cap and self.reported.get("output_tokens") == cap and not self.draft.cut_at_stop
         if at_cap and self.draft.finish_reason == "stop":
             self.draft.finish_reason = "length"
+        if self._containers:  # only a new one is billed
+            self._containers -= {id for message in request.messages for id in _containers(message)}
         return await super().finish(request, provider_id)
 
     def _item(self, index: int, item: Json) -> Iterator[Delta]:
@@ -116,9 +154,15 @@ class ResponsesDecoder(Decoder):
                     self.draft.finish_reason = "refusal"
                 elif "text" not in part:
                     self.draft.drop(part["type"])
-                if text := part.get("text") or part.get("refusal"):
+                before = self.draft.blocks.get(index)
+                offset = sum(map(len, before.pieces)) if before else 0
+                if text := part.get("text") or part.get("refusal") or "":
                     yield self.draft.text(index, text)
                     self.draft.blocks[index].echo = echo
+                for annotation in part.get("annotations") or ():
+                    self._annotation(index, annotation, offset, len(text))
+        elif item["type"] in _RUN_BY_PROVIDER:
+            yield from self._provider_tool(index, item)
         elif item["type"] == "reasoning":
             summary, content = item.get("summary") or [], item.get("content") or None
             if text := "\n\n".join(part["text"] for part in content or summary):
@@ -133,6 +177,79 @@ class ResponsesDecoder(Decoder):
         else:
             self.draft.drop(item["type"])
 
+    def _annotation(self, index: int, annotation: Json, offset: int, length: int) -> None:
+        """Its indexes count code points, as Python's do, in one piece of a message's text."""
+        if annotation["type"] == "url_citation":
+            start, end = (
+                offset + min(annotation[at], length) for at in ("start_index", "end_index")
+            )
+            url, title = annotation["url"], annotation.get("title")
+            self.draft.cite(index, Citation(start=start, end=end, url=url, title=title))
+        elif annotation["type"] == "container_file_citation":
+            id, container = annotation["file_id"], annotation["container_id"]
+            path = f"containers/{quote(container, safe='')}/files/{quote(id, safe='')}"
+            self.draft.remote_files[id] = RemoteFile(id, path, annotation.get("filename") or id)
+        else:
+            self.draft.drop(annotation["type"], "citation")
+
+    def _provider_tool(self, index: int, item: Json) -> list[Delta]:
+        """Pictures are taken out of the item, since history holds no bytes."""
+        if item["type"] == "image_generation_call":
+            # Without its picture, this item could return only by its id, and nothing is stored.
+            deltas = self.draft.step(index, _step(item), {})
+            if encoded := item.get("result"):
+                kind = {"svg": "svg+xml"}.get(
+                    item.get("output_format", ""), item.get("output_format")
+                )
+                self.draft.file((index, 0), f"image/{kind or 'png'}", encoded)
+                self._drawn += 1
+            return deltas
+        outputs, kept = item.get("outputs") or [], item
+        if item["type"] == "code_interpreter_call":
+            kept = {"code": None, **item, "outputs": [o for o in outputs if o["type"] == "logs"]}
+            self._containers.add(item["container_id"])
+        elif item["type"] == "web_search_call":  # opening a page that was found is free
+            self._searches += (item.get("action") or {}).get("type", "search") == "search"
+        deltas = self.draft.step(index, _step(item), {"id": item["id"], "item": kept})
+        for number, output in enumerate(outputs):
+            if (url := output.get("url") or "").startswith("data:"):
+                self.draft.file((index, number), url[5 : url.index(";")], url, url.index(",") + 1)
+        return deltas
+
+
+def _step(item: Json) -> ProviderToolPart:
+    action = item.get("action") or {}
+    queries = action.get("queries") or item.get("queries") or [action.get("query")]
+    given = [*queries, action.get("url"), action.get("pattern")]
+    given += [item.get(name) for name in ("code", "revised_prompt", "name", "arguments")]
+    found = [source.get("url") for source in action.get("sources") or ()]
+    found += [output.get("logs") for output in item.get("outputs") or ()]
+    found += [result.get("text") for result in item.get("results") or ()]
+    found += [item.get("output"), item.get("error")]
+    lines = [each if isinstance(each, str) else to_json(each).decode() for each in found if each]
+    return ProviderToolPart(
+        id=item["id"],
+        name=_RUN_BY_PROVIDER[item["type"]],
+        input="\n".join(filter(None, given)),
+        output="\n".join(lines),
+        is_error=item.get("status") == "failed" or bool(item.get("error")),
+    )
+
+
+def _containers(message: Message) -> set[str]:
+    """The sandboxes that an answer ran code in."""
+    echoes = (
+        part.echo.data for part in message.parts if part.type == "provider_tool" and part.echo
+    )
+    return {id for echo in echoes if (id := echo.get("item", {}).get("container_id"))}
+
+
+def _with_live_containers(answers: Sequence[Message]) -> set[int]:
+    """The API refuses a whole request for one item whose container has expired."""
+    last_used = {id: answer.created_at for answer in answers for id in _containers(answer)}
+    since = datetime.now(UTC) - _CONTAINER_LIFETIME
+    return {id(a) for a in answers if all(last_used[name] > since for name in _containers(a))}
+
 
 class ResponsesEncoder(OpenAIEncoder):
     has_stop_sequences = False
@@ -145,7 +262,10 @@ class ResponsesEncoder(OpenAIEncoder):
         settings, model = self.settings, self.target.model
         native = is_model(OPENAI_MODELS, model)  # other servers take only text in a result
         rules = HistoryRules(
-            self.target.provider_id, self.target.preset.late_system, in_result=lambda part: native
+            self.target.provider_id,
+            self.target.preset.late_system,
+            in_result=lambda part: native,
+            can_return=_with_live_containers,
         )
         system, turns = arrange(self.request, rules, self.note)
         profile, effort = self.target.profile, settings.reasoning_effort
@@ -164,10 +284,18 @@ class ResponsesEncoder(OpenAIEncoder):
             reasoning=present(effort=effort, summary=summary) if effort else None,
             text=schema and {"format": {"type": "json_schema", **schema}},
             store=False,
-            include=None if profile.efforts == () else ["reasoning.encrypted_content"],
+            include=self._include() or None,
             stream=stream or None,
         )
         return Call("responses", json=body)
+
+    def _include(self) -> list[str]:
+        fields = [] if self.target.profile.efforts == () else ["reasoning.encrypted_content"]
+        results = {
+            "web_search": "web_search_call.action.sources",
+            "code_execution": "code_interpreter_call.outputs",
+        }
+        return fields + [results[tool.name] for tool in self.request.provider_tools]
 
     def _tools(self) -> Json:
         # Unless told otherwise, the API makes every optional argument required.
@@ -175,6 +303,18 @@ class ResponsesEncoder(OpenAIEncoder):
         choice: Any = self.settings.tool_choice
         if choice not in (None, "auto", "none", "required"):
             choice = {"type": "function", "name": choice}
+        if self.request.provider_tools:
+            files = [self.files[SANDBOX + key].id for key in self.request.sandbox_files]
+            container = present(type="auto", file_ids=files or None)
+            declarations: dict[str, Json] = {
+                "web_search": {"type": "web_search"},
+                "code_execution": {"type": "code_interpreter", "container": container},
+            }
+            tools += self.provider_tools(declarations)
+            for tool in self.request.provider_tools:
+                if tool.name == self.settings.tool_choice:
+                    only = [{"type": declarations[tool.name]["type"]}]
+                    choice = {"type": "allowed_tools", "mode": "required", "tools": only}
         return {"tools": tools, "tool_choice": choice} if tools else {}
 
     def _items(self, turn: WireMessage) -> list[Json]:
@@ -194,6 +334,8 @@ class ResponsesEncoder(OpenAIEncoder):
             item_id = echo.get("id") if reasoned else None
             if kind == "reasoning":
                 yield {"type": "reasoning", **echo}
+            elif kind == "provider_tool":
+                yield echo["item"]
             elif kind == "text":
                 yield _message("".join([part.text for part in group]), item_id, echo.get("phase"))
             else:

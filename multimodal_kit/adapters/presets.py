@@ -5,7 +5,7 @@ What differs between models is in `catalog`. Applications may add to `PRESETS`, 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,14 @@ class Preset:
     """Whether an output schema leaves the model free to call tools."""
     body: Mapping[str, Any] = field(default_factory=dict)
     """Fields for every request to its own API."""
+    provider_tools: tuple[str, ...] = ()
+    """Which of `"web_search"` and `"code_execution"` it runs, for the models that have them."""
+    batches: bool = False
+    """Whether it has its API's batch endpoints."""
+    cloud: Literal["bedrock", "vertex", "azure"] | None = None
+    """For a cloud: whose rules in `clouds` give each model's address, and a way to sign in."""
+    messages_route: Literal["bedrock", "vertex"] | None = None
+    """Where Anthropic's API has the model in its path, and not in its body."""
 
     # Dialects of Chat Completions.
     max_tokens_field: str = "max_tokens"
@@ -61,6 +69,9 @@ _OPENAI_DIALECT: dict[str, Any] = {
     "schema_with_tools": True,
 }
 
+_BOTH_TOOLS = ("web_search", "code_execution")
+_VENDOR: dict[str, Any] = {"files": True, "batches": True, "provider_tools": _BOTH_TOOLS}
+
 PRESETS: dict[str, Preset] = {
     preset.name: preset
     for preset in (
@@ -69,7 +80,7 @@ PRESETS: dict[str, Preset] = {
             "https://api.openai.com/v1",
             ("OPENAI_API_KEY",),
             prices="openai",
-            files=True,
+            **_VENDOR,
             **_OPENAI_DIALECT,
         ),
         Preset(
@@ -79,6 +90,8 @@ PRESETS: dict[str, Preset] = {
             version_path="/openai/v1",
             key_header="api-key",
             prices="azure",
+            provider_tools=_BOTH_TOOLS,
+            cloud="azure",
             **_OPENAI_DIALECT,
         ),
         Preset(
@@ -89,7 +102,7 @@ PRESETS: dict[str, Preset] = {
             key_header="x-api-key",
             adapter="Anthropic",
             prices="anthropic",
-            files=True,
+            **_VENDOR,
         ),
         Preset(
             "gemini",
@@ -100,8 +113,12 @@ PRESETS: dict[str, Preset] = {
             adapter="Gemini",
             prices="google",
             body={"store": False},
-            files=True,
+            **_VENDOR,
         ),
+        Preset(
+            "bedrock", key_variables=("AWS_BEARER_TOKEN_BEDROCK",), prices="aws", cloud="bedrock"
+        ),
+        Preset("vertex", prices="google", provider_tools=_BOTH_TOOLS, cloud="vertex"),
         Preset(
             "ark",
             "https://ark.cn-beijing.volces.com/api/v3",

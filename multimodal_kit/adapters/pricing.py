@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.catalog import ModelProfile
 
 Dollars = Decimal | float | str
 
@@ -31,6 +34,10 @@ class Price:
     output_audio: Dollars | None = None
     image: Dollars = 0
     audio_minute: Dollars = 0
+    web_search: Dollars | None = None
+    """For each search. By default, what the model's vendor lists."""
+    sandbox: Dollars | None = None
+    """For each sandbox that is started, likewise."""
 
     def cost(self, usage: Usage) -> Decimal | None:
         base_in, base_out = _exact(self.input), _exact(self.output)
@@ -48,6 +55,15 @@ class Price:
         seconds = _exact(usage.input_audio_seconds + usage.output_audio_seconds)
         media = _exact(self.image) * usage.output_images + _exact(self.audio_minute) * seconds / 60
         return tokens / 1_000_000 + media
+
+
+def tools_cost(usage: Usage, price: Price | None, profile: "ModelProfile") -> Decimal | None:
+    """What the tools that the provider ran add to the cost of the tokens."""
+    search = profile.search_price if price is None or price.web_search is None else price.web_search
+    sandbox = profile.sandbox_price if price is None or price.sandbox is None else price.sandbox
+    if usage.web_searches and search is None:
+        return None
+    return _exact(search or 0) * usage.web_searches + _exact(sandbox) * usage.sandboxes
 
 
 class ListPrice:

@@ -66,7 +66,16 @@ _STATUS_BY_NAME = {
     r"authentication": 401,
     r"invalid_|context_length|unsupported_": 400,
 }
-_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-tt-logid", "dg-request-id")
+HTTP_STATUS_OF_GRPC = {3: 400, 4: 504, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 14: 503, 16: 401}
+"""For the errors that Google puts inside a successful response."""
+_ID_HEADERS = (
+    "x-request-id",
+    "request-id",
+    "apim-request-id",
+    "x-amzn-requestid",
+    "x-tt-logid",
+    "dg-request-id",
+)
 
 
 def provider_request_id(headers: Mapping[str, str]) -> str | None:
@@ -131,7 +140,13 @@ def _error_object(payload: Any) -> Mapping[str, Any]:
 
 
 def _message(body: Mapping[str, Any]) -> str:
-    words = body.get("message") or body.get("detail") or body.get("err_msg") or "no details"
+    words = (
+        body.get("message")
+        or body.get("Message")
+        or body.get("detail")
+        or body.get("err_msg")
+        or "no details"
+    )
     if isinstance(words, dict):  # Mistral puts a validation report inside the message
         return _message(words)
     if isinstance(words, list):

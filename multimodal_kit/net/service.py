@@ -6,7 +6,8 @@ it once and reads the response. No httpx error gets past this module.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from io import BytesIO
 from time import monotonic
@@ -36,13 +37,20 @@ from multimodal_kit.net.pool import (
     send_with_client,
 )
 
+SignIn = Callable[[], Awaitable[Mapping[str, str]]]
+"""Gives the headers of a credential that expires."""
+
 _SLOW_UPLINK = 100_000  # bytes a second: sending a large body is not a stall
 _MAX_ERROR_BYTES = 65536
+_MAX_RECENT_TOKENS = 256  # those of the calls that may still fail, and quote theirs
 _HTTPX_DEFAULT_TIMEOUT = httpx.Timeout(5.0)
 
 
 class Service:
-    """Sends calls from any event loop. Every failure is a `ProviderError` without `secrets`."""
+    """Sends calls from any event loop. Every failure is a `ProviderError` without `secrets`.
+
+    `sign_in` is asked before each attempt that goes to the service's own address.
+    """
 
     def __init__(
         self,
@@ -51,6 +59,7 @@ class Service:
         *,
         headers: Mapping[str, str] | None = None,
         secrets: Sequence[str] = (),
+        sign_in: SignIn | None = None,
         http_client: httpx.AsyncClient | None = None,
         max_retries: int = limits.MAX_RETRIES,
         timeout: float = limits.REQUEST_TIMEOUT,
@@ -59,13 +68,8 @@ class Service:
         fast: bool = False,
     ) -> None:
         self.name, self._base = name, _base_url(name, base_url)
-        self.headers = {key.lower(): value for key, value in (headers or {}).items()}
-        for key, value in self.headers.items():
-            if not (value.isascii() and value.isprintable() and value == value.strip()):
-                raise ConfigurationError(
-                    f"The {key} header for {name} holds a line break, a stray space or a character "
-                    "outside ASCII. Copy the API key or value again."
-                )
+        self.headers, self.sign_in = _checked_headers(name, headers or {}), sign_in
+        self._recent_tokens = deque[str](maxlen=_MAX_RECENT_TOKENS)
         if self._base.userinfo:
             self.headers["authorization"] = basic_auth(self._base)
         if http_client is not None and not isinstance(http_client, httpx.AsyncClient):
@@ -127,7 +131,20 @@ class Service:
         self, payload: Any, status: int | None = None, headers: Mapping[str, str] | None = None
     ) -> ProviderError:
         """The typed error for an error body, such as one that came under a 200."""
-        return failure(self.name, payload, status=status, headers=headers, secrets=self._secrets)
+        secrets = [*self._secrets, *self._recent_tokens]
+        return failure(self.name, payload, status=status, headers=headers, secrets=secrets)
+
+    async def fresh_credential(self) -> dict[str, str]:
+        """The headers that `sign_in` gives now, if there is one."""
+        headers = _checked_headers(self.name, await self.sign_in()) if self.sign_in else {}
+        for value in headers.values():
+            if len(token := value.rpartition(" ")[2]) >= 8 and token not in self._recent_tokens:
+                self._recent_tokens.append(token)
+        return headers
+
+    def is_at_home(self, url: httpx.URL) -> bool:
+        """Whether the credential may go to this address."""
+        return origin(url) == self._home
 
     async def aclose(self) -> None:
         """Close this loop's idle connections to the service. An `http_client` stays open."""
@@ -137,8 +154,7 @@ class Service:
     def build_request(self, call: Call) -> tuple[httpx.Request, int]:
         """The HTTP request for a call, and the size of its body."""
         url = self.url(call.path)
-        at_home = origin(url) == self._home
-        headers = {"user-agent": USER_AGENT, **(self.headers if at_home else {})}
+        headers = {"user-agent": USER_AGENT, **(self.headers if self.is_at_home(url) else {})}
         if call.request_id:
             headers["x-request-id"] = quote(call.request_id[:200], safe=":/=@+")
         size, body = _body_arguments(call, headers)
@@ -201,6 +217,8 @@ class HttpAttempt:
     async def __aenter__(self) -> Self:
         service = self._service
         request, size = service.build_request(self._call)
+        if service.sign_in and service.is_at_home(request.url):
+            request.headers.update(await service.fresh_credential())
         patience = self._stall_timeout + size / _SLOW_UPLINK
         self._deadline = asyncio.timeout(patience if self._streamed else service.timeout)
         try:
@@ -316,6 +334,16 @@ class HttpAttempt:
         failed = kind(f"{service.name} {words}", retryable=unsent or not self._call.paid)
         failed.sent = not unsent
         return failed
+
+
+def _checked_headers(service: str, headers: Mapping[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable() and value == value.strip()):
+            raise ConfigurationError(
+                f"The {name.lower()} header for {service} holds a line break, a stray space or a "
+                "character outside ASCII. Copy the API key or value again."
+            )
+    return {name.lower(): value for name, value in headers.items()}
 
 
 def _never_connected(error: Exception) -> bool:

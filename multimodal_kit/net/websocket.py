@@ -70,11 +70,12 @@ async def converse(
 
 async def _open(service: Service, path: str) -> ClientConnection:
     url = service.url(path).copy_with(userinfo=b"")
+    headers = service.headers | await service.fresh_credential()
     context, proxy = await asyncio.to_thread(route, url)
     try:
         return await _ConnectWithoutRedirects(
             str(url).replace("http", "ws", 1),
-            additional_headers=service.headers,
+            additional_headers=headers,
             user_agent_header=USER_AGENT,
             ssl=context if url.scheme == "https" else None,
             proxy=True if proxy else None,

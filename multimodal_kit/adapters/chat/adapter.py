@@ -1,15 +1,17 @@
 """The I/O of every hosted chat model: sending, retrying, mending and counting the cost.
 
 `generate` and `stream` run the same loop, `_ChatCall.events`. Each pass through it encodes the
-request afresh, because a rejection may have taught it to write the request differently.
+request afresh, because a rejection may have taught it to write the request differently. An
+answer that the provider pauses goes round the same loop again, and so does one from a batch.
 """
 
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import cached_property
-from typing import ClassVar, Unpack
+from typing import TYPE_CHECKING, ClassVar, Unpack
 from urllib.parse import quote, urlsplit
 
 from multimodal_kit.adapters.catalog import look_up
@@ -21,12 +23,17 @@ from multimodal_kit.adapters.chat.adjustments import (
     remember,
     remembered,
 )
-from multimodal_kit.adapters.chat.decoder import LARGE, Decoder
-from multimodal_kit.adapters.chat.encoder import Encoder, Recipient
+from multimodal_kit.adapters.chat.decoder import LARGE, Decoder, ResponseDraft
+from multimodal_kit.adapters.chat.encoder import Encoder, Pause, Recipient
 from multimodal_kit.adapters.chat.text_filter import TextFilter
 from multimodal_kit.adapters.chat.uploads import Uploads
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
-from multimodal_kit.errors import ProviderConnectionError, ProviderError, ProviderTimeoutError
+from multimodal_kit.errors import (
+    ConfigurationError,
+    ProviderConnectionError,
+    ProviderError,
+    ProviderTimeoutError,
+)
 from multimodal_kit.events import Delta, ReasoningDelta, ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.messages import (
     Attachment,
@@ -37,13 +44,20 @@ from multimodal_kit.messages import (
     Message,
 )
 from multimodal_kit.net import retrying
-from multimodal_kit.net.calls import SHAPE_ERRORS, Call
+from multimodal_kit.net.calls import SHAPE_ERRORS, Call, Response, RetryAttempt
 from multimodal_kit.net.failures import provider_request_id
 from multimodal_kit.net.service import HttpAttempt
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
+if TYPE_CHECKING:
+    from multimodal_kit.adapters.chat.provider_tools import RunSpans
+
+Exchange = Callable[[Call], Awaitable[Response]]
+"""Gets the whole response to a call in some other way than by sending it."""
+
 _MAX_MENDS = 5
+_MAX_PAUSES = 10
 _SLOW_MODEL = 128_000 / 3600  # tokens a second: the rate by which Anthropic's SDK judges a call
 _OTHER_API = Workaround("other_api")
 
@@ -53,12 +67,14 @@ class ChatAdapter(HostedAdapter):
 
     `capabilities` replaces what is known of the model. `upload=True` sends all media that it can
     through the provider's Files API, and not only what is too big. `cache=False` stops asking
-    for prompt caching, where it must be asked for.
+    for prompt caching, and `cite=False` for citations of documents, where they must be asked for.
     """
 
     api: ClassVar[str]
     encoder: ClassVar[type[Encoder]]
     decoder: ClassVar[type[Decoder]]
+    runs_tools: ClassVar[bool] = True
+    """Whether the API has tools that the provider runs."""
 
     def __init__(
         self,
@@ -67,20 +83,24 @@ class ChatAdapter(HostedAdapter):
         capabilities: Capabilities | None = None,
         upload: bool = False,
         cache: bool = True,
+        cite: bool = True,
         **options: Unpack[HostedOptions],
     ) -> None:
         super().__init__(model, **options)
-        self.upload, self.cache = upload, cache
+        self.upload, self.cache, self.cite = upload, cache, cite
         known, self._profile = look_up(self.preset.name, model)
         self.capabilities = capabilities or self._through_this_api(known)
         self._address = f"{model}@{urlsplit(self.endpoint.base_url).hostname}"
 
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
         """The whole answer. One that could outlast `timeout` is streamed underneath."""
-        call = _ChatCall(self, request, live=False)
-        async for _ in call.events():
-            pass
-        return call.response
+        return await _ChatCall(self, request, live=False).whole()
+
+    async def generate_in_batch(
+        self, request: GenerateRequest, exchange: Exchange
+    ) -> GenerateResponse:
+        """`generate` at the batch price, with each response taken from `exchange` and no retries."""
+        return await _ChatCall(self, request, live=False, exchange=exchange).whole()
 
     def stream(self, request: GenerateRequest) -> AsyncGenerator[StreamEvent, None]:
         """Yield deltas and then one `ResponseEnd`. Nothing is retried after the first delta."""
@@ -94,12 +114,44 @@ class ChatAdapter(HostedAdapter):
         # Only the same model, at the same host and through the same API, takes its signatures back.
         provider_id = f"{api}:{self._address}"
         return Recipient(
-            api, self.model, provider_id, preset, self.capabilities, self._profile, self.cache
+            api,
+            self.model,
+            provider_id,
+            preset,
+            self.capabilities,
+            self._profile,
+            self.cache,
+            self.cite,
+            self.extra_headers,
         )
 
     def other_api(self, request: GenerateRequest) -> "type[ChatAdapter] | None":
         """The class for another API of the provider, if it has one that can carry this request."""
         return None
+
+    def needs_other_api(self, request: GenerateRequest) -> bool:
+        """Whether the request has a provider's tool that only the other API offers."""
+        return False
+
+    def cost(self, usage: Usage, *, in_batch: bool = False) -> Decimal | None:
+        """US dollars, or `None` when the price is unknown. A batch halves the price of tokens."""
+        if (cost := super().cost(usage)) is not None and in_batch:
+            cost /= 2
+        if cost is None or not (usage.web_searches or usage.sandboxes):
+            return cost
+        from multimodal_kit.adapters.pricing import tools_cost
+
+        added = tools_cost(usage, self._price, self._profile)
+        return None if added is None else cost + added
+
+    @property
+    def has_files_api(self) -> bool:
+        return self.preset.files
+
+    @property
+    def uploads_for_code(self) -> bool:
+        """Whether the sandbox's files go through the Files API, and not inside the request."""
+        return True
 
     def carries(self, mime_type: str) -> bool:
         """Whether the API has a way to send this type."""
@@ -116,9 +168,10 @@ class ChatAdapter(HostedAdapter):
     async def post_file(
         self, attachment: Attachment, form: Mapping[str, object], lifetime: timedelta
     ) -> ProviderFile:
-        """Upload as a multipart form, under a name that says only what type it is."""
+        """Upload as a multipart form, under its name or else one that says only what type it is."""
         expires_at = datetime.now(UTC) + lifetime
-        file = replace(attachment, filename=f"file.{attachment.mime_type.rpartition('/')[2]}")
+        name = attachment.filename or f"file.{attachment.mime_type.rpartition('/')[2]}"
+        file = replace(attachment, filename=name)
         response = await self.service.send(Call("files", form=form, files=[("file", file)]))
         with response.reading() as data:
             return ProviderFile(account=self.account, id=data["id"], expires_at=expires_at)
@@ -138,7 +191,10 @@ class ChatAdapter(HostedAdapter):
         """The provider's name and a hash of its address and key."""
         from hashlib import sha256
 
-        identity = f"{self.endpoint.base_url.rstrip('/')} {self.endpoint.key} {self.extra_headers}"
+        key = self.endpoint.key
+        if callable(key):  # its keys change, so it is known by its name
+            key = getattr(key, "__qualname__", type(key).__qualname__)
+        identity = f"{self.endpoint.base_url.rstrip('/')} {key} {self.extra_headers}"
         return f"{self.preset.name}:{sha256(identity.encode()).hexdigest()[:24]}"
 
     def _through_this_api(self, known: Capabilities) -> Capabilities:
@@ -146,6 +202,8 @@ class ChatAdapter(HostedAdapter):
         fields = dict(self.preset.capabilities)
         types = known.input_types & fields.get("input_types", known.input_types)
         fields["input_types"] = frozenset(filter(self.carries, types))
+        offered = self.preset.provider_tools if self.runs_tools else ()
+        fields["provider_tools"] = tuple(name for name in known.provider_tools if name in offered)
         if not self.preset.files:
             fields["max_upload_bytes"] = 0
         return replace(known, **fields)
@@ -156,8 +214,16 @@ class _ChatCall:
 
     response: GenerateResponse
 
-    def __init__(self, adapter: ChatAdapter, request: GenerateRequest, *, live: bool) -> None:
+    def __init__(
+        self,
+        adapter: ChatAdapter,
+        request: GenerateRequest,
+        *,
+        live: bool,
+        exchange: Exchange | None = None,
+    ) -> None:
         self._adapter, self._request, self._live = adapter, request, live
+        self._exchange = exchange
         self._uploads: Uploads | None = None
         self._remembered = remembered(self._memory_key, self._traits) if has_memories() else []
         self._mends: list[Adjustment] = []
@@ -166,52 +232,101 @@ class _ChatCall:
         self._abandoned: list[Adjustment] = []
         self._reminded = self._delivered = False
         self._wasted: Usage | None = None
-        """What the failed attempts have used."""
+        """What the earlier attempts have used, those that failed and those that were paused."""
         self._unseen_characters = 0
         """How much the present attempt has written that was not passed on."""
+        self._pause: Pause | None = None
+        self._pauses = 0
+        self._paused_draft: ResponseDraft | None = None
+        self._spans: RunSpans | None = None
+
+    async def whole(self) -> GenerateResponse:
+        async for _ in self.events():
+            pass
+        return self.response
 
     async def events(self) -> AsyncGenerator[StreamEvent, None]:
         adapter, service = self._adapter, self._adapter.service
-        may_upload = adapter.upload or adapter.capabilities.max_upload_bytes
-        if self._request.media and adapter.preset.files and may_upload:
-            self._uploads = Uploads(adapter, self._request)
-            await self._uploads.prepare()
+        if self._request.media or self._request.provider_tools:
+            await self._prepare()
         # A caller who waits for the whole answer has `timeout` as their patience.
         patience = None if self._live else service.timeout
-        async for retry in retrying(service.max_retries):
+        async for retry in retrying(0 if self._exchange else service.max_retries):
             with retry:
                 encoder, decoder = self._codec()
                 streamed = self._should_stream(encoder)
                 call, text_filter = encoder.call(stream=streamed), TextFilter(encoder.local_stop)
+                if streamed and adapter.preset.messages_route == "bedrock":
+                    from multimodal_kit.adapters.clouds import AwsEventParser
+
+                    decoder.parser = AwsEventParser(service.max_event_bytes)
                 # An answer that may have to be asked for again is not passed on as it comes.
                 passing_on = self._live and streamed and not encoder.choice_in_words
                 try:
-                    async with service.open(
-                        call, streamed=streamed, stall_timeout=patience
-                    ) as http:
-                        while passing_on and not decoder.ended:
-                            for delta in text_filter.apply(await _next_deltas(http, decoder)):
-                                self._delivered = True
-                                yield delta
-                        await self._read_to_end(http, decoder, streamed=streamed)
-                    await self._finish(encoder, decoder, http.headers)
+                    if self._exchange:
+                        await decoder.read(whole := await self._exchange(call))
+                        await self._finish(encoder, decoder, whole.headers)
+                    else:
+                        async with service.open(
+                            call, streamed=streamed, stall_timeout=patience
+                        ) as http:
+                            while passing_on and not decoder.ended:
+                                for delta in text_filter.apply(await _next_deltas(http, decoder)):
+                                    self._delivered = True
+                                    yield delta
+                                if decoder.draft.runs:
+                                    self._trace_runs(decoder.draft)
+                            await self._read_to_end(http, decoder, streamed=streamed)
+                        await self._finish(encoder, decoder, http.headers)
                 except ProviderError as error:
-                    await self._count_failed(error, decoder)
-                    # What timed out may still be running, and would most likely time out again.
-                    too_slow = isinstance(error, ProviderTimeoutError) and error.sent
-                    if self._delivered or (too_slow and not self._live):
-                        retry.commit()
-                        raise
-                    if not await self._mend(error, encoder, call):
+                    if not await self._recover(error, retry, encoder, decoder, call):
                         raise
                     retry.repeat_now()
-                else:
-                    if self._must_ask_again(encoder.choice_in_words):
-                        retry.repeat_now()
+                    continue
+                for delta in text_filter.flush() if passing_on else ():
+                    yield delta
+                if (
+                    self._pause
+                ):  # nothing of the next piece has been delivered, so it can be retried
+                    self._delivered, self._unseen_characters = False, 0
+                if self._pause or self._must_ask_again(encoder.choice_in_words):
+                    retry.repeat_now()
+        if self._spans:
+            self._spans.end()
         if self._live:
-            for delta in text_filter.flush() if passing_on else _as_deltas(self.response.message):
+            for delta in () if passing_on else _as_deltas(self.response.message):
                 yield delta
             yield ResponseEnd(self.response)
+
+    async def _prepare(self) -> None:
+        """Check the provider's tools, and upload what the request is to name."""
+        adapter, request = self._adapter, self._request
+        if request.provider_tools:
+            from multimodal_kit.messages.provider_tools import check_offered
+
+            check_offered(adapter.id, adapter.capabilities, request.provider_tools)
+        if adapter.has_files_api or (request.sandbox_files and adapter.uploads_for_code):
+            self._uploads = Uploads(adapter, request)
+            await self._uploads.prepare()
+
+    async def _recover(
+        self,
+        error: ProviderError,
+        retry: RetryAttempt,
+        encoder: Encoder,
+        decoder: Decoder,
+        call: Call,
+    ) -> bool:
+        """Account for a failed attempt, and say whether its cause has been removed."""
+        await self._count_failed(error, decoder)
+        if self._spans:
+            self._spans.end(error)
+        # What timed out may still be running, and would most likely time out again.
+        too_slow = isinstance(error, ProviderTimeoutError) and error.sent
+        if self._delivered or (too_slow and not self._live):
+            retry.commit()
+            return False
+        return await self._mend(error, encoder, call)
 
     @property
     def _memory_key(self) -> str:
@@ -230,16 +345,31 @@ class _ChatCall:
         """The encoder and the decoder for the next attempt."""
         adapter, request = self._adapter, self._request
         adjustments = self._remembered + self._mends
-        other = adapter.other_api(request) if _OTHER_API in adjustments else None
+        needed = adapter.needs_other_api(request)
+        other = adapter.other_api(request) if needed or _OTHER_API in adjustments else None
+        if needed and other is None:
+            raise ConfigurationError(
+                f"The provider's tools need the Responses API, which cannot carry this request to "
+                f"{adapter.id}. Name the model as {adapter.preset.name}-responses:{adapter.model}."
+            )
         kind, files = other or type(adapter), self._uploads.files if self._uploads else {}
-        encoder = kind.encoder(adapter.recipient(kind.api), request, files, adjustments)
-        if other:
+        encoder = kind.encoder(
+            adapter.recipient(kind.api), request, files, adjustments, self._pause
+        )
+        if other and not needed:
             encoder.changes.append(f"The call used {other.api}, because {adapter.api} refused it.")
-        return encoder, kind.decoder(adapter.service)
+        decoder = kind.decoder(adapter.service)
+        decoder.documents = encoder.documents
+        if earlier := self._paused_draft:  # a run may begin before a pause and end after it
+            decoder.draft.runs, decoder.draft.inputs = dict(earlier.runs), dict(earlier.inputs)
+        return encoder, decoder
 
     def _should_stream(self, encoder: Encoder) -> bool:
         """A long answer is streamed for any caller, since gateways drop a silent connection."""
         adapter = self._adapter
+        # Bedrock waits an hour for a whole answer, and its streams need an extra.
+        if self._exchange or (adapter.preset.messages_route == "bedrock" and not self._live):
+            return False
         cap = encoder.settings.max_output_tokens or adapter.capabilities.max_output_tokens
         wanted = self._live or cap / _SLOW_MODEL > adapter.service.timeout
         if wanted and encoder.works_around("no_streaming"):
@@ -257,21 +387,39 @@ class _ChatCall:
         while not decoder.ended:
             for delta in await _next_deltas(http, decoder):
                 self._unseen_characters += len(getattr(delta, "text", ""))
+            if decoder.draft.runs:
+                self._trace_runs(decoder.draft)
         await http.drain()
 
     async def _finish(self, encoder: Encoder, decoder: Decoder, headers: Mapping[str, str]) -> None:
         adapter, request, draft = self._adapter, self._request, decoder.draft
         draft.filter_text(encoder.local_stop)
+        if draft.runs or draft.remote_files:
+            from multimodal_kit.adapters.chat.provider_tools import fetch_files
+
+            self._trace_runs(draft)
+            await fetch_files(adapter.service, adapter, draft)
         (message, media, reason), usage = await decoder.finish(request, encoder.target.provider_id)
         if request.media or media:
-            counts = _media_counts("input", request.media) | _media_counts("output", media)
+            ran_code = any(run.name == "code_execution" for run in draft.runs.values())
+            drawn = {} if ran_code else media  # a plot is not billed as a picture
+            counts = _media_counts("input", request.media) | _media_counts("output", drawn)
+            counts["output_images"] += usage.output_images if ran_code else 0
             usage = usage.model_copy(update=counts)
         usage = await adapter.priced(usage)
+        if self._exchange:
+            usage = usage.model_copy(update={"cost": adapter.cost(usage, in_batch=True)})
+        if (
+            usage.output_images
+            and encoder.target.api == "openai-responses"
+            and not adapter.has_own_price
+        ):
+            usage = usage.model_copy(update={"cost": None})  # an unnamed model drew them
         degradations = [
             *(Degradation(kind="adjusted", reason=r, model=adapter.id) for r in encoder.changes),
             *(Degradation(kind="omitted", reason=r, model=adapter.id) for r in draft.losses),
         ]
-        self.response = GenerateResponse(
+        response = GenerateResponse(
             message,
             media,
             reason,
@@ -280,10 +428,39 @@ class _ChatCall:
             provider_request_id(headers),
             provider_response_id=draft.response_id,
             degradations=tuple(degradations),
-            measures_request=not self._wasted,
+            measures_request=not (self._wasted or draft.runs),
         )
+        if draft.runs or self._pause or draft.pause_token is not None:
+            response = self._with_earlier_pieces(response, draft)
+        self.response = response
         if self._mends:
             remember(self._memory_key, zip(self._mends, self._conditions, strict=True))
+
+    def _with_earlier_pieces(
+        self, response: GenerateResponse, draft: ResponseDraft
+    ) -> GenerateResponse:
+        """The answer so far. `_pause` is left set if it is to be continued."""
+        from multimodal_kit.adapters.chat.provider_tools import joined, settled
+
+        response = joined(self.response, response) if self._pause else response
+        self._pause, affords = None, self._request.within_limits
+        if draft.pause_token is None or draft.cut_at_stop:
+            return settled(response, self._request)
+        if self._pauses < _MAX_PAUSES and (affords is None or affords(response.usage)):
+            self._pause, self._paused_draft = Pause(response.message, draft.pause_token), draft
+            self._pauses, self._wasted = self._pauses + 1, response.usage
+            return response
+        why = "the turn's limit is reached" if self._pauses < _MAX_PAUSES else "it kept pausing"
+        reason = f"The provider paused its answer, which was not continued: {why}."
+        unfinished = Degradation(kind="omitted", reason=reason, model=response.model)
+        response = replace(response, degradations=(*response.degradations, unfinished))
+        return settled(response, self._request)
+
+    def _trace_runs(self, draft: ResponseDraft) -> None:
+        from multimodal_kit.adapters.chat.provider_tools import RunSpans
+
+        self._spans = self._spans or RunSpans(self._adapter.id)
+        self._spans.follow(draft)
 
     async def _mend(self, error: ProviderError, encoder: Encoder, call: Call) -> bool:
         """Remove the cause of an error if that can be done, and say whether it was."""
@@ -298,7 +475,8 @@ class _ChatCall:
         from multimodal_kit.adapters.chat.rejections import adjustment_for, conditions_for
 
         tried = self._remembered + self._mends + self._abandoned
-        if self._adapter.other_api(self._request) is None:
+        adapter, request = self._adapter, self._request
+        if adapter.other_api(request) is None or adapter.needs_other_api(request):
             tried.append(_OTHER_API)
         if adjustment := adjustment_for(error, encoder, call.json, tried):
             self._mends.append(adjustment)
@@ -355,11 +533,14 @@ async def _next_deltas(http: HttpAttempt, decoder: Decoder) -> Iterable[Delta]:
 
 
 def _as_deltas(message: Message) -> Iterator[Delta]:
+    steps = ResponseDraft()
     for part in message.parts:
         if part.type == "reasoning" and part.text:
             yield ReasoningDelta(text=part.text)
         elif part.type == "text" and part.text:
             yield TextDelta(text=part.text)
+        elif part.type == "provider_tool":
+            yield from steps.step(part.id, part, {})
 
 
 def _media_counts(side: str, media: Mapping[str, Attachment]) -> dict[str, float]:

@@ -33,6 +33,7 @@ WorkaroundKind = Literal[
     "no_reasoning_replay",
     "tool_choice_in_words",
     "local_stop",
+    "no_citations",
     "adaptive_thinking",
     "output_schema_in_prompt",
     "plain_tool_schema",

@@ -11,23 +11,32 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic_core import from_json
 
 from multimodal_kit import media, net
-from multimodal_kit.adapters.chat.encoder import Json
+from multimodal_kit.adapters.chat.encoder import Json, SentDocument
 from multimodal_kit.adapters.chat.text_filter import TextFilter
 from multimodal_kit.errors import ProviderConnectionError, ProviderError
-from multimodal_kit.events import AudioDelta, Delta, ReasoningDelta, TextDelta
+from multimodal_kit.events import (
+    AudioDelta,
+    Delta,
+    ProviderToolFinished,
+    ProviderToolStarted,
+    ReasoningDelta,
+    TextDelta,
+)
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import (
     Attachment,
+    Citation,
     ContentPart,
     Echo,
     FinishReason,
     GenerateRequest,
     Message,
+    ProviderToolPart,
     ReasoningPart,
     TextPart,
     ToolCallPart,
@@ -47,8 +56,25 @@ LARGE = MB
 """An answer or an event of this many bytes holds media, and is decoded off the event loop."""
 
 
+class RemoteFile(NamedTuple):
+    """A file that the provider's code made, and that is yet to be fetched."""
+
+    id: str
+    path: str
+    """Where it is described. Its bytes are under that, at `/content`."""
+    filename: str | None = None
+    lasts: bool = False
+    """Whether the provider keeps it after the sandbox has expired."""
+
+
 class DraftPart:
-    """One part of an answer, as it arrives. `kind` is text, reasoning, call, file or pcm."""
+    """One part of an answer, as it arrives. `kind` is text, reasoning, call, step, file or pcm."""
+
+    citations: tuple[Citation, ...] = ()
+    """Of a text, counted from its start."""
+    step: ProviderToolPart | None = None
+    made: Attachment | None = None
+    """Of a file that was fetched from the sandbox."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -72,6 +98,13 @@ class ResponseDraft:
         self.response_id: str | None = None
         self.losses: list[str] = []
         """What could not be kept of the answer, in sentences for the caller."""
+        self.runs: dict[str, ProviderToolStarted | ProviderToolFinished] = {}
+        """By id, the latest event of each tool that the provider ran."""
+        self.inputs: dict[str, str] = {}
+        """By id, what each was given."""
+        self.remote_files: dict[str, RemoteFile] = {}
+        self.pause_token: str | None = None
+        """Set, perhaps to nothing, if the provider has paused the answer and not ended it."""
         self._provider_reason = ""
         self._aligner: PcmAligner | None = None
 
@@ -79,9 +112,9 @@ class ResponseDraft:
         """Note why the provider says that the answer ended. `known` has its words for ours."""
         self._provider_reason, self.finish_reason = reason, known.get(reason, "unknown")
 
-    def drop(self, kind: object) -> None:
-        """Note a block of a kind that a `Message` has no part for."""
-        loss = f"The answer had a block of the type {kind!r}, which was left out."
+    def drop(self, kind: object, what: str = "block") -> None:
+        """Note a block or a citation of a kind that a `Message` has no place for."""
+        loss = f"The answer had a {what} of the type {kind!r}, which was left out."
         if loss not in self.losses:
             self.losses.append(loss)
 
@@ -95,6 +128,32 @@ class ResponseDraft:
     def reasoning(self, key: Hashable, text: str) -> Delta:
         self.block(key, "reasoning").pieces.append(text)
         return ReasoningDelta(text=text)
+
+    def start_run(self, id: str, name: str) -> list[Delta]:
+        """Note that the provider has begun to run a tool, unless that is known."""
+        if id in self.runs:
+            return []
+        self.runs[id] = ProviderToolStarted(id=id, name=name)
+        return [self.runs[id]]
+
+    def step(self, key: Hashable, step: ProviderToolPart, echo: Json) -> list[Delta]:
+        """Add a block of a tool that the provider ran. One with an output ends its run."""
+        block, deltas = self.block(key, "step"), self.start_run(step.id, step.name)
+        block.step, block.echo = step, echo
+        given = self.inputs.setdefault(step.id, step.input or "")
+        if step.output is not None and self.runs[step.id].type == "provider_tool_started":
+            self.runs[step.id] = ProviderToolFinished(
+                id=step.id,
+                name=self.runs[step.id].name,
+                input=given,
+                output=step.output,
+                is_error=step.is_error,
+            )
+            deltas.append(self.runs[step.id])
+        return deltas
+
+    def cite(self, key: Hashable, citation: Citation) -> None:
+        self.block(key, "text").citations += (citation,)
 
     def file(self, key: Hashable, mime_type: str, encoded: str, start: int = 0) -> DraftPart:
         """Add a whole file, whose base64 is `encoded[start:]`."""
@@ -127,6 +186,7 @@ class ResponseDraft:
         for key, block in blocks.items():
             if key in texts:
                 block.pieces = [texts[key][max(start - offset, 0) : max(end - offset, 0)]]
+                block.citations = _within(block.citations, max(start - offset, 0), end - offset)
                 offset += len(texts[key])
                 while deltas and deltas[0].type == "reasoning_delta":
                     self.reasoning("think", deltas.pop(0).text)
@@ -148,6 +208,8 @@ class ResponseDraft:
             if block.kind == "call":
                 taken = taken or {call.id for old in request.messages for call in old.tool_calls}
                 parts.append(_call(block, text, echo, taken))
+            elif block.step:
+                parts.append(block.step.model_copy(update={"echo": echo}))
             elif block.kind in ("file", "pcm"):
                 key = f"output_{len(made) + 1}"
                 made[key] = _attachment(block)
@@ -157,8 +219,9 @@ class ResponseDraft:
             elif block.kind == "reasoning" and (text or echo):
                 parts.append(ReasoningPart(text=text, echo=echo))
             elif text or echo:
-                bare = text if request.output_schema is None else _bare_json(text)
-                parts.append(TextPart(text=bare, echo=echo))
+                parts.append(TextPart(text=text, echo=echo, citations=block.citations or None))
+        if request.output_schema is not None and not self.runs and self.pause_token is None:
+            parts = with_json_alone(parts)
         return Message(role="assistant", parts=tuple(parts)), made, reason
 
     def _settle_reason(self) -> FinishReason:
@@ -178,6 +241,13 @@ class ResponseDraft:
         return reason
 
 
+def _within(citations: Iterable[Citation], start: int, end: int) -> tuple[Citation, ...]:
+    """The citations of `text[start:end]`."""
+    return tuple(
+        each.shifted(-start) for each in citations if start <= each.start and each.end <= end
+    )
+
+
 def _call(block: DraftPart, text: str, echo: Echo | None, taken: set[str]) -> ToolCallPart:
     unique = block.id if block.id and block.id not in taken else f"call_{os.urandom(12).hex()}"
     taken.add(unique)
@@ -195,9 +265,33 @@ def _call(block: DraftPart, text: str, echo: Echo | None, taken: set[str]) -> To
 def _attachment(block: DraftPart) -> Attachment:
     data = b"".join(block.data)
     if block.kind == "file":
-        return Attachment(data, block.mime_type)
+        return block.made or Attachment(data, block.mime_type)
     rate = block.sample_rate
     return Attachment(media.wav(data, rate), "audio/wav", duration=len(data) / 2 / rate)
+
+
+def with_json_alone(parts: Sequence[ContentPart]) -> list[ContentPart]:
+    """A typed answer is what follows the provider's last tool step, in however many blocks it came.
+
+    What the model said between its steps is kept as reasoning, so that it does not spoil the JSON.
+    """
+    last_step = max((n for n, part in enumerate(parts) if part.type == "provider_tool"), default=-1)
+    texts = {n: part for n, part in enumerate(parts) if part.type == "text" and part.text}
+    answer = [n for n in texts if n > last_step]
+    kept = list(parts)
+    for n in texts.keys() - answer if answer else ():
+        kept[n] = ReasoningPart(text=texts[n].text)
+    whole = "".join(texts[n].text for n in answer)
+    if (bare := _bare_json(whole)) != whole:
+        offset, citations = -whole.find(bare), []
+        for n in answer:
+            citations += [each.shifted(offset) for each in texts[n].citations or ()]
+            offset += len(texts[n].text)
+        inside = _within(citations, 0, len(bare))
+        echo = texts[answer[-1]].echo
+        kept[answer[0]] = TextPart(text=bare, echo=echo, citations=inside or None)
+        kept = [part for n, part in enumerate(kept) if n not in answer[1:]]
+    return kept
 
 
 def _bare_json(text: str) -> str:
@@ -222,6 +316,8 @@ class Decoder(ABC):
         self.ended = False
         """Whether the stream's closing event, or its end, has come."""
         self.parser = SseParser(service.max_event_bytes)
+        self.documents: Sequence[SentDocument] = ()
+        """Those of the request, as its encoder numbered them."""
 
     @abstractmethod
     def event(self, data: Json) -> Iterable[Delta]:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
@@ -20,12 +20,14 @@ from multimodal_kit.adapters.chat.adjustments import (
     Workaround,
     WorkaroundKind,
 )
-from multimodal_kit.adapters.chat.history import echoed
+from multimodal_kit.adapters.chat.history import WireMessage, echoed
+from multimodal_kit.adapters.chat.uploads import SANDBOX
 from multimodal_kit.adapters.presets import PRESETS, Preset, split_prefix
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
 from multimodal_kit.messages import (
     Attachment,
     Capabilities,
+    FilePart,
     GenerateRequest,
     MediaPart,
     Message,
@@ -52,6 +54,25 @@ class Recipient:
     capabilities: Capabilities
     profile: ModelProfile
     cache: bool
+    cite: bool
+    headers: Mapping[str, str]
+    """The application's own."""
+
+
+class Pause(NamedTuple):
+    """An answer that the provider has interrupted, to go on with in another request."""
+
+    message: Message
+    token: str
+
+
+class SentDocument(NamedTuple):
+    """What an index stands for, where a provider cites a request's documents by their order."""
+
+    key: str | None = None
+    pages: Sequence[int] | None = None
+    """The numbers that its pages have in the whole document, if it is not the whole."""
+    url: str | None = None
 
 
 class Encoder(ABC):
@@ -69,9 +90,12 @@ class Encoder(ABC):
         request: GenerateRequest,
         files: Mapping[str, ProviderFile],
         adjustments: Sequence[Adjustment] = (),
+        pause: Pause | None = None,
     ) -> None:
         self.target, self.request, self.files = target, request, files
-        self._adjustments = adjustments
+        self._adjustments, self.pause = adjustments, pause
+        self.documents: list[SentDocument] = []
+        """Those that `encode` wrote, in order."""
         self.changes: list[str] = []
         """What was changed, in sentences for the caller."""
         self.local_stop: Sequence[str] = ()
@@ -106,7 +130,7 @@ class Encoder(ABC):
         call = self.encode(stream=stream)
         call.request_id = self.request.request_id
         for options in self._provider_options():
-            call.json = _merged(call.json, options)
+            call.json = _merged(call.json, _adding_to_lists(call.json, options))
         for edit in self._adjustments:
             if isinstance(edit, FieldEdit) and (edited := edit.apply(call.json)):
                 call.json = edited[0]
@@ -142,6 +166,28 @@ class Encoder(ABC):
             )
         return functions
 
+    def provider_tools(self, declarations: Mapping[str, Json]) -> list[Json]:
+        """The request's provider-side tools. `declarations` has this API's form of each, by name."""
+        declared = []
+        for tool in self.request.provider_tools:
+            declared.append(dict(declarations[tool.name]))
+            for prefix, fields in tool.provider_options.items():
+                if split_prefix(prefix)[0] == self.target.preset.name:
+                    declared[-1] = _merged(declared[-1], fields)
+        return declared
+
+    def place_sandbox_files(self, turns: list[WireMessage]) -> None:
+        """Put a `FilePart` for each sandbox file in the user's turn that first names it, or the next.
+
+        There it stays from call to call, so that the cached prefix stands.
+        """
+        for key in self.request.sandbox_files:
+            naming = (n for n, (_, parts) in enumerate(turns) if _names(parts, key))
+            users = [n for n, (role, _) in enumerate(turns) if role == "user"]
+            first = next(naming, len(turns))
+            place = next((n for n in users if n >= first), users[-1])
+            turns[place][1].append(FilePart(key=SANDBOX + key))
+
     def tool_schema(self, tool: ToolSpec) -> Json:
         from multimodal_kit.adapters.chat.schemas import rewritten
 
@@ -158,6 +204,8 @@ class Encoder(ABC):
         return echoed(part, self.target.provider_id)
 
     def attachment(self, part: MediaPart) -> Attachment:
+        if part.key.startswith(SANDBOX):
+            return self.request.sandbox_files[part.key.removeprefix(SANDBOX)]
         if part.key not in self.request.media:
             raise ConfigurationError(
                 f"request.media has no bytes for {part.key!r}. Build the request with "
@@ -223,7 +271,8 @@ class Encoder(ABC):
         if self.works_around("output_schema_in_prompt", self.output_schema_scope):
             self.changes.append("The provider refused the output schema, so it went in the prompt.")
         elif self.target.capabilities.structured_output:
-            may_call = bool(self.request.tools) and self.settings.tool_choice != "none"
+            has_tools = self.request.tools or self.request.provider_tools
+            may_call = bool(has_tools) and self.settings.tool_choice != "none"
             self.schema = self.enforceable(schema, with_tools=may_call)
         if self.schema is None or self.hides(schema):
             self.note = schema_note(schema)
@@ -232,7 +281,12 @@ class Encoder(ABC):
         """The messages, with what the API has refused said in another way."""
         if self.works_around("no_reasoning_replay"):
             messages = [_unsigned(m) if m.role == "assistant" else m for m in messages]
-            self.changes.append("The model's earlier reasoning was refused, and so left out.")
+            self.changes.append(
+                "The provider refused its earlier blocks, so reasoning was left out, and what its "
+                "tools did was told in words."
+            )
+        if self.works_around("no_citations") and any(m.media for m in messages):
+            self.changes.append("The provider refused to cite documents, so none is cited.")
         has_system = self.note or any(message.role == "system" for message in messages)
         if has_system and self.works_around("system_as_user"):
             messages = [*([Message.system(self.note)] if self.note else []), *messages]
@@ -304,6 +358,24 @@ def _system_as_user(messages: Sequence[Message]) -> list[Message]:
     """System messages move to the front, since one in place might part a call from its result."""
     system = [Message.user(message.text) for message in messages if message.role == "system"]
     return system + [message for message in messages if message.role != "system"]
+
+
+def _names(parts: Sequence[Any], key: str) -> bool:
+    return any(key in getattr(part, "text", "") for part in parts)
+
+
+def _adding_to_lists(body: Json, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The caller's tools join the agent's, and take the place only of one with the same name."""
+
+    def identity(item: Any) -> Any:
+        return (item.get("name") or item) if isinstance(item, Mapping) else item
+
+    for field in ("tools", "include"):
+        if isinstance(added := options.get(field), list | tuple) and body.get(field):
+            taken = [identity(item) for item in added]
+            kept = [item for item in body[field] if identity(item) not in taken]
+            options = {**options, field: [*kept, *added]}
+    return options
 
 
 def _merged(base: Any, over: Any) -> Any:

@@ -6,7 +6,7 @@ model's reasoning. `arrange` mends all of it by an API's `HistoryRules`, without
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,12 @@ from multimodal_kit.messages import (
     ContentPart,
     GenerateRequest,
     MediaPart,
+    Message,
     Role,
     TextPart,
     ToolResultPart,
 )
+from multimodal_kit.messages.message import with_provider_tools_as_text
 
 WireMessage = tuple[Role, list[Any]]
 """A role and its parts, as one message of an API. One of the role "tool" has a whole round."""
@@ -44,6 +46,9 @@ class HistoryRules:
     """Whether an assistant message can hold this media."""
     checks_reasoning_layout: bool = False
     """Whether it refuses reasoning blocks that are side by side but were not written so."""
+    can_return: Callable[[Sequence[Message]], Collection[int]] | None = None
+    """Given the answers in which this model ran its provider's tools, the `id()` of each whose
+    blocks the provider would still accept. By default that is all of them."""
 
 
 def echoed(part: Any, provider_id: str) -> dict[str, Any]:
@@ -58,11 +63,13 @@ def arrange(
     """The system text, which ends with `note`, and the turns.
 
     Neighbours of one role are merged, and blank text and foreign reasoning are left out. Media
-    that cannot stay where it is moves to a user turn, after every result of its round.
+    that cannot stay where it is moves to a user turn, after every result of its round. The blocks
+    of a provider's tools become text, unless they can return to that provider.
     """
     system: list[str] = []
     turns: list[WireMessage] = []
     waiting: list[WireMessage] = []  # what must not come between a call and its results
+    returning: Collection[int] | None = None
     for message in request.messages:
         role, parts = message.role, message.parts
         if role == "system":
@@ -81,6 +88,10 @@ def arrange(
             elif role == "user":
                 _add(turns, role, [part for part in parts if _is_content(part)])
             else:
+                if any(part.type == "provider_tool" for part in parts):
+                    returning = _returning(request, rules) if returning is None else returning
+                    if id(message) not in returning:
+                        parts = with_provider_tools_as_text(message).parts
                 _add(turns, role, _answer(parts, rules, waiting))
     for turn in waiting:
         _add(turns, *turn)
@@ -107,6 +118,15 @@ def result_text(result: ToolResultPart) -> str:
     if result.is_error and not text.lower().startswith("error"):
         return f"Error: {text}"
     return text or "(no output)"
+
+
+def _returning(request: GenerateRequest, rules: HistoryRules) -> Collection[int]:
+    own = []
+    for message in request.messages:
+        steps = [part for part in message.parts if part.type == "provider_tool"]
+        if steps and all(echoed(step, rules.provider_id) for step in steps):
+            own.append(message)
+    return rules.can_return(own) if rules.can_return else {id(message) for message in own}
 
 
 def _add(turns: list[WireMessage], role: Role, parts: list[Any]) -> None:
@@ -140,9 +160,13 @@ def _answer(
             waiting.append(("user", [TextPart(text=f"Your output {part.key}:"), part]))
         elif part.type == "tool_call" or _is_content(part) or echoed(part, rules.provider_id):
             kept.append(part)
+        elif part.type == "text" and part.text and kept and kept[-1].type == "text":
+            # The space between two cited stretches is a block of its own, which no API takes back.
+            kept[-1] = kept[-1].model_copy(update={"text": kept[-1].text + part.text})
     while kept and kept[-1].type == "reasoning":  # reasoning must lead to something
         kept.pop()
-    return kept if any(part.type == "tool_call" or _is_content(part) for part in kept) else []
+    acts = ("tool_call", "provider_tool")
+    return kept if any(part.type in acts or _is_content(part) for part in kept) else []
 
 
 def _result(

@@ -33,6 +33,7 @@ class OpenAIAdapter(ChatAdapter):
             options and split_prefix(prefix) == (self.preset.name, self.api)
             for prefix, options in request.settings.provider_options.items()
         )
+        fits = fits and not (request.provider_tools and self.runs_tools)
         return adapter_class(self.sibling) if fits and not has_own_options else None
 
     def dialect(self, preset: Preset) -> Preset:
@@ -44,8 +45,9 @@ class OpenAIAdapter(ChatAdapter):
         return Preset(preset.name, body=preset.body, hides_schema=True)
 
     async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile:
+        purpose = "assistants" if self.preset.cloud == "azure" else "user_data"
         form = {
-            "purpose": "vision" if attachment.mime_type.startswith("image/") else "user_data",
+            "purpose": "vision" if attachment.mime_type.startswith("image/") else purpose,
             "expires_after[anchor]": "created_at",
             "expires_after[seconds]": int(lifetime.total_seconds()),
         }

@@ -226,12 +226,15 @@ def _history(rejection: _Rejection) -> Iterator[Adjustment]:
     has_system = encoder.note or any(message.role == "system" for message in messages)
     if has_system and rejection.says(system_role):
         yield Workaround("system_as_user")
+    if encoder.documents and rejection.says(r"\bcitations?\b"):
+        yield Workaround("no_citations")
     if rejection.says(f"{_UNSUPPORTED}|invalid value"):
         for name in _MARKUP:
             if rejection.says(rf"[.'\"`]{name}\b" if name.isalpha() else name):
                 yield FieldEdit((name,), "strip")
     stale_reasoning = (
         r"signature|encrypted.content|thinking\W{1,2}block|type 'reasoning'|item with id"
+        r"|container|server_tool_use|(search|execution|fetch)_(tool_result|call)|interpreter_call"
     )
     replays = any(encoder.own(p) for m in messages if m.role == "assistant" for p in m.parts)
     if replays and rejection.says(stale_reasoning) and rejection.param != "include":

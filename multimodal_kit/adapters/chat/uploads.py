@@ -1,4 +1,4 @@
-"""Sends the media that is too large for a request through the provider's Files API.
+"""Sends the media that is too large for a request, and the sandbox's files, through a Files API.
 
 An upload is remembered with its asset, so it is made once and can be erased with the asset. The
 provider may still lose or expire its copy, in which case the call uploads it again.
@@ -6,6 +6,7 @@ provider may still lose or expire its copy, in which case the call uploads it ag
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 from weakref import WeakValueDictionary
@@ -14,6 +15,9 @@ from multimodal_kit.errors import ProviderError
 from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest
 from multimodal_kit.net import base64_length
 from multimodal_kit.protocols import FileHost, ProviderFile, UploadCache
+
+SANDBOX = "sandbox:"
+"""Before a key, it names the asset's original for the provider's code, and not what the model sees."""
 
 # Every copy expires, so that one whose record is lost does not stay for ever.
 _REMEMBERED_LIFETIME = timedelta(days=30)
@@ -30,6 +34,9 @@ class Uploader(FileHost, Protocol):
     upload: bool
     capabilities: Capabilities
 
+    @property
+    def has_files_api(self) -> bool: ...
+
     def can_upload(self, mime_type: str) -> bool: ...
 
     async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile: ...
@@ -42,11 +49,13 @@ class Uploads:
         self._adapter, self._request = adapter, request
         self.files: dict[str, ProviderFile] = {}
         self._unproven: set[str] = set()
+        # Only code needs a file's name, and the one that it gets is made from the key.
+        self._media = {key: replace(file, filename=None) for key, file in request.media.items()}
+        self._media |= {SANDBOX + key: file for key, file in request.sandbox_files.items()}
 
     async def prepare(self) -> None:
-        for key in self._chosen():
-            attachment = self._request.media[key]
-            self.files[key], fresh = await self._copy(attachment, None)
+        for key in [*self._chosen(), *(SANDBOX + key for key in self._request.sandbox_files)]:
+            self.files[key], fresh = await self._copy(self._media[key], None)
             if not fresh:
                 self._unproven.add(key)
 
@@ -57,12 +66,14 @@ class Uploads:
         gone = [key for key in self._unproven if self.files[key].id.split("/")[-1] in str(error)]
         for key in gone:
             self._unproven.remove(key)
-            self.files[key], _ = await self._copy(self._request.media[key], self.files[key].id)
+            self.files[key], _ = await self._copy(self._media[key], self.files[key].id)
         return bool(gone)
 
     def _chosen(self) -> list[str]:
         """The keys to upload: the largest until the rest fit, or all if the application asks."""
         adapter, request, limits = self._adapter, self._request, self._adapter.capabilities
+        if not (adapter.has_files_api and (adapter.upload or limits.max_upload_bytes)):
+            return []
         sizes = {key: base64_length(len(media.data)) for key, media in request.media.items()}
         inline = sum(sizes.values()) + sum(len(message.text) for message in request.messages)
         chosen = []

@@ -25,9 +25,8 @@ from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import ConfigurationError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Base64, Call, Service
+from multimodal_kit.net.failures import HTTP_STATUS_OF_GRPC
 
-# By gRPC code.
-_HTTP_STATUS = {3: 400, 4: 504, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 14: 503, 16: 401}
 _BREAKS = {
     "SPACE": " ",
     "SURE_SPACE": " ",
@@ -291,7 +290,7 @@ def _partial_failures(results: Sequence[Json], service: Service) -> list[str]:
 
 
 def _failure(error: Json, service: Service) -> ProviderError:
-    return service.failure(error, _HTTP_STATUS.get(error.get("code", 0), 500))
+    return service.failure(error, HTTP_STATUS_OF_GRPC.get(error.get("code", 0), 500))
 
 
 def _corners(vertices: Iterable[Json]) -> list[tuple[float, float]]:

@@ -33,8 +33,8 @@ Query = Mapping[str, Any]
 class _Deepgram(HostedAdapter):
     default_provider = Preset("deepgram", "https://api.deepgram.com/v1", ("DEEPGRAM_API_KEY",))
 
-    def credential(self) -> dict[str, str]:
-        return {"authorization": f"Token {self.endpoint.key}"} if self.endpoint.key else {}
+    def credential(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Token {key}"}
 
 
 class DeepgramRecognizer(_Deepgram):

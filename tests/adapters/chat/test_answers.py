@@ -49,7 +49,6 @@ def ended_by(fake, reason):
         (Responses, "reasoning_deadline_exceeded", "unknown"),
         (Messages, "refusal", "refusal"),
         (Messages, "schema_enforcement_failed", "unknown"),
-        (Messages, "pause_turn", "unknown"),
         (Google, "MODEL_ARMOR", "refusal"),
         (Google, "ESCALATION", "refusal"),
         *((fake, "next_year", "unknown") for fake in FAKES),
@@ -101,7 +100,7 @@ async def test_a_plain_answer_has_its_id_and_no_degradation(fake, cap):
         ([{"type": "text", "text": "So."}], 3),
         ([{"type": "text", "text": "\n\n"}], 1),
         ([{"type": "text", "text": ""}], 1),
-        ([{"type": "server_tool_use"}], 1),
+        ([{"type": "next_years_block"}], 1),
     ],
 )
 async def test_thinking_blocks_never_become_neighbours(between, replayed):
