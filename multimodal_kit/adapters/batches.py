@@ -303,7 +303,11 @@ class GeminiBatches(Batches):
 
     def unanswered(self, state: Json) -> ProviderError:
         ending = state["metadata"].get("state") or "lost"
-        return self._failure(state["error"]) if "FAILED" in ending and "error" in state else self._not_run(ending)
+        return (
+            self._failure(state["error"])
+            if "FAILED" in ending and "error" in state
+            else self._not_run(ending)
+        )
 
     async def cancel(self, id: str) -> None:
         await self._service.send(Call(f"{self.path(id)}:cancel"))

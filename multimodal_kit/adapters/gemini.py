@@ -380,7 +380,9 @@ class GeminiEncoder(Encoder):
             else self._part(part) | self.own(part)
             for part in parts
         ]
-        written = [part for part in written if part]  # a search that was told of at the end has none
+        written = [
+            part for part in written if part
+        ]  # a search that was told of at the end has none
         first_call = next((part for part in written if "functionCall" in part), None)
         if first_call and not self._old:
             first_call.setdefault("thoughtSignature", _UNSIGNED)

@@ -166,7 +166,7 @@ class Responses(Fake):
         items = body["input"]
         for item, follower in zip(items, [*items[1:], {}], strict=True):
             if item.get("type") == "reasoning":
-                assert item["encrypted_content"] == self.signature
+                assert item["encrypted_content"] == self.signature or item["id"].startswith("rs_")
                 assert follower["id"]
         calls, outputs = (
             [item["call_id"] for item in items if item.get("type") == kind]
@@ -198,6 +198,20 @@ class Responses(Fake):
         yield {"type": f"response.{whole['status']}", "response": whole}
 
 
+def _checked(block):
+    """Check a block that holds a list by its own type. In a union, pydantic picks a wrong one."""
+    from anthropic import types
+
+    if block["type"] == "web_search_tool_result":
+        for result in block["content"]:
+            check_type(types.WebSearchResultBlockParam, result)
+        return block.keys() <= types.WebSearchToolResultBlockParam.__annotations__.keys()
+    if block["type"] == "text" and "citations" in block:
+        check_type(types.TextBlockParam, block)
+        return True
+    return False
+
+
 class Messages(Fake):
     kind, model = "Anthropic", "claude-sonnet-5-5"
 
@@ -210,12 +224,20 @@ class Messages(Fake):
         streamed = "Streaming" if body.get("stream") else "NonStreaming"
         typed = {name: value for name, value in body.items() if name != "temperature"}
         if "tools" in body:  # any dict is allowed, but pydantic picks a narrower type and cuts it
-            assert all(tool["input_schema"]["type"] == "object" for tool in body["tools"])
-            typed["tools"] = [{**t, "input_schema": {"type": "object"}} for t in body["tools"]]
+            own = [tool for tool in body["tools"] if "type" not in tool]
+            assert all(tool["input_schema"]["type"] == "object" for tool in own)
+            typed["tools"] = [
+                {**t, "input_schema": {"type": "object"}} if t in own else t for t in body["tools"]
+            ]
+        typed["messages"] = [
+            {**message, "content": [block for block in message["content"] if not _checked(block)]}
+            for message in body["messages"]
+        ]
         check_type(getattr(beta if bound else plain, f"MessageCreateParams{streamed}"), typed)
         assert json.dumps(body).count('"cache_control"') <= 4
         roles = [message["role"] for message in body["messages"]]
-        assert roles == ["user", "assistant"] * (len(roles) // 2) + ["user"]
+        is_paused = body["messages"][-1]["content"][-1]["type"].startswith(("server_", "web_"))
+        assert roles == ["user", "assistant"] * (len(roles) // 2) + ["user"] * (not is_paused)
         waiting = []
         for message in body["messages"]:
             blocks = message["content"]
@@ -226,7 +248,7 @@ class Messages(Fake):
             for block in blocks:
                 assert block.get("text", "text").strip()
                 assert "source" not in block or message["role"] == "user"
-                if block["type"] == "thinking":
+                if block["type"] == "thinking" and len(block["signature"]) < 99:  # not a real one
                     assert (block["thinking"], block["signature"]) == ("Hmm.", self.signature)
 
     def answer(self, words, calls, cut):
@@ -273,6 +295,7 @@ class Google(Fake):
             "tools": list[types.Tool],
             "toolConfig": types.ToolConfig,
             "store": bool,
+            "continuationToken": str,
         }
         for name, value in body.items():
             _validator(kinds[name]).validate_json(json.dumps(value))

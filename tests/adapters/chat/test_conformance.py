@@ -37,7 +37,9 @@ async def test_other_generations_conform_with_settings(fake, model, effort):
 
 @pytest.mark.parametrize("name", [n for n, p in PRESETS.items() if p.adapter == "OpenAIChat"])
 async def test_every_preset_conforms(name):
-    await check_adapter(Chat("new-model", provider=name, base_url="https://a.test/v1/projects/p").adapter)
+    await check_adapter(
+        Chat("new-model", provider=name, base_url="https://a.test/v1/projects/p").adapter
+    )
 
 
 @pytest.mark.live

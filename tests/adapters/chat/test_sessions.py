@@ -25,7 +25,10 @@ def photo(number):
 async def test_one_session_moves_between_all_four_apis(tmp_path):
     """Each fake checks every request. The store is opened anew for each turn."""
     servers = [fake() for fake in FAKES]
-    settings, policy = ModelSettings(reasoning_effort="low"), ContextPolicy(max_media_tokens=1500)
+    settings, policy = (
+        ModelSettings(reasoning_effort="low"),
+        ContextPolicy(max_media_tokens=1500, recall=False),
+    )
     for number, server in enumerate(islice(cycle(servers), 12), start=1):
         key = f"user_upload_{number:03}"
         server.calls = [("rotate", {"image": key, "degrees": turn}) for turn in (10, 20)]
