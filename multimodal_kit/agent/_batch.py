@@ -33,7 +33,7 @@ from inspect import ismethod
 from numbers import Number
 from pathlib import PurePath
 from types import FunctionType, NoneType
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 from uuid import UUID
 
 from multimodal_kit._imports import needs_extra
@@ -119,6 +119,7 @@ def task_id(config: AgentConfig, prompt: Sequence[str | Media], deps: object) ->
         tools,
         schema,
         deps,
+        *config.provider_tools,
     ]
     return _hashed([_described(setup, {}), input_id(prompt)])[:12]
 
@@ -263,7 +264,7 @@ class Throttle:
         return self._max_cost is None or self._spent + inputs * self._dearest <= self._max_cost
 
 
-_KEY = "map"
+KEY = "map"
 _INSTRUCTIONS = "map/instructions"
 _FAILURES_IN_A_ROW = 50
 _MAX_ATTEMPTS = 10
@@ -279,6 +280,8 @@ class MapOptions(TypedDict, total=False):
     """The name under which the store keeps the job, for `Store.delete_job`; `"map"` by default."""
     max_cost: Decimal | float | None
     """US dollars for the whole job, earlier runs of it included."""
+    batch: bool | Literal["cancel"]
+    """Use the provider's batch API, at half the price. `"cancel"` stops the job's batches there."""
     deps: Any
     progress: bool
     """By default there is a bar in a terminal or notebook, if the `progress` extra is installed."""
@@ -318,9 +321,16 @@ class MapJob:
     async def run(self, inputs: Iterable[Prompt]) -> list[Row]:
         if isinstance(inputs, str | bytes):
             raise TypeError("map takes many inputs, such as Path(folder).glob('*.jpg').")
-        done: dict[int, Row] = {}
-        waiting, starting = enumerate(_until_it_fails(inputs)), asyncio.Lock()
         await self._begin()
+        total = len(inputs) if isinstance(inputs, Sized) else None
+        done = await self._rows(_until_it_fails(inputs), total)
+        if (cause := self._fatal or self._misuse) and all(row["error"] for row in done.values()):
+            raise cause
+        return [done[index] for index in range(len(done))]
+
+    async def _rows(self, inputs: Iterable[object], total: int | None) -> dict[int, Row]:
+        done: dict[int, Row] = {}
+        waiting, starting = enumerate(inputs), asyncio.Lock()
 
         async def work(advance: Callable[[], object]) -> None:
             for index, item in waiting:
@@ -329,12 +339,9 @@ class MapJob:
                 done[index] = await self._row(item)
                 advance()
 
-        total = len(inputs) if isinstance(inputs, Sized) else None
-        async with _progress(self._options.get("progress"), total) as advance:
+        async with progress_bar(self._options.get("progress"), total) as advance:
             await gather_or_cancel(work(advance) for _ in range(self._workers))
-        if (cause := self._fatal or self._misuse) and all(row["error"] for row in done.values()):
-            raise cause
-        return [done[index] for index in range(len(done))]
+        return done
 
     async def _begin(self) -> None:
         self._prompt = [await _read_once(item) for item in self._prompt]
@@ -382,13 +389,13 @@ class MapJob:
 
     async def _answer(self, own: Sequence[str | Media]) -> Reply[Any]:
         store = self._store or Store()
-        name = f"{self._task}-{await asyncio.to_thread(input_id, own)}" if self._store else _KEY
+        name = f"{self._task}-{await asyncio.to_thread(input_id, own)}" if self._store else KEY
         if changed := await self._changed_instructions(store.session(name, user=self._user)):
             name = f"{name}-{changed}"
         version = 1
         while True:  # a row that no longer validates stays, so that its cost is still counted
             session = store.session(name if version == 1 else f"{name}-{version}", user=self._user)
-            is_stored = await session.has_finished(_KEY)
+            is_stored = await session.has_finished(KEY)
             try:
                 return await self._answer_in(session, own, is_stored)
             except OutputError:
@@ -423,12 +430,13 @@ class MapJob:
                 self._throttle.rate_limited(error.retry_after, attempt)
         return await self._attempt(inputs, session)
 
+    def _check_not_stopped(self) -> None:
+        if self._fatal:
+            raise MultimodalKitError(f"Not run, because of an earlier input's error: {self._fatal}")
+
     async def _attempt(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
         async with self._throttle.ref():
-            if self._fatal:
-                raise MultimodalKitError(
-                    f"Not run, because of an earlier input's error: {self._fatal}"
-                )
+            self._check_not_stopped()
             try:
                 reply = await self._turn(inputs, session)
             except MultimodalKitError as error:
@@ -447,14 +455,16 @@ class MapJob:
         return await self._run_turn(
             inputs,
             session=session,
-            idempotency_key=_KEY,
+            idempotency_key=KEY,
             deps=self._options.get("deps"),
             max_cost=min(ceilings, default=None),
         )
 
 
 @asynccontextmanager
-async def _progress(asked: bool | None, total: int | None) -> AsyncIterator[Callable[[], object]]:
+async def progress_bar(
+    asked: bool | None, total: int | None
+) -> AsyncIterator[Callable[[], object]]:
     if asked is False or (asked is None and find_spec("tqdm") is None):
         yield lambda: None
         return

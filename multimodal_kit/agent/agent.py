@@ -307,7 +307,12 @@ class Agent(Generic[OutputT, Deps]):
             agent._config = config
             return agent.run
 
-        return await MapJob(self._config, self.store, run_under, prompt, options).run(inputs)
+        job: type[MapJob] = MapJob
+        if options.get("batch"):
+            from multimodal_kit.agent._provider_batch import ProviderBatchJob
+
+            job = ProviderBatchJob
+        return await job(self._config, self.store, run_under, prompt, options).run(inputs)
 
     def map_sync(
         self, prompt: Prompt, inputs: Iterable[Prompt], **options: "Unpack[MapOptions]"

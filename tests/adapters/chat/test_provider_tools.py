@@ -228,7 +228,7 @@ async def test_a_pause_goes_on_by_itself_with_one_message_cost_and_spans(cases):
     assert reply.usage.input_tokens == 401_468 + 494_549
     tokens = Decimal(896_017 * 6 + 2037 * Decimal("22.5")) / 10**6  # the price of long requests
     assert reply.usage.cost == tokens + Decimal("0.15")
-    trace = await store.maintenance.trace(reply.trace_id)
+    trace = await store.traces.get(reply.trace_id)
     assert [s.status for s in trace.spans if s.name == "web_search"] == ["ok"] * 15
 
 
