@@ -22,8 +22,9 @@ _Path = tuple[str | int, ...]
 async def with_keys(
     run: Run, request: GenerateRequest, response: GenerateResponse
 ) -> GenerateResponse:
-    parts: list[ContentPart] = []
-    for part in response.message.parts:
+    parts, is_changed = list[ContentPart](), False
+    for written in response.message.parts:
+        part = written
         if (
             part.type == "tool_call"
             and (tool := run.tools.get(part.name))
@@ -38,7 +39,8 @@ async def with_keys(
             )
             part = part if text == part.text else part.model_copy(update={"text": text})
         parts.append(part)
-    if all(new is old for new, old in zip(parts, response.message.parts, strict=True)):
+        is_changed |= part is not written
+    if not is_changed:
         return response
     return replace(response, message=response.message.model_copy(update={"parts": tuple(parts)}))
 

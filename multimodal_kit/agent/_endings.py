@@ -8,22 +8,19 @@ from multimodal_kit.agent._tool_calls import note_pause
 from multimodal_kit.agent.reply import Reply
 from multimodal_kit.errors import OutputError, ToolError
 from multimodal_kit.events import OutputRejected
-from multimodal_kit.messages import FinishReason, GenerateResponse, Message
+from multimodal_kit.messages import FinishReason, Message
 from multimodal_kit.sessions import Outcome
 
 _CUT_OFF = "not run: the answer was cut off before this call was complete"
 
 
-async def conclude(run: Run, response: GenerateResponse) -> OutputRejected | None:
+async def conclude(run: Run, message: Message, reason: FinishReason) -> OutputRejected | None:
     """Set the run's result, unless the model must try its output again."""
-    reason = response.finish_reason
-    if unrun := response.message.tool_calls:
+    if unrun := message.tool_calls:
         await run.session.append(*(Message.tool(call, _CUT_OFF, is_error=True) for call in unrun))
     try:
         if run.config.output:
-            run.result.output = await run.config.output.load(
-                response.message.text, run.validation_context()
-            )
+            run.result.output = await run.config.output.load(message.text, run.validation_context())
         run.result.finish_reason = "stop" if reason == "tool_calls" else reason
     except ToolError as problem:
         await _ask_again(run, reason, problem)
@@ -100,7 +97,7 @@ async def restore(run: Run) -> None:
         return
     if last.message.role == "assistant" and not last.message.interrupted:
         run.result.text, run.result.citations = last.message.text, last.message.citations
-        await conclude(run, GenerateResponse(last.message, {}, last.finish_reason or "stop"))
+        await conclude(run, last.message, last.finish_reason or "stop")
         return
     # The limits hold across pauses. Only a turn that has failed on one starts its count again.
     answers = sum(row.message.role == "assistant" and not row.withdrawn for row in rows)

@@ -6,7 +6,6 @@ alike. Each step is stored as it happens, and a turn that is killed loses only t
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -146,14 +145,14 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
     except BaseException as error:
         await _keep_partial(run, attempts, isinstance(error, RefusedError | ContentFilterError))
         raise
-    written, (response, stored) = response, await _store(run, keyed)
-    if keyed is not written and not (written.media or run.result.citations):
-        run.result.text = written.message.text  # as it was streamed
-    calls = response.message.tool_calls
+    message, stored = await _store(run, keyed)
+    if keyed is not response and not (response.media or run.result.citations):
+        run.result.text = response.message.text  # as it was streamed
+    calls = message.tool_calls
     is_last = not calls or response.finish_reason not in ("stop", "tool_calls")
     for event in stored:
         yield event
-    if is_last and (rejected := await _endings.conclude(run, response)):
+    if is_last and (rejected := await _endings.conclude(run, message, response.finish_reason)):
         yield rejected
         return
     if rest := run.result.text if typed else hold and hold.rest(run.result.text):
@@ -171,8 +170,8 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
                 yield result
 
 
-async def _store(run: Run, response: GenerateResponse) -> tuple[GenerateResponse, list[Event]]:
-    """The response with its message as it was stored, and the events of what it made."""
+async def _store(run: Run, response: GenerateResponse) -> tuple[Message, list[Event]]:
+    """The response's message as it was stored, and the events of what it made."""
     (message,) = await run.session.append(response)
     made = [await run.session.assets.get(part.key) for part in message.media]
     run.result.text, run.result.citations = message.text, message.citations
@@ -183,7 +182,7 @@ async def _store(run: Run, response: GenerateResponse) -> tuple[GenerateResponse
             f"{refused} of the files that the model made are damaged or past the store's limits."
         )
         events += run.degraded(Degradation(kind="omitted", reason=reason, model=response.model))
-    return replace(response, message=message), events
+    return message, events
 
 
 async def _keep_partial(run: Run, attempts: FallbackChain, refused: bool) -> None:

@@ -133,6 +133,9 @@ class Run:
         self.repeat_of: Reply[Any] | None = None
         """The first reply, if this run repeats an idempotency key."""
 
+    def context_of(self, call: ToolCallPart) -> RunContext:
+        return RunContext(self.session, self.context.deps, self.turn, call.id, self.tally)
+
     async def hook(self, event: E) -> E:
         for hook in self.config.hooks:
             await call_off_loop(hook, event)

@@ -8,7 +8,7 @@ the turn instead.
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from multimodal_kit import tracing
@@ -138,7 +138,7 @@ class ToolRound:
     async def _invoke(
         self, tool: Tool, call: ToolCallPart, arguments: Mapping[str, Any]
     ) -> AfterTool:
-        context = replace(self._run.context, call_id=call.id)
+        context = self._run.context_of(call)
         seconds = tool.options.get("timeout", self._run.config.tool_timeout)
         try:
             async with asyncio.timeout(seconds) as deadline:
@@ -176,7 +176,7 @@ class ToolRound:
         if tool := self._tools.get(call.name):
             with suppress(ToolError):  # an input may have been deleted meanwhile
                 _, inputs = await tool.parse(call.arguments, run.validation_context())
-        context, error = replace(run.context, call_id=call.id), None
+        context, error = run.context_of(call), None
         if isinstance(value, Exception):
             value, error = None, value
         try:
@@ -238,7 +238,8 @@ async def run_calls(
 ) -> AsyncGenerator[Event, None]:
     """Run the calls that can run now, and pause the turn if any call has to wait."""
     ready, asked = calls, [c for c in calls if c.id not in approved and await _must_ask(run, c)]
-    ordered = any(run.tools[c.name].options.get("sequential") for c in calls if c.name in run.tools)
+    named = (run.tools[call.name] for call in calls if call.name in run.tools)
+    ordered = bool(asked) and any(tool.options.get("sequential") for tool in named)
     if asked:
         ready = calls[: calls.index(asked[0])] if ordered else [c for c in calls if c not in asked]
     round = ToolRound(run, approved)

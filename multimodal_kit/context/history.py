@@ -141,6 +141,7 @@ class History:
         self.documents: list[str] = []
         self.library_stamps: dict[str, str] = {}
         self.withdrawn_keys: set[str] = set()
+        self.has_provider_tools = False
         self.title_row: int | None = None
         """The message that gave the default title."""
         self.rewound: list[range] = []
@@ -283,10 +284,14 @@ class History:
         if message.role == "system":
             self.system_rows.append(index)
         elif message.role == "assistant":
-            self.open_calls = {call.id: call for call in message.tool_calls}
+            self.open_calls = {}
+            for part in message.parts:
+                if part.type == "tool_call":
+                    self.open_calls[part.id] = part
+                self.has_provider_tools |= part.type == "provider_tool"
             self.shown_sizes = entry.shown_sizes or {}
             self.last_answer_index = self.last_answer_index if message.interrupted else index
-        for result in message.tool_results:
+        for result in message.tool_results if message.role == "tool" else ():
             self.open_calls.pop(result.call_id, None)
             self.deferred.pop(result.call_id, None)
         if not self.open_calls:

@@ -116,6 +116,8 @@ class _Preparation:
         history, first = self._history, self._window
         if history.kinds or self._recalls.entries:
             await self._find_refs()
+        elif not self._wants_recall() and (plain := self._plain_text()):
+            return plain
         if self._refs:
             await self._fit_window()
         if self._wants_recall():
@@ -153,6 +155,17 @@ class _Preparation:
 
             request = await with_sandbox_files(request, history, self._assets, self._target)
         return Prepared(request, self._entries, self._fixed + tokens, self._assets)
+
+    def _plain_text(self) -> Prepared | None:
+        """The request for a conversation of text that fits whole, which needs none of the steps."""
+        tokens = sum([row.tokens for row in self._rows if row.message.role != "system"])
+        in_pixels = self._target.capabilities.coordinates == "pixels"
+        if self._window.start or tokens > self._room or not in_pixels:
+            return None
+        messages = [*self._base.messages, *[row.sent for row in self._rows if row.is_sent]]
+        estimate = round((self._fixed + tokens) * self._correction)
+        request = replace(self._base, messages=messages, estimated_tokens=estimate)
+        return Prepared(request, (), self._fixed + tokens, {})
 
     def _fixed_tokens(self) -> int:
         base, history = self._base, self._history

@@ -74,7 +74,16 @@ class HistoryMessage:
     """
 
     __slots__ = (
-        *("aliases", "finish_reason", "index", "is_internal", "message", "prompt", "refs"),
+        *(
+            "aliases",
+            "finish_reason",
+            "index",
+            "is_internal",
+            "is_sent",
+            "message",
+            "prompt",
+            "refs",
+        ),
         *("sent", "seq", "tokens", "trace_id", "turn", "withdrawn"),
     )
 
@@ -104,14 +113,11 @@ class HistoryMessage:
         row._derive(message or self.message)
         return row
 
-    @property
-    def is_sent(self) -> bool:
-        """A withdrawn result is still sent, as a placeholder, because its call needs one."""
-        return not self.withdrawn or self.message.role == "tool"
-
     def _derive(self, message: Message) -> None:
         self.message = self.sent = message
         """`sent` is as a model gets it: an empty or interrupted message says that it is."""
+        self.is_sent = not self.withdrawn or message.role == "tool"
+        """A withdrawn result is still sent, as a placeholder, because its call needs one."""
         if self.withdrawn:
             withheld = {"content": (_REFUSED,), "is_error": True}
             parts = tuple(result.model_copy(update=withheld) for result in message.tool_results)
@@ -119,15 +125,18 @@ class HistoryMessage:
         elif marker := self._marker():
             self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
         self.tokens = message_tokens(self.sent) if self.sent.parts else 0
-        self.refs = tuple(self._ref(n, part) for n, part in enumerate(self.sent.media))
+        media = self.sent.media
+        self.refs = tuple(self._ref(n, part) for n, part in enumerate(media)) if media else ()
 
     def _marker(self) -> TextPart | None:
         if self.message.interrupted:
             return _INTERRUPTED
         if self.aliases:
             return TextPart(text=labels.aliases_note(self.aliases))
-        is_blank = all(p.type == "text" and not p.text.strip() for p in self.message.parts)
-        return TextPart(text="[no answer]") if is_blank else None
+        for part in self.message.parts:
+            if part.type != "text" or part.text.strip():
+                return None
+        return TextPart(text="[no answer]")
 
     def _ref(self, number: int, part: AnyMediaPart) -> MediaRef:
         message = self.message

@@ -54,7 +54,7 @@ async def prepare_request(
     capabilities = model.capabilities
     provider_tools = [tool for tool in offered if not isinstance(tool, ToolSpec)]
     tools = [tool for tool in offered if isinstance(tool, ToolSpec)]
-    tools_take = frozenset().union(*(tool.takes_media for tool in tools))
+    tools_take = frozenset().union(*[tool.takes_media for tool in tools])
     if provider_tools:
         from multimodal_kit.messages.provider_tools import check_offered
 
@@ -101,7 +101,7 @@ async def prepare_request(
         prepared = await prepare(history)
     except context.EvictedRowsError:  # another model or budget starts its window afresh
         prepared = await prepare(await turn._log.whole())
-    if not capabilities.provider_tools:
+    if history.has_provider_tools and not capabilities.provider_tools:
         prepared = _without_provider_blocks(prepared)
     await turn._record(*prepared.entries)
     turn._calls.add(model.id, prepared)
@@ -127,8 +127,6 @@ def _without_provider_blocks(prepared: context.Prepared) -> context.Prepared:
     """So that an adapter which runs no provider's tools need know nothing of their parts."""
     messages = prepared.request.messages
     ran = {id(m) for m in messages for part in m.parts if part.type == "provider_tool"}
-    if not ran:
-        return prepared
     plain = [with_provider_tools_as_text(m) if id(m) in ran else m for m in messages]
     return replace(prepared, request=replace(prepared.request, messages=plain))
 

@@ -47,8 +47,8 @@ def with_closings(history: History, messages: Sequence[Message]) -> list[Message
     for message in messages:
         if message.role != "tool":
             valid += _closings(waiting, history) if waiting else ()
-            waiting = {call.id: call for call in message.tool_calls}
-        for result in message.tool_results:
+            waiting = {part.id: part for part in message.parts if part.type == "tool_call"}
+        for result in message.tool_results if message.role == "tool" else ():
             if waiting.pop(result.call_id, None) is None:
                 raise HistoryError(
                     f"No call {result.call_id!r} is waiting for a result. Append each result once, "
@@ -76,10 +76,10 @@ def check_message(message: Message) -> None:
             f"A {message.role} message cannot hold {', '.join(sorted(stray))}. "
             "Media belongs in a user message; to keep it in view, use session.pin(key)."
         )
-    media = message.media
-    if message.role in ("user", "system") and not media and not message.text.strip():
+    if message.role in ("user", "system") and not (message.text.strip() or message.media):
         raise HistoryError(f"The {message.role} message is empty. Give it text or media.")
-    if len({call.id for call in message.tool_calls}) < len(message.tool_calls):
+    calls = message.tool_calls if len(message.parts) > 1 else ()
+    if calls and len({call.id for call in calls}) < len(calls):
         raise HistoryError("Two tool calls of one message share an id. Give each its own.")
 
 
