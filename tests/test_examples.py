@@ -18,9 +18,11 @@ def run(name, folder, *arguments):
     return done.stdout
 
 
-def test_the_design_agent_passes_one_upload_through_three_tools(tmp_path):
+def test_the_design_agent_goes_back_branches_and_moves_its_alias(tmp_path):
     printed = run("design_agent.py", tmp_path)
-    assert "from ('gen_v2_recolor',)" in printed
+    assert "gen_v5_caption: " in printed
+    assert "gen_v3_caption: " not in printed
+    assert "aliases in draft: {'edited_final': 'gen_v6_caption'}" in printed
     poster = Image.open(tmp_path / "poster.png")
     red, green, blue = poster.resize((1, 1)).getpixel((0, 0))
     assert poster.width == pytest.approx(poster.height, abs=3)

@@ -18,20 +18,26 @@ from typing import TYPE_CHECKING
 
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
-from multimodal_kit.context.entries import Entry, RecalledMessage, SummaryEntry, WindowEntry
+from multimodal_kit.context.entries import Entry, RecalledMessage, WindowEntry
 from multimodal_kit.context.history import EvictedRowsError, History
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rendering import Rendering, in_thousandths, recalled_messages
 from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.tokens import (
     MESSAGE_TOKENS,
-    clip,
     json_tokens,
     message_tokens,
     text_tokens,
     tool_tokens,
 )
-from multimodal_kit.context.trimming import Trimming, last_cut, sent_rows, summarize, summary_tokens
+from multimodal_kit.context.trimming import (
+    Trimming,
+    last_cut,
+    notice,
+    sent_rows,
+    summarize,
+    summary_tokens,
+)
 from multimodal_kit.context.window import MediaWindow, Selection
 from multimodal_kit.errors import AssetNotFoundError, ContextOverflowError, redact
 from multimodal_kit.messages import Degradation, GenerateRequest, Message, TextPart
@@ -418,12 +424,7 @@ class _Preparation:
         )
 
     def _notice(self) -> str:
-        if not self._window.start:
-            return "[Pinned for this conversation:]"
-        text = f"[Earlier messages ({self._window.start}) are left out. Their assets still work by key."
-        if any(tool.name == "search_history" for tool in self._base.tools):
-            text += " search_history finds them."
-        return f"{text}]{_summary_text(self._summary, self._target)}"
+        return notice(self._window.start, self._summary, self._base.tools, self._target)
 
     def _messages(self, rendering: Rendering) -> list[Message]:
         history, start = self._history, self._window.start
@@ -457,9 +458,3 @@ class _Preparation:
             f"the budget for {self._target.model} is {self._target.budget:,}. Shorten it, attach long "
             "text as a document, raise ContextPolicy.max_input_tokens or use a larger model."
         )
-
-
-def _summary_text(summary: SummaryEntry | None, target: Target) -> str:
-    if summary is None:
-        return ""
-    return "\n" + labels.fenced(clip(summary.text, summary_tokens(target)), None, "summary")

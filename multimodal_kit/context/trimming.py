@@ -17,7 +17,7 @@ from multimodal_kit.context.policy import Target, input_budget
 from multimodal_kit.context.rows import HistoryMessage, MediaRef
 from multimodal_kit.context.tokens import clip, text_tokens
 from multimodal_kit.errors import OutputError
-from multimodal_kit.messages import ContentPart, GenerateRequest, Message, TextPart
+from multimodal_kit.messages import ContentPart, GenerateRequest, Message, TextPart, ToolSpec
 from multimodal_kit.protocols import ModelAdapter
 
 _KEPT_CHARACTERS = 400  # characters kept of a text that could never fit
@@ -135,6 +135,20 @@ _INSTRUCTIONS = (
 
 def summary_tokens(target: Target) -> int:
     return min(target.budget // 8, 1500)
+
+
+def notice(
+    start: int, summary: SummaryEntry | None, tools: Sequence[ToolSpec], target: Target
+) -> str:
+    """What stands in place of the messages before `start`, ahead of the media that outlasts them."""
+    if not start:
+        return "[Pinned for this conversation:]"
+    text = f"[Earlier messages ({start}) are left out. Their assets still work by key."
+    if any(tool.name == "search_history" for tool in tools):
+        text += " search_history finds them."
+    if summary is None:
+        return f"{text}]"
+    return f"{text}]\n{labels.fenced(clip(summary.text, summary_tokens(target)), None, 'summary')}"
 
 
 async def summarize(

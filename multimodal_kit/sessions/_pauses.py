@@ -1,14 +1,15 @@
 """The one way in which a turn pauses and goes on, for approvals and for results that come later.
 
 A pause is an entry that lists the waiting calls. Going on replaces that entry in the same write that
-stores the denials and the late results, under the session's lease, so it happens exactly once.
+stores the denials and the late results, under the session's lease, so it happens exactly once. A turn
+that failed has no such entry, and is taken up from where its messages end.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from multimodal_kit.context import History
-from multimodal_kit.context.entries import ApprovalEntry
+from multimodal_kit.context.entries import ApprovalEntry, WithdrawalEntry
 from multimodal_kit.errors import HistoryError
 from multimodal_kit.messages import Message, ToolCallPart
 from multimodal_kit.sessions._rules import DENIED
@@ -69,3 +70,31 @@ def going_on(
                 call
             )  # one that was held behind a waiting call stays held while any waits
     return entry, stored, to_run
+
+
+def check_unfinished(history: History) -> None:
+    """Raise `HistoryError` unless a turn can go on from here with no new message."""
+    if history.pending:
+        raise HistoryError(
+            "The last turn has pending calls. Resume it, or begin a new turn with a prompt."
+        )
+    spoken = (row for row in reversed(history.rows) if row.message.role != "system")
+    if (last := next(spoken, None)) is None:
+        raise HistoryError("The session is empty, so there is nothing to answer. Give a prompt.")
+    if last.index == history.last_answer_index and not history.open_calls:
+        raise HistoryError(
+            "The last message is a finished answer. Give a prompt, or for another answer "
+            "call session.rewind(message.id) first."
+        )
+
+
+def second_try(history: History) -> list[WithdrawalEntry]:
+    """What restores the last turn's refused content, and withdraws an answer of it that broke off."""
+    rows = history.rows[history.turn_start :]
+    refused = tuple(r.index for r in rows if r.withdrawn and r.message.role != "assistant")
+    broken = tuple(
+        row.index
+        for row in rows[-1:]
+        if row.message.interrupted and not (row.withdrawn or row.message.tool_calls)
+    )
+    return [WithdrawalEntry(rows=broken, restored=refused)] if refused or broken else []

@@ -68,7 +68,21 @@ def is_closing(message: Message) -> bool:
     return message.role == "tool" and message.text.startswith((INTERRUPTED, DENIED))
 
 
-def check_message(message: Message) -> None:
+async def admitted(
+    message: Message, history: History, assets: AssetRegistry
+) -> tuple[Message, dict[str, Any]]:
+    """The checked message, and the fields of its entry that say what its names stood for."""
+    _check(message)
+    facts = dict[str, Any]()
+    if message.media:
+        message, stamps = await _with_resolved_media(message, assets)
+        facts["library_stamps"] = stamps or None
+    if message.role == "user" and (history.kinds or assets.library):
+        facts["aliases"] = await _aliases_in(message.text, assets) or None
+    return message, facts
+
+
+def _check(message: Message) -> None:
     if not isinstance(message, Message):
         raise TypeError(f"Append a Message or a GenerateResponse, not {type(message).__name__}.")
     if stray := {part.type for part in message.parts} - _ALLOWED[message.role]:
@@ -83,7 +97,7 @@ def check_message(message: Message) -> None:
         raise HistoryError("Two tool calls of one message share an id. Give each its own.")
 
 
-async def with_resolved_media(
+async def _with_resolved_media(
     message: Message, assets: AssetRegistry
 ) -> tuple[Message, dict[str, str]]:
     """The message with keys for its aliases, and each archive or mail followed by its members.
@@ -128,7 +142,7 @@ def _with_each(
     return tuple(result)
 
 
-async def aliases_in(text: str, assets: AssetRegistry) -> dict[str, str]:
+async def _aliases_in(text: str, assets: AssetRegistry) -> dict[str, str]:
     """The aliases that a text names, each with the key that it stands for now."""
     known = await assets.aliases()
     if assets.library and LIBRARY_PREFIX in text:

@@ -38,7 +38,7 @@ from multimodal_kit.errors import (
 )
 from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message
 from multimodal_kit.metering import UsageLimits, UsageMeter
-from multimodal_kit.sessions import _rules
+from multimodal_kit.sessions import _pauses, _rules
 from multimodal_kit.sessions._calls import Failures, ModelCalls, end_model_span
 from multimodal_kit.sessions._lease import SessionLease
 from multimodal_kit.sessions._shared import SharedStore
@@ -188,21 +188,7 @@ class Turn:
 
         What was withdrawn from the last turn is sent again, and an answer that broke off is not.
         """
-        history = self._log.history
-        if history.pending:
-            raise HistoryError(
-                "The last turn has pending calls. Resume it, or begin a new turn with a prompt."
-            )
-        spoken = (row for row in reversed(history.rows) if row.message.role != "system")
-        if (last := next(spoken, None)) is None:
-            raise HistoryError(
-                "The session is empty, so there is nothing to answer. Give a prompt."
-            )
-        if last.index == history.last_answer_index and not history.open_calls:
-            raise HistoryError(
-                "The last message is a finished answer. Give a prompt, or for another answer "
-                "call session.rewind(message.id) first."
-            )
+        _pauses.check_unfinished(self._log.history)
         if self.idempotency_key:
             await self._record(ApprovalEntry(idempotency_key=self.idempotency_key))
         await self._try_again()
@@ -340,19 +326,14 @@ class Turn:
         message, facts = item, {}
         if isinstance(message, GenerateResponse):
             facts = self._count_response(message) | {"finish_reason": message.finish_reason}
-            message = await self._with_media(message) if message.media else message.message
-        _rules.check_message(message)
-        if message.media:
-            message, stamps = await _rules.with_resolved_media(message, self._assets)
-            facts["library_stamps"] = stamps or None
-        if message.role == "user" and (self._log.history.kinds or self._assets.library):
-            facts["aliases"] = await _rules.aliases_in(message.text, self._assets) or None
-        return self._redactions.withheld(message) if self._redactions else message, facts
+            if message.media:
+                from multimodal_kit.sessions._outputs import with_stored_media
 
-    async def _with_media(self, response: GenerateResponse) -> Message:
-        from multimodal_kit.sessions._outputs import with_stored_media
-
-        return await with_stored_media(response, self._assets)
+                message = await with_stored_media(message, self._assets)
+            else:
+                message = message.message
+        message, found = await _rules.admitted(message, self._log.history, self._assets)
+        return self._redactions.withheld(message) if self._redactions else message, facts | found
 
     def _count_response(self, response: GenerateResponse) -> dict[str, Any]:
         """Returns what the message's entry keeps of the call that gave it."""
@@ -381,17 +362,8 @@ class Turn:
             raise
 
     async def _try_again(self) -> None:
-        """Restore the last turn's refused content, and withdraw an answer of it that broke off."""
         self._has_input = True
-        rows = self._log.history.rows[self._log.history.turn_start :]
-        refused = tuple(r.index for r in rows if r.withdrawn and r.message.role != "assistant")
-        broken = tuple(
-            row.index
-            for row in rows[-1:]
-            if row.message.interrupted and not (row.withdrawn or row.message.tool_calls)
-        )
-        if refused or broken:
-            await self._record(WithdrawalEntry(rows=broken, restored=refused))
+        await self._record(*_pauses.second_try(self._log.history))
         await self._close_open_calls()
 
     async def _close_open_calls(self) -> None:
