@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Generic, Self
 
@@ -25,7 +26,7 @@ class TurnStream(Generic[OutputT]):
         self._waiting: asyncio.Task[Any] | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = 0
-        self._aborted = self._ended = False
+        self._aborted = self._ended = self._entered = False
         self._reply: Reply[OutputT] | None = None
 
     @property
@@ -94,11 +95,13 @@ class TurnStream(Generic[OutputT]):
         await self.aclose()
 
     def __iter__(self) -> Iterator["Progress | TurnEnd[OutputT]"]:
-        with self:
+        # Outside a `with` block, leaving the loop is what closes the stream.
+        with nullcontext() if self._entered else self:
             while (event := run_sync(self._next_or_none())) is not None:
                 yield event
 
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -111,16 +111,19 @@ class AssetRegistry:
         if isinstance(key, Asset) and key != asset:
             raise AssetNotFoundError(f"That {key.key!r} is another session's. Add it here first.")
         writer = self._writer(self) if self._writer else None
+        # Another library may have the same key for another file.
+        target = asset.key if self.home_of(asset.key) is self else f"{asset.key} {stamp_of(asset)}"
 
         def move(db: Connection) -> None:
             claim(db, self.namespace, writer.holder if writer else None)
-            asset_sql.set_alias(db, self.namespace, name, asset.key)
+            asset_sql.set_alias(db, self.namespace, name, target)
 
         await self.backend.db.write(move)
 
     async def aliases(self) -> dict[str, str]:
         """This registry's own aliases, each with the key that it stands for now."""
-        return await self.backend.db.read(asset_sql.aliases, self.namespace)
+        targets = await self.backend.db.read(asset_sql.aliases, self.namespace)
+        return {name: target.split()[0] for name, target in targets.items()}
 
     async def get(self, key: str) -> Asset:
         """Raises `AssetNotFoundError`, which names the nearest keys."""
@@ -139,9 +142,11 @@ class AssetRegistry:
             rows, aliased = await self.backend.db.read(asset_sql.find, home.namespace, names)
             assets = {key: home._asset(row) for key, row in rows.items()}
             found |= assets if home is self else await self._usable(assets)
-            if aliased:
-                targets = await self.find(aliased.values())
-                found |= {name: targets[key] for name, key in aliased.items() if key in targets}
+            named = await self.find(each.split()[0] for each in aliased.values()) if aliased else {}
+            for name, target in aliased.items():
+                key, _, stamp = target.partition(" ")
+                if key in named and stamp in ("", stamp_of(named[key])):
+                    found[name] = named[key]
         return found
 
     async def list(self, *, rewound: bool = False) -> builtins.list[Asset]:

@@ -5,7 +5,7 @@ turn's cost does not grow with the session. Code outside `context` and `sessions
 `HistoryView`, which cannot change it.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -22,7 +22,8 @@ from multimodal_kit.context.entries import (
     WithdrawalEntry,
 )
 from multimodal_kit.context.rows import HistoryMessage, MediaRef, prompt_of
-from multimodal_kit.messages import ContentPart, Message, Size, TextPart, ToolCallPart
+from multimodal_kit.errors import AssetNotFoundError
+from multimodal_kit.messages import ContentPart, Degradation, Message, Size, TextPart, ToolCallPart
 from multimodal_kit.usage import Usage
 
 _FIRST_RECALLED = 1_000_000  # numbers recalled media apart from a message's own
@@ -360,6 +361,21 @@ class History:
                     self._edited_rows.append(row.index)
                     self.rows[row.index] = row.changed(_cut(row.message, left))
                 left = max(left - length, 0)
+
+
+def gone_uploads(
+    history: History, refs: Sequence[MediaRef], live: Container[str], model: str
+) -> list[Degradation]:
+    """What the user sent in this turn and is no more. No model answers about it unseen."""
+    gone = [s for s in refs if history.is_current_upload(s) and s.key not in live]
+    for ref in gone:
+        later = history.rows[ref.row + 1 :]
+        if ref.row > history.last_answer_index and all(row.message.role != "user" for row in later):
+            raise AssetNotFoundError(
+                f"{ref.key} was deleted or expired before the model saw it. Send it again."
+            )
+    reason = "It was deleted or has expired."
+    return [Degradation(kind="omitted", reason=reason, key=s.key, model=model) for s in gone]
 
 
 def gives_title(entry: MessageEntry) -> bool:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import Entry, RecalledMessage, WindowEntry
-from multimodal_kit.context.history import EvictedRowsError, History
+from multimodal_kit.context.history import EvictedRowsError, History, gone_uploads
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rendering import Rendering, in_thousandths, recalled_messages
 from multimodal_kit.context.rows import MediaRef
@@ -39,7 +39,7 @@ from multimodal_kit.context.trimming import (
     summary_tokens,
 )
 from multimodal_kit.context.window import MediaWindow, Selection
-from multimodal_kit.errors import AssetNotFoundError, ContextOverflowError, redact
+from multimodal_kit.errors import ContextOverflowError, redact
 from multimodal_kit.messages import Degradation, GenerateRequest, Message, TextPart
 
 if TYPE_CHECKING:  # a turn with no media and no trimming needs none of these
@@ -206,7 +206,9 @@ class _Preparation:
         self._refs = [*(MediaRef(-1, n, self._assets[k].part) for n, k in enumerate(pins)), *refs]
 
     async def _fit_window(self) -> None:
-        self._degradations += self._gone_uploads()
+        self._degradations += gone_uploads(
+            self._history, self._refs, self._assets, self._target.model
+        )
         window = MediaWindow(self._history, self._window, self._refs, self._assets, self._target)
         self._media_window, self._selection = window, window.select()
         fitting = self._start_fitting()
@@ -229,21 +231,6 @@ class _Preparation:
                 inline_bytes,
             )
         return self._fitting
-
-    def _gone_uploads(self) -> list[Degradation]:
-        """What the user sent in this turn and is no more. No model answers about it unseen."""
-        history, model = self._history, self._target.model
-        gone = [s for s in self._refs if history.is_current_upload(s) and s.key not in self._assets]
-        for ref in gone:
-            later = history.rows[ref.row + 1 :]
-            if ref.row > history.last_answer_index and all(
-                row.message.role != "user" for row in later
-            ):
-                raise AssetNotFoundError(
-                    f"{ref.key} was deleted or expired before the model saw it. Send it again."
-                )
-        reason = "It was deleted or has expired."
-        return [Degradation(kind="omitted", reason=reason, key=s.key, model=model) for s in gone]
 
     def _media_room(self) -> int:
         """The tokens that are left once all text that can go has gone."""

@@ -8,14 +8,14 @@ end by giving those the result "interrupted".
 from collections.abc import Iterator, Sequence
 
 from multimodal_kit.assets import AssetRegistry, Erasure
-from multimodal_kit.context import History
+from multimodal_kit.context import VIEW_TOOL, History
 from multimodal_kit.context.entries import Entry, ForkEntry, MessageEntry, RewindEntry
 from multimodal_kit.errors import HistoryError
 from multimodal_kit.messages import Message, ToolCallPart
 from multimodal_kit.sessions._rules import INTERRUPTED, with_id
 from multimodal_kit.sessions.log import SessionLog, new_row
 from multimodal_kit.storage import Namespace, branch_sql
-from multimodal_kit.storage.branch_sql import Cut
+from multimodal_kit.storage.branch_sql import Cut, ToErase
 from multimodal_kit.storage.session_sql import NewEntry
 from multimodal_kit.usage import Usage
 
@@ -26,12 +26,12 @@ async def rewind(
     """The caller holds the session's lease, as `holder`."""
     history, index = await _find(log, str(message_id))  # a missing id must not mean the end
     cut = _cut_before(history, index)
-    if erase:  # with the earlier tries at this message, which nothing else could erase
-        starts = (gap.start for gap in history.rewound if gap.start > cut.last_kept)
-        cut = cut._replace(seq=min([cut.seq, *starts]))
-    removed = await log.entries_from(cut.seq)
+    # An erasure takes the earlier tries at this message along, since nothing else could erase them.
+    tries = (gap.start for gap in history.rewound if erase and gap.start > cut.last_kept)
+    start = min([cut.seq, *tries])
+    removed = await log.entries_from(start)
     record = RewindEntry(
-        start=cut.seq,
+        start=start,
         usage=Usage.sum(_response_usages(removed, history.rewound)),
         idempotency_keys=tuple(dict.fromkeys(_idempotency_keys(removed))),
     )
@@ -39,7 +39,9 @@ async def rewind(
     backend, arguments = assets.backend, (assets.namespace, holder, cut, rows)
     if erase:
         traces = {entry.trace_id for _, entry in removed if entry.type == "message"}
-        done = await backend.erase(branch_sql.rewind, *arguments, [*filter(None, traces)])
+        done = await backend.erase(
+            branch_sql.rewind, *arguments, ToErase(start, [*filter(None, traces)])
+        )
     else:
         await backend.db.write(branch_sql.rewind, *arguments, None)
         done = Erasure(0, ())
@@ -83,10 +85,19 @@ async def _find(log: SessionLog, message_id: str | None) -> tuple[History, int]:
 def _cut_before(history: History, index: int, end: int = 0) -> Cut:
     """`end` is the length of the log, for a cut after the last message."""
     rows, first_rows, count = history.rows, history.first_rows, len(history.rows)
+    attached, uploads = set[str](), set[str]()
+    for row in rows[index:]:
+        if (media := row.message.media) and all(
+            r.name != VIEW_TOOL for r in row.message.tool_results
+        ):
+            keys = {part.key for part in media if first_rows[part.key] >= index}
+            attached |= keys
+            uploads |= keys if row.index == index or row.message.role == "user" else set()
     return Cut(
         seq=rows[index].seq if index < count else end,
         last_kept=rows[index - 1].seq if index else -1,
-        first_appears_later=lambda key: first_rows.get(key, -1) >= index,
+        attached=attached,
+        uploads=uploads,
         keeps_title=history.title_row is not None and history.title_row < index,
     )
 

@@ -52,8 +52,9 @@ from multimodal_kit.sessions._reading import Recipient, prepare_request, search
 from multimodal_kit.sessions._rules import closing_results
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.log import ScratchLog, SessionLog
-from multimodal_kit.sessions.turn import NestedTurn, Turn, TurnOptions, current_lease, current_turn
+from multimodal_kit.sessions.turn import Turn, TurnOptions, current_lease, current_turn
 from multimodal_kit.storage import Namespace, erasure, namespaces, session_sql
+from multimodal_kit.tracing import current_span
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
@@ -341,7 +342,7 @@ class Session:
 
     def _new_turn(self, options: TurnOptions, traced: bool) -> Turn:
         if self._outer_turn:
-            return NestedTurn(self._outer_turn, self._log, options, traced)
+            return _NestedTurn(self._outer_turn, self._log, options, traced)
         return Turn(self.store, self._log, self.assets, options, traced)
 
     def _some_turn(self) -> AbstractAsyncContextManager[Turn]:
@@ -353,6 +354,24 @@ class Session:
         """Add entries that need no turn. Inside one, they are written under its lease."""
         turn = current_turn(self._log)
         await self._log.append(entries, turn.trace.id if turn else None, self.assets)
+
+
+class _NestedTurn(Turn):
+    """A sub-agent's turn, inside a tool call of `outer`, whose lease, trace and limits it shares."""
+
+    def __init__(self, outer: Turn, log: SessionLog, options: TurnOptions, traced: bool) -> None:
+        super().__init__(outer._store, log, outer._assets, options, traced)
+        self.trace, self._redactions, self._lease = outer.trace, outer._redactions, outer._lease
+        self._meter.outer, self._outer = outer._meter, outer
+
+    async def _begin(self) -> None:
+        if not self._outer._active:
+            raise SessionBusyError("The turn that this side conversation belongs to has ended.")
+        self.span = (current_span.get() or self._outer.span).child("sub-agent", "agent")
+
+    async def _finish(self, error: BaseException | None) -> None:
+        self.span.attributes["usage"] = self.usage
+        self.span.end(error)
 
 
 async def _library_stamps(store: SharedStore, namespace: Namespace) -> Mapping[str, str]:

@@ -326,7 +326,7 @@ class Turn:
         message, facts = item, {}
         if isinstance(message, GenerateResponse):
             facts = self._count_response(message) | {"finish_reason": message.finish_reason}
-            if message.media:
+            if message.media or message.message.citations:
                 from multimodal_kit.sessions._outputs import with_stored_media
 
                 message = await with_stored_media(message, self._assets)
@@ -419,24 +419,6 @@ class Turn:
             for call in self._calls.latest.values():
                 kinds.update(s.kind for s in call.prepared.request.sightings if s.form != "label")
         return self._store.traces.ending(self.trace, self.usage, kinds, self._redactions)
-
-
-class NestedTurn(Turn):
-    """A sub-agent's turn, inside a tool call of `outer`, whose lease, trace and limits it shares."""
-
-    def __init__(self, outer: Turn, log: SessionLog, options: TurnOptions, traced: bool) -> None:
-        super().__init__(outer._store, log, outer._assets, options, traced)
-        self.trace, self._redactions, self._lease = outer.trace, outer._redactions, outer._lease
-        self._meter.outer, self._outer = outer._meter, outer
-
-    async def _begin(self) -> None:
-        if not self._outer._active:
-            raise SessionBusyError("The turn that this side conversation belongs to has ended.")
-        self.span = (current_span.get() or self._outer.span).child("sub-agent", "agent")
-
-    async def _finish(self, error: BaseException | None) -> None:
-        self.span.attributes["usage"] = self.usage
-        self.span.end(error)
 
 
 def current_turn(log: SessionLog) -> Turn | None:

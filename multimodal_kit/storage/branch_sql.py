@@ -5,7 +5,7 @@ when they were added, so the same place divides them too. A fork copies rows ins
 shares every blob, so it never reads a message or a file.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from multimodal_kit._value import new_id
@@ -22,10 +22,18 @@ class Cut(NamedTuple):
     """Of the first entry that is left out."""
     last_kept: int
     """The entry of the last message before it, or -1."""
-    first_appears_later: Callable[[str], bool]
-    """Whether a key is in a message that is left out, and in none that is kept."""
+    attached: Set[str]
+    """The keys that only messages after it hold, apart from those that the model merely viewed."""
+    uploads: Set[str]
+    """Those of them that may have been stored just before it, for the message that follows."""
     keeps_title: bool
     """Whether the message that gave the default title is kept."""
+
+
+class ToErase(NamedTuple):
+    start: int
+    """The first entry. It lies before the cut if earlier tries at that message were rewound."""
+    traces: Sequence[str]
 
 
 def _later_keys(db: Connection, namespace: Namespace, cut: Cut) -> list[str]:
@@ -38,7 +46,7 @@ def _later_keys(db: Connection, namespace: Namespace, cut: Cut) -> list[str]:
     return [
         key
         for key, seq, rewound in db.execute(sql, (namespace.id, cut.last_kept)).fetchall()
-        if rewound or (seq or 0) > cut.seq or cut.first_appears_later(key)
+        if rewound or (seq or 0) > cut.seq or key in (cut.attached if seq is None else cut.uploads)
     ]
 
 
@@ -48,11 +56,11 @@ def rewind(
     holder: str,
     cut: Cut,
     entries: Sequence[NewEntry],
-    traces: Sequence[str] | None,
+    erase: ToErase | None,
 ) -> Erased:
     """Add the entries that record a rewind, and set aside the assets and aliases from after the cut.
 
-    With `traces`, the ids of the removed turns, all that was removed is erased as well.
+    With `erase`, all that was removed is erased as well.
     """
     erased = Erased(db, namespace.owner_id)
     claim(db, namespace, holder)
@@ -60,9 +68,9 @@ def rewind(
     for key in keys:
         db.execute("UPDATE assets SET rewound = 1 WHERE space = ? AND key = ?", (namespace.id, key))
     _drop_later(db, namespace, cut, keys)
-    if traces is not None:
-        erased = erasure.erase_from(db, namespace.id, cut.seq, keys)
-        _erase_traces(db, namespace, traces)
+    if erase:
+        erased = erasure.erase_from(db, namespace.id, erase.start, keys)
+        _erase_traces(db, namespace, erase.traces)
     sql = "UPDATE spaces SET revision = ? WHERE id = ? RETURNING revision, entries"
     session_sql.append(
         db, namespace, holder, Position(*one(db, sql, new_id(), namespace.id)), entries

@@ -81,6 +81,7 @@ CREATE TABLE assets (
 CREATE INDEX assets_by_content ON assets (content);
 
 -- A name's last row says which key it stands for. The earlier ones are for rewinds and forks.
+-- In a session, a library's key is followed by a space and the stamp of its file.
 {_ALIASES};
 
 -- In these two tables `source` is the id of a content or a space, and a row goes with its source.

@@ -98,6 +98,16 @@ async def test_regenerating_and_editing_store_the_upload_once(session):
     assert (await keys(session), (await session.info()).title) == ([FIRST], "What colour?")
 
 
+async def test_an_erasure_spares_the_files_that_the_session_had_before(session):
+    await session.assets.add(picture(), key="brief")
+    await say(session, "Look", picture("blue"), script=[call("view_asset", key="brief"), "ok"])
+    await session.rewind((await session.messages())[0].id)
+    await session.assets.add(picture("pink"), key="later")
+    await say(session, "Hello")
+    assert (await session.rewind((await session.messages())[0].id, erase=True)).assets == 1
+    assert await keys(session) == ["brief", "later"]
+
+
 @on(*LASTING)
 async def test_another_process_sees_the_same_ids_and_follows_a_rewind(backend, session):
     other = backend.open().session("chat", user="alice")
@@ -245,6 +255,10 @@ async def test_a_librarys_logo_is_replaced_and_old_messages_keep_the_old_one(sto
     await library.add(Media(picture("blue"), alias="asset_logo"))
     assert "asset_002" in (await say(session, "And asset_logo now?")).media
     assert (await session.assets.get("ours")).key == "asset_001"
+    other = store.session("other", user="alice", library="team")
+    await other.assets.alias("ours", "asset_001")
+    await store.library("rivals").add(picture("black"))
+    assert await store.session("other", user="alice", library="rivals").assets.find(["ours"]) == {}
 
 
 async def test_a_key_of_a_library_that_is_not_open_is_unavailable(store, session):
