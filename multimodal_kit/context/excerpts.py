@@ -56,7 +56,7 @@ class Basket:
         self._limit = self._share if has_long_upload else min(room, target.recall_budget)
         self._items: list[RecalledMedia] = []
         self._chosen: dict[str, _Chosen] = {}
-        self._pictures = 0
+        self._sendings: set[int | str] = set()
         self.spent = 0
 
     @property
@@ -83,18 +83,38 @@ class Basket:
         self.spent += tokens * fits
         return fits
 
-    def add_whole(self, key: str, why: RecallReason, words: Sequence[str] = ()) -> bool:
-        """False if it does not fit. What is named comes in any case, unless a part of it can."""
+    def add_whole(
+        self, key: str, why: RecallReason, words: Sequence[str] = (), *, share: float = 1
+    ) -> bool:
+        """False if it does not fit this share of the room that is left.
+
+        What is named comes in any case, unless a part of it can. Pictures that were sent together
+        count as one.
+        """
         if self.has(key):
             return True
         if self._shown_until.get(key) != inf:
             tokens = _LABEL_TOKENS + self._whole_tokens(key)
-            is_full = self.spent + tokens > self._limit or self._pictures >= _MAX_PICTURES
+            appearance = self._index.appearances.get(key)
+            sending = appearance.row if appearance else key
+            is_full = tokens > (self._limit - self.spent) * share or (
+                len(self._sendings | {sending}) > _MAX_PICTURES
+            )
             if is_full and (why != "named" or self.is_sectioned(key)):
                 return False
-            self.spent, self._pictures = self.spent + tokens, self._pictures + 1
+            self.spent += tokens
+            self._sendings.add(sending)
         self._items.append(RecalledMedia(part=self._part(key), why=why, words=tuple(words)))
         return True
+
+    def add_match(self, key: str, words: Sequence[str]) -> None:
+        """Under a small budget the best picture comes even so, and is shrunk to fit."""
+        is_squeezed = self.is_empty and self._target.policy.max_recall_tokens is None
+        if not self.add_whole(key, "matched", words) and is_squeezed:
+            self._items.append(
+                RecalledMedia(part=self._part(key), why="matched", words=tuple(words))
+            )
+            self.spent = self._limit
 
     def add_view(self, key: str, view: View) -> None:
         """Pages or a stretch that the message names, shown as `view_asset` would show them."""

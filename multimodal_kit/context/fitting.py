@@ -19,6 +19,7 @@ from multimodal_kit.context.convert import ConversionRequest, ConvertedMedia, Co
 from multimodal_kit.context.history import History
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rows import MediaRef
+from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.context.window import Selection
 from multimodal_kit.errors import (
     AssetNotFoundError,
@@ -176,7 +177,14 @@ class Fitting:
 
     def _total(self) -> Cost:
         costs = (self._costs[ref] for ref in self._selection.shown)
-        return Cost(*map(sum, zip(*costs, strict=True)))
+        total = Cost(*map(sum, zip(*costs, strict=True)))
+        # The room allows for the labels in messages, and what is recalled adds labels of its own.
+        added = sum(map(self._label_tokens, self._selection.recalled))
+        return total._replace(tokens=total.tokens + added)
+
+    def _label_tokens(self, ref: MediaRef) -> int:
+        note = converted.note if (converted := self.converted.get(ref)) else ""
+        return text_tokens(labels.label(self._assets[ref.key].info, f"shown again, {note}"))
 
     def _limit_passed(self) -> Limit | None:
         total = self._total()
@@ -198,6 +206,8 @@ class Fitting:
         seen = [r for r in selection.required if r.looked_at and r.row < history.last_answer_index]
         spare = self._counted(selection.optional, limit) or self._counted(seen[::-1], limit)
         matched = [r for r in recalled if r.is_whole and r.recalled and r.recalled.why != "named"]
+        if limit is Limit.TOKENS and len(recalled) == 1 and not selection.required:
+            matched = []  # it is all that the message has to go on, so it shrinks instead
         counted = [*self._counted(selection.required, limit), *recalled]
         in_pieces = any(self._costs[ref].images > 1 for ref in counted)
         if spare and not stale:

@@ -161,11 +161,10 @@ class SessionIndex:
             described.append(tuple((k, share) for at, share in shares for k in by_turn.get(at, ())))
         return described
 
-    def said_in(self, turn: int) -> str:
-        """All the text of a turn that has been taken in."""
-
-        first, last = bisect_left(self.turns, turn), bisect_left(self.turns, turn + 1)
-        return " ".join(self.messages.texts[first:last])
+    def said_in(self, turn: int, role: Role | None = None) -> str:
+        """The text of a turn that has been taken in."""
+        passages = range(bisect_left(self.turns, turn), bisect_left(self.turns, turn + 1))
+        return " ".join(self.messages.texts[p] for p in passages if role in (None, self.roles[p]))
 
     def _add_media(self, row: HistoryMessage) -> None:
         turn = self.turn_numbers.setdefault(row.turn, len(self.turn_numbers))

@@ -4,11 +4,13 @@ A model that is not shown something rarely asks for it; it guesses. So before a 
 the message is compared with all that is out of view. What it names always comes, and then the best
 of what it matches. The choice is stored in the log, so it holds for the whole turn, for a backup
 model, and through the small talk that may follow.
+
+`naming.py` says what is named, `matching.py` what matches, and `excerpts.py` what fits.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from heapq import nlargest
 from math import inf
 
 from multimodal_kit.assets import AssetRegistry
@@ -17,31 +19,19 @@ from multimodal_kit.context.asset_text import CAPTION, TextReader, is_paid
 from multimodal_kit.context.entries import RecalledMedia, RecalledMessage, RecallEntry
 from multimodal_kit.context.excerpts import Basket
 from multimodal_kit.context.history import History
-from multimodal_kit.context.index import SessionIndex, Source, rank
-from multimodal_kit.context.naming import MAX_NAMED, named_keys, numbered_keys
+from multimodal_kit.context.index import SessionIndex
+from multimodal_kit.context.matching import Match, Matcher
+from multimodal_kit.context.naming import MAX_NAMED, Naming, add_named_of_library
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.trimming import opening_rows
-from multimodal_kit.errors import MultimodalKitError, redact
-from multimodal_kit.messages import Degradation, View
-from multimodal_kit.recall import (
-    Mentions,
-    Query,
-    Ranking,
-    SemanticRanker,
-    best_stretch,
-    mentions_in,
-)
+from multimodal_kit.errors import redact
+from multimodal_kit.messages import Degradation
+from multimodal_kit.recall import Query, SemanticRanker
 
-# Scores that count as a match. About 1 is a perfect one; see `recall/ranking.py`.
-# A longer message mentions more things in passing, so it needs a better match.
-_BRIEF, _QUESTION, _STATEMENT = 0.3, 0.48, 0.8
-_SAME_SUBJECT = 0.15  # for the document that the last turn was about
-_WITH_MEANING = 1.5  # how much higher scores are with an embedder
-_NEAR_BEST, _NEAR_BEST_PAGE = 0.45, 0.25  # shares of the best score, below which a match is noise
-_BEATS_LATER_VERSION = 1.25
-_MAX_MATCHED, _MAX_MESSAGES = 4, 4
-_MESSAGE_LENGTH = 500
+_MAX_MATCHED = 4
+_AS_GOOD = 0.9  # the share of the best score at which a match that is left out is a loss
+_SMALL_TALK_TURNS = 5  # through which the conversation is still about what came before them
 _FEW_WORDS = 6  # with fewer content words in its turn, nothing was said of a picture
 _NEW_VECTORS = 1024
 
@@ -102,7 +92,11 @@ class Recall:
         edited = {
             old for info in index.infos.values() for old in info.replaces if old in info.parents
         }
-        await self._read(key for key in keys if key not in edited)
+        unedited = [key for key in keys if key not in edited]
+        # The screen in view is read too, or an old screenshot would always match better than it.
+        lines = {index.lines[key] for key in unedited if index.infos[key].tool}
+        latest = (key for key in shown_until if index.lines.get(key) in lines)
+        await self._read([*(key for key in latest if not self._is_current(key)), *unedited])
         if captioner := self._target.captioner:
             unknown = [k for k in keys if self._is_unknown(k) and not index.text_of(k).is_captioned]
             found = await self._registry.find(unknown) if unknown else {}
@@ -139,255 +133,168 @@ class Recall:
         messages = await self._fill(basket, view, too_long, is_new_message)
         media = await basket.contents(self._registry)
         is_new = any(item.why == "named" or not _is_shown(item, view) for item in media)
+        is_new = is_new or (bool(media) and self._is_crowded(view, room))
         if not (is_new or any(message.row < view.start for message in messages)):
             return None
         return RecallEntry(row=row, media=media, messages=messages, tokens=basket.spent)
+
+    def _is_crowded(self, view: InView, room: int) -> bool:
+        """Whether the last choice may not fit. It would then go first, though it is needed again."""
+        tokens = sum(entry.tokens for entry in self._history.recalls.entries)
+        images = len(view.shown_until) + len(view.recalled)
+        is_over = tokens > room or images > self._target.capabilities.max_images > 0
+        return is_over and any(ref.row < self._history.turn_start for ref in view.recalled)
 
     async def _fill(
         self, basket: Basket, view: InView, too_long: list[str], is_new_message: bool
     ) -> tuple[RecalledMessage, ...]:
         index = self._index
-        named, text = await named_keys(self._text, index, self._registry)
-        kinds = {info.kind for info in index.infos.values()}
-        mentions = mentions_in(
-            text,
-            pages="document" in kinds,
-            times=not kinds.isdisjoint(("audio", "video")),
-            versions=any(info.tool for info in index.infos.values()),
-        )
-        named = [
-            key
-            for key in dict.fromkeys([*named, *numbered_keys(mentions, index, self._is_current)])
-            if is_new_message
-            and not self._is_current(key)
-            and self._may_recall(key, view.shown_until)
-        ][:MAX_NAMED]
-        await self._read(key for key in named if index.infos[key].kind == "document")
+        await add_named_of_library(self._text, index, self._registry)
+        naming = Naming(self._text, index, self._is_current)
+        mentions = naming.mentions
+        named = await self._named(naming, view) if is_new_message else []
         subjects = list(dict.fromkeys([*too_long, *filter(basket.is_sectioned, named)]))
-        places = self._add_places(basket, mentions, subjects, view)
-        for key in named:
-            if key not in places and key not in too_long and basket.add_whole(key, "named"):
+        placed = self._add_places(basket, naming, subjects, view)
+        whole = [key for key in named if key not in placed and key not in too_long]
+        for done, key in enumerate(whole):
+            documents_left = sum(map(basket.is_sectioned, whole[done:]))
+            if basket.add_whole(key, "named", share=1 / max(documents_left, 1)):
                 subjects = [subject for subject in subjects if subject != key]
-        is_hiding = view.start or any(not view.has_whole(key) for key in index.infos)
-        query = Query.of(mentions.rest, index.messages.has_word) if is_hiding else None
-        messages: tuple[RecalledMessage, ...] = ()
-        if query and query.terms:
-            if is_new_message:
-                ranking, sources = await self._rank_conversation(query)
-                messages = self._matching_messages(ranking, view, basket)
-                matches = self._matching_assets(ranking, sources, view, bool(named))
-            else:
-                matches = []
-            subjects += [key for _, key, _ in matches if basket.is_sectioned(key)]
-            if mentions.whole and not subjects:
-                subjects = self._recent_subjects(view)[:1]
-            with basket.sharing_with_spread(mentions.whole and bool(subjects)):
-                await self._add_matches(basket, query, matches, subjects, view, is_new_message)
-        self._add_spreads(basket, mentions, query, subjects, view, places)
-        if is_new_message and query and query.terms:
-            basket.keep(ref for ref in view.recalled if self._is_from_last_turn(ref))
-            self._report_unread(query, basket, view)
-        return messages
-
-    def _add_places(
-        self, basket: Basket, mentions: Mentions, subjects: Sequence[str], view: InView
-    ) -> set[str]:
-        """Add the pages and times that it names. Returns the keys of their assets."""
-        if not (mentions.pages or mentions.seconds):
-            return set()
-        infos, found = self._index.infos, set[str]()
-        by_use = sorted(self._index.appearances, key=lambda key: -self._last_use(key, view))
-        likely = [
-            infos[key] for key in [*subjects, *by_use] if self._may_recall(key, view.shown_until)
-        ]
-        if mentions.pages:
-            having = (
-                i for i in likely if i.kind == "document" and (i.pages or 1) >= min(mentions.pages)
-            )
-            if document := next(having, None):
-                pages = sorted(page for page in mentions.pages if 0 < page <= (document.pages or 1))
-                found.add(document.key)
-                if pages and pages[-1] > view.shown_until.get(document.key, 0):
-                    basket.add_view(document.key, View(pages=tuple(pages)))
-        for second in mentions.seconds[:_MAX_MATCHED]:
-            having = (i for i in likely if i.kind != "image" and (i.duration or 0) > second)
-            if recording := next(having, None):
-                stretch = max(second - 15, 0), min(second + 45, recording.duration or 0)
-                found.add(recording.key)
-                if stretch[1] > view.shown_until.get(recording.key, 0) or recording.kind == "video":
-                    basket.add_view(recording.key, View(seconds=stretch))
-        return found
-
-    # What the message matches.
-
-    async def _rank(self, query: Query, sources: Sequence[Source]) -> Ranking:
-        try:
-            return await rank(query, sources, self._registry, self._meaning)
-        except MultimodalKitError as error:
-            self._meaning = None
-            self._degrade(f"Recall went by keywords alone, as the embedder failed: {error}")
-            return await rank(query, sources, self._registry, None)
-
-    async def _rank_conversation(self, query: Query) -> tuple[Ranking, list[str]]:
-        """Messages, names and the text in pictures. Also returns those pictures' keys, in order."""
-        index = self._index
-        texts = {
-            key: text
-            for key, info in index.infos.items()
-            if info.kind == "image" and (text := index.read_text_of(key))
-        }
-        sources = [
-            Source(index.messages, self._registry.namespace.id),
-            Source(index.names),
-            *(Source(text.corpus, index.content_ids[key]) for key, text in texts.items()),
-        ]
-        return await self._rank(query, sources), list(texts)
-
-    def _threshold(self, query: Query, base: float | None = None) -> float:
-        least = base or (
-            _BRIEF if query.is_brief else _QUESTION if query.is_question else _STATEMENT
-        )
-        return least * (_WITH_MEANING if self._meaning else 1)
-
-    def _matching_assets(
-        self, ranking: Ranking, pictures: Sequence[str], view: InView, has_named: bool
-    ) -> list[tuple[float, str, tuple[str, ...]]]:
-        """Each with its score and the words that it matches, the best first."""
-        index, messages = self._index, len(self._index.messages)
-        described = index.assets_described()
-
-        def described_by_own(passage: int) -> Sequence[tuple[str, float]]:
-            source, own = ranking.locate(passage)
-            key = pictures[source - 2] if source > 1 else index.named_keys[index.names.places[own]]
-            return [(key, 1.0)]
-
-        others = {p: described_by_own(p) for p in ranking.passages_from(messages)}
-        scores, words = ranking.group_scores(described, others)
-        least = self._threshold(ranking.query, _STATEMENT if has_named else None)
-        strong = {
-            key: score
-            for key, score in scores.items()
-            if score >= least
-            and self._may_recall(key, view.shown_until)
-            and not self._is_current(key)
-        }
-        best, matches, brought = max(strong.values(), default=0), [], 0
-        line_scores: dict[str, float] = {}
-        for key in sorted(strong, key=lambda key: (-strong[key], -self._last_use(key, view))):
-            if strong[key] < _NEAR_BEST * best or brought == _MAX_MATCHED:
-                break
-            if not view.has_whole(key) and self._later_version_serves(
-                key, scores, view, line_scores
-            ):
-                continue
-            brought += not view.has_whole(key)
-            matches.append((strong[key], key, words(key)))
-        return matches[: 2 * _MAX_MATCHED]
-
-    def _later_version_serves(
-        self, key: str, scores: Mapping[str, float], view: InView, taken: dict[str, float]
-    ) -> bool:
-        """Edits and screenshots share their words, so one must stand out from its line to come back."""
-        lines = self._index.lines
-        if not self._index.infos[key].tool:
-            return False
-        line = lines[key]
-        if line not in taken:
-            in_view = (other for other in view.shown_until if lines.get(other) == line)
-            taken[line] = max((scores.get(other, 0) for other in in_view), default=0)
-        if scores[key] <= taken[line] * _BEATS_LATER_VERSION:
-            return True
-        taken[line] = scores[key]
-        return False
-
-    def _matching_messages(
-        self, ranking: Ranking, view: InView, basket: Basket
-    ) -> tuple[RecalledMessage, ...]:
-        """Excerpts of the trimmed messages that match, each with the answer that it got."""
-        if not view.start:
+        if not view.start and all(map(view.has_whole, index.infos)):
             return ()
-        index, query = self._index, ranking.query
-        corpus, asked = index.messages, self._text.strip()
-        scores = {
-            passage: score
-            for passage, score in ranking.scores().items()
-            if passage < len(corpus) and corpus.texts[passage] != asked
-        }
-        least = max(self._threshold(query), _NEAR_BEST * max(scores.values(), default=0))
-        strong = [passage for passage, score in scores.items() if score >= least]
-        chosen: dict[int, RecalledMessage] = {}
-        trimmed = (passage for passage in strong if corpus.places[passage] < view.start)
-        for hit in nlargest(_MAX_MESSAGES, trimmed, key=lambda passage: (scores[passage], passage)):
-            is_answered = index.roles[hit : hit + 2] == ["user", "assistant"]
-            for passage in range(hit, hit + 1 + is_answered):
-                text = best_stretch(query, corpus.texts[passage], _MESSAGE_LENGTH)
-                if passage not in chosen and basket.spend_on_text(text):
-                    chosen[passage] = RecalledMessage(
-                        row=corpus.places[passage],
-                        text=f"{index.place_of(passage)}: {text}",
-                        words=ranking.words_in(hit),
-                    )
-        return tuple(chosen[passage] for passage in sorted(chosen))
+        if mentions.whole and is_new_message and not subjects:
+            titled = (key for key in naming.titled if self._may_recall(key, view.shown_until))
+            subjects = list(filter(basket.is_sectioned, titled))
+        query = Query.of(re.sub(" +", " ", mentions.rest), index.messages.has_word)
+        matcher = Matcher(
+            index,
+            self._registry,
+            self._meaning,
+            view.shown_until,
+            lambda key: self._may_recall(key, view.shown_until) and not self._is_current(key),
+            lambda key: self._last_use(key, view),
+        )
+        excerpts, matches = list[RecalledMessage](), list[Match]()
+        if is_new_message and mentions.first_message and view.start and "user" in index.roles:
+            excerpts += matcher.with_answer(index.roles.index("user"), query)
+        if is_new_message and query.terms:
+            ranking = await matcher.rank_conversation(query)
+            excerpts += matcher.messages(ranking, view.start, self._text.strip())
+            matches = await matcher.assets(ranking, has_named=bool(named))
+        unique = {excerpt.text: excerpt for excerpt in reversed(excerpts)}
+        messages = [each for each in reversed(unique.values()) if basket.spend_on_text(each.text)]
+        best = self._best_of(matches, view)
+        subjects += [match.key for match in best if basket.is_sectioned(match.key)]
+        is_open = not (subjects or named or placed or self._has_attachments())
+        wanted = query
+        if is_open and mentions.whole:
+            subjects = self._latest_subjects(view)
+        elif is_open and basket.is_empty and not view.recalled and query.is_follow_up:
+            # The last answer had the whole document, so "why?" needs the pages that it spoke of.
+            subjects, wanted = (
+                self._latest_subjects(view),
+                Query.of(index.said_in(self._last_turn())),
+            )
+        if query.terms or (wanted.terms and subjects):
+            keys = [
+                key
+                for key in (index.infos if is_new_message and query.terms else subjects)
+                if basket.is_sectioned(key) and self._may_recall(key, view.shown_until)
+            ]
+            with basket.sharing_with_spread(mentions.whole and bool(subjects)):
+                recent = self._recent_subjects(view) if keys else []
+                found = await matcher.sections(wanted, keys, subjects, recent, basket.most_sections)
+                self._add_matches(basket, [*(m for m in best if m.key not in keys), *found])
+        if is_open and not subjects and query.terms and basket.is_empty and not view.recalled:
+            subjects = self._latest_subjects(view)
+        self._add_spreads(basket, [key for key in subjects if key not in placed], mentions.whole)
+        if matcher.failure:
+            self._degrade(
+                f"Recall went by keywords alone, as the embedder failed: {matcher.failure}"
+            )
+        if is_new_message and query.terms:
+            basket.keep(ref for ref in view.recalled if self._is_from_last_turn(ref))
+            self._report_left_out(matches, basket, view)
+            self._report_unread(query, basket, view)
+        return tuple(sorted(messages, key=lambda message: message.row))
 
-    async def _add_matches(
-        self,
-        basket: Basket,
-        query: Query,
-        assets: Sequence[tuple[float, str, tuple[str, ...]]],
-        subjects: Sequence[str],
-        view: InView,
-        is_new_message: bool,
-    ) -> None:
-        """Pictures, pages and stretches compete for the room by their scores."""
-        index = self._index
+    async def _named(self, naming: Naming, view: InView) -> list[str]:
+        """The earlier assets that the message names, with their documents opened."""
         keys = [
             key
-            for key in (index.infos if is_new_message else subjects)
-            if basket.is_sectioned(key) and self._may_recall(key, view.shown_until)
+            for key in naming.keys
+            if not self._is_current(key) and self._may_recall(key, view.shown_until)
         ]
-        wanted: list[tuple[float, str, int | None, tuple[str, ...]]] = [
-            (score, key, None, words) for score, key, words in assets if key not in keys
-        ]
-        if keys:
-            sources = [Source(index.text_of(key).corpus, index.content_ids[key]) for key in keys]
-            ranking, recent = await self._rank(query, sources), self._recent_subjects(view)
-            scores, best = ranking.scores(), dict[str, float]()
-            ranked = nlargest(basket.most_sections, scores, key=scores.__getitem__)
-            for passage in ranked:
-                source, own = ranking.locate(passage)
-                key, score = keys[source], scores[passage]
-                least = self._threshold(query, _SAME_SUBJECT if key in recent else None)
-                is_wanted = key in subjects or best.setdefault(key, score) >= least
-                if is_wanted and score >= _NEAR_BEST_PAGE * scores[ranked[0]] / (
-                    1 + (key in subjects)
-                ):
-                    place = sources[source].corpus.places[own]
-                    wanted.append(
-                        (score + (key in subjects), key, place, ranking.words_in(passage))
-                    )
-        for _, key, section, words in sorted(wanted, key=lambda each: -each[0]):
-            if section is None:
-                basket.add_whole(key, "matched", words)
-            else:
-                basket.add_section(key, section, words)
+        hidden = [key for key in keys if not view.has_whole(key)]
+        if left_out := hidden[MAX_NAMED:]:
+            self._degrade(
+                f"A message brings back at most {MAX_NAMED} things by name, so the model did not "
+                f"get {_some_of(left_out)}."
+            )
+        in_view = [key for key in keys if view.has_whole(key)]
+        keys = [*hidden[:MAX_NAMED], *in_view][:MAX_NAMED]
+        await self._read(key for key in keys if self._index.infos[key].kind == "document")
+        return keys
 
-    def _add_spreads(
-        self,
-        basket: Basket,
-        mentions: Mentions,
-        query: Query | None,
-        subjects: Sequence[str],
-        view: InView,
-        places: Iterable[str],
-    ) -> None:
+    def _add_places(
+        self, basket: Basket, naming: Naming, subjects: Sequence[str], view: InView
+    ) -> set[str]:
+        """Add the pages and times that it names. Returns the keys of their assets."""
+        if not naming.mentions.places:
+            return set()
+        by_use = sorted(self._index.infos, key=lambda key: -self._last_use(key, view))
+        likely = [
+            key
+            for key in dict.fromkeys([*subjects, *by_use])
+            if self._may_recall(key, view.shown_until)
+        ]
+        last_pages = {r.key: r.part.view.pages or () for r in view.recalled if r.part.view}
+        views = naming.views(likely, last_pages)
+        for key, place in views:
+            is_video = self._index.infos[key].kind == "video"
+            if is_video or max(place.pages or place.seconds or [0]) > view.shown_until.get(key, 0):
+                basket.add_view(key, place)
+        for loss in dict.fromkeys(naming.losses[:_MAX_MATCHED]):
+            self._degrade(loss)
+        return {key for key, _ in views}
+
+    def _best_of(self, matches: Sequence[Match], view: InView) -> list[Match]:
+        """A few of them. What was sent together comes together, as the same words describe it."""
+        best, rows, in_view = list[Match](), set[int | str](), 0
+        for match in matches:
+            appearance = self._index.appearances.get(match.key)
+            row = appearance.row if appearance else match.key
+            if view.has_whole(match.key):
+                in_view += 1
+                best += [match] * (in_view <= _MAX_MATCHED and len(rows) < _MAX_MATCHED)
+            elif len(rows | {row}) <= _MAX_MATCHED:
+                rows.add(row)
+                best.append(match)
+        return best[: 2 * _MAX_MATCHED]
+
+    def _add_matches(self, basket: Basket, matches: Iterable[Match]) -> None:
+        """Pictures, pages and stretches compete for the room by their scores."""
+        for match in sorted(matches, key=lambda match: -match.score):
+            if match.section is not None:
+                basket.add_section(match.key, match.section, match.words)
+            else:
+                basket.add_match(match.key, match.words)
+
+    def _add_spreads(self, basket: Basket, subjects: Iterable[str], of_the_whole: bool) -> None:
         """A document that is asked about as a whole, or in words that it lacks, is sampled evenly."""
-        subjects = [key for key in subjects if key not in places]
-        is_about_something = mentions.whole or (query and query.terms and not view.recalled)
-        if not subjects and is_about_something and basket.is_empty and not self._has_attachments():
-            subjects = self._recent_subjects(view)[:1]
-        spread = [key for key in subjects if mentions.whole or not basket.has(key)]
+        spread = [key for key in dict.fromkeys(subjects) if of_the_whole or not basket.has(key)]
         for done, key in enumerate(spread):
-            basket.add_spread(key, 1 / (len(spread) - done), of_the_whole=mentions.whole)
+            basket.add_spread(key, 1 / (len(spread) - done), of_the_whole=of_the_whole)
+
+    # What the caller is told.
+
+    def _report_left_out(self, matches: Sequence[Match], basket: Basket, view: InView) -> None:
+        as_good = (match.key for match in matches if match.score >= _AS_GOOD * matches[0].score)
+        if keys := [key for key in as_good if not (basket.has(key) or key in view.shown_until)]:
+            self._degrade(
+                f"Recall had no room for {_some_of(keys)}, which the message matches as well as "
+                "anything that is shown. Name what is needed by its key."
+            )
 
     def _report_unread(self, query: Query, basket: Basket, view: InView) -> None:
         """Tell the caller when the answer may be in something that recall could not judge."""
@@ -413,8 +320,8 @@ class Recall:
             )
             if unknown := next((k for k in uploads if self._is_unknown(k)), None):
                 self._degrade(
-                    f"Nothing matched, and nothing is known of pictures that are out of view, such as "
-                    f"{unknown}. Give them a description, or add ocr= or ContextPolicy(captioner=)."
+                    f"Nothing matched, and little or nothing is known of pictures that are out of view, "
+                    f"such as {unknown}. Give them a description, or add ocr= or ContextPolicy(captioner=)."
                 )
 
     # Facts about assets.
@@ -464,11 +371,28 @@ class Recall:
         start = self._history.turn_start
         return ref.row >= self._history.rows[max(start - 1, 0)].turn
 
+    def _last_turn(self) -> int:
+        """The number of the latest earlier turn that was more than small talk."""
+        index = self._index
+        turn = index.turn_numbers[self._history.turn_start] - 1
+        for _ in range(_SMALL_TALK_TURNS):
+            if turn in index.keys_by_turn or Query.of(index.said_in(turn, "user")).terms:
+                break
+            turn -= 1
+        return turn
+
+    def _latest_subjects(self, view: InView) -> list[str]:
+        """The latest of the recent subjects, with any that came or were recalled together with it."""
+        uses = {key: self._last_use(key, view) for key in self._recent_subjects(view)}
+        latest = next(iter(uses.values()), None)
+        return [key for key, row in uses.items() if row == latest][:MAX_NAMED]
+
     def _recent_subjects(self, view: InView) -> list[str]:
         """The long assets that the conversation has just been about, the latest first."""
         index = self._index
-        turn = index.turn_numbers[self._history.turn_start]
-        attached = [*index.keys_by_turn.get(turn - 1, ()), *self._history.pins]
+        if not any(info.kind != "image" for info in index.infos.values()):
+            return []
+        attached = [*index.keys_by_turn.get(self._last_turn(), ()), *self._history.pins]
         keys = dict.fromkeys([*attached, *(ref.key for ref in view.recalled)])
         return [
             key
@@ -482,6 +406,11 @@ class Recall:
     def _degrade(self, reason: str) -> None:
         model = self._target.model
         self.degradations.append(Degradation(kind="omitted", reason=redact(reason), model=model))
+
+
+def _some_of(keys: Sequence[str]) -> str:
+    more = f" and {len(keys) - _MAX_MATCHED} more" if len(keys) > _MAX_MATCHED else ""
+    return ", ".join(keys[:_MAX_MATCHED]) + more
 
 
 def _is_shown(item: RecalledMedia, view: InView) -> bool:

@@ -3,13 +3,15 @@
 It knows nothing of sessions or assets: `context/index.py` gives it their text.
 """
 
-from multimodal_kit.recall.mentions import Mentions, mentions_in
+from multimodal_kit.recall.mentions import BLANK, Mentions, Place, mentions_in
 from multimodal_kit.recall.ranking import Corpus, Ranking, SemanticRanker, VectorCache
 from multimodal_kit.recall.words import Query, best_stretch, fold
 
 __all__ = [
+    "BLANK",
     "Corpus",
     "Mentions",
+    "Place",
     "Query",
     "Ranking",
     "SemanticRanker",

@@ -16,7 +16,7 @@ FUNCTION_WORDS = {
         under until up us ve very was wasn we were what when where whether which while who whom
         whose why will with would you your yours another tell show give say said see look get
         got go going know think want need like make try sent send shown showed earlier remember
-        remind way thing things lot well""",
+        remind way thing things lot well today""",
     "german": """aber alle als also am an auch auf aus bei bin bis bist da damit dann das dass dem
         den denn der des die dies diese diesem diesen dieser dieses dir doch du durch ein eine
         einem einen einer eines er es etwas für gibt hab habe haben hast hat hatte hier ich ihm ihn
@@ -24,18 +24,18 @@ FUNCTION_WORDS = {
         meiner mich mir mit nach nicht noch nochmal nun nur ob oder schon sehr sein seine sich sie
         sind so soll über um und uns unser unsere vom von vor wann war waren warum was welche
         welchem welchen welcher welches wenn wer werden wie wieder wieso wir wird wo wurde zu zum
-        zur zeig zeige sag viel""",
+        zur zeig zeige sag viel heute""",
     "french": """à ai as au aussi autre aux avait avec avez avons c ça ce cela celle celui ces cet
         cette combien comme comment d dans de des donc du elle elles en encore es est et était
         étaient été être il ils j je l la le les leur lui m ma mais me mes moi mon n ne nos notre
         nous on ont ou où par pas peut peux plus pour pourquoi qu quand que quel quelle quelles
         quels qui quoi s sa se ses si son sont sur t ta te tes toi ton tout très tu un une voici
-        vos votre vous y montre dis""",
+        vos votre vous y montre dis aujourd hui""",
     "spanish": """a al algo aquí como con cual cuáles cuando cuánto de del donde el ella ellos en
         era eran eres es esa ese eso esta está están estaba este esto fue ha había hay he la las le
         les lo los más me mi mis muy ni no nos nuestra nuestro o otra otro para pero por porque
         puede puedes que quien se ser si sin sobre son su sus también te tenía tiene todo tu tus un
-        una unos vez y ya yo dime muestra muéstrame""",
+        una unos vez y ya yo dime muestra muéstrame hoy""",
     "portuguese": """a ao aos aqui as com como da das de do dos e ela ele eles em era essa esse
         esta estava este eu foi há isso isto já mais mas me meu meus minha minhas muito na não nas
         no nos nossa nosso o onde os ou outra outro para pela pelo pode por porque qual quais
@@ -67,7 +67,7 @@ FUNCTION_WORDS = {
         есть ещё же за зачем здесь и из или их к как какая какие какой какого какое каком когда кто
         ли меня мне мои мой моя моей моего моём можешь можно мы на нам нас наш не но ну о об он она
         они оно от очень по почему при про с сколько со снова так там те то того той только том тот
-        ты у уже чем что чтобы это этом этот эта я покажи скажи""",
+        ты у уже чем что чтобы это этом этот эта я покажи скажи сегодня""",
     "greek": """από αυτή αυτό για δεν είναι ένα η ήταν θα και με μια μου να ο οι ποια ποιο ποιος
         πόσο πότε που πώς σε στη στην στο τα τη την της τι το τον του γιατί""",
     "arabic": """أن أنا أنت أو أي أين إلى التي الذي ذلك على عن في كان كانت كل كم كيف لا لم لماذا
@@ -94,6 +94,7 @@ SMALL_TALK = """
     большое да дальше здравствуйте класс ладно нет ок отлично пожалуйста пока понятно привет
     спасибо хорошо
     γεια ευχαριστώ ναι όχι حسنا شكرا جزيلا مرحبا نعم अच्छा ठीक धन्यवाद नमस्ते शुक्रिया हाँ
+    תודה רבה טוב שלום כן לא זה זאת של שלי את מה אני
 """
 
 # Said of every picture, so they tell none from another.
@@ -115,5 +116,6 @@ UNSPACED_FILLERS = """
     さっき 見せて 教えて もう一度 これ それ あれ この その あの どの どこ いくら 何 私 の は が を に で と か
     감사합니다 고맙습니다 고마워요 고마워 안녕하세요 안녕 알겠습니다 알겠어요 좋아요 좋아 보여줘 주세요
     무엇 뭐야 뭐였 어디 언제 다시 아까 왜 네
+    있어요 있어 있습니다 없어요 입니다 이에요 예요 합니다 해요 했어요 이었어 였어
     ขอบคุณ สวัสดี ครับ ค่ะ คะ โอเค ทำไม อะไร เท่าไร ที่ ของ และ ไหม ฉัน คือ นี้ นั้น มาก
 """

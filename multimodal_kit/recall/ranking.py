@@ -195,7 +195,7 @@ class Ranking:
 
     def _weightiest(self, is_found: Iterable[bool]) -> tuple[str, ...]:
         terms = compress(zip(self.weights, self.query.terms, strict=True), is_found)
-        return tuple(term.word for _, term in nlargest(5, terms))
+        return tuple(term.word for weight, term in nlargest(5, terms) if weight)
 
     def _add_phrases(self, scores: dict[int, float]) -> None:
         weights = {t.word: w for t, w in zip(self.query.terms, self.weights, strict=True)}

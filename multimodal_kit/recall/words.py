@@ -144,6 +144,20 @@ class Query:
         return any(mark in fold(self.text) for mark in _QUESTION_MARKS)
 
     @property
+    def last_question(self) -> "Query":
+        """The last sentence that asks something, without all that leads up to it."""
+        asked = fold(self.text)
+        asked = asked[: max(map(asked.rfind, _QUESTION_MARKS)) + 1]
+        return Query.of(_pattern(r"[.!?]\s|[\n。।]").split(asked)[-1])
+
+    @property
+    def is_follow_up(self) -> bool:
+        """It has no subject of its own and yet wants something, as "why?" does and "thanks" does not."""
+        words = set(_spaced_words(fold(self.text)))
+        is_request = bool(words) and words.isdisjoint(_small_talk())
+        return not self.terms and (self.is_question or is_request)
+
+    @property
     def is_brief(self) -> bool:
         return self.size <= _BRIEF
 

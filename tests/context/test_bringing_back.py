@@ -91,6 +91,8 @@ async def edited(chat, source, words="Change it"):
             "京都の写真には何がありますか？",
             "ありがとうございます",
         ),
+        ("우리 강아지가 해변에 있어요", "강아지는 무슨 색이었어?", "고마워요 좋은 생각이 있어요"),
+        ("Lunch today", "What was for lunch?", "How are you today?"),
         ("우리 강아지가 공원에 있어요 감사합니다", "강아지는 무슨 색이에요?", "감사합니다"),
         ("นี่คือจักรยานของฉัน ขอบคุณ", "จักรยานสีอะไร", "ขอบคุณครับ"),
         ("यह मेरी नई साइकिल है धन्यवाद", "साइकिल किस रंग की है?", "धन्यवाद"),
@@ -120,6 +122,9 @@ async def test_a_picture_comes_back_for_its_words_and_never_for_small_talk(said,
         ("第三张照片里有什么？", 3),
         ("2枚目の写真は？", 2),
         ("첫 번째 사진", 1),
+        ("الصورة الأولى", 1),
+        ("İkinci fotoğraf", 2),
+        ("USER_UPLOAD_002?", 2),
     ],
 )
 async def test_what_is_named_comes_back(words, number):
@@ -129,6 +134,76 @@ async def test_what_is_named_comes_back(words, number):
     await chat.move_on(8)
     (item,) = (await chat.say(words)).recalled
     assert (item.key, item.reason) == (f"user_upload_{number:03}", "the message names it")
+
+
+@pytest.mark.parametrize(
+    ("words", "numbers"),
+    [
+        ("Compare pictures 1 and 3", [1, 3]),
+        ("Photos 2-4, please", [2, 3, 4]),
+        ("The first two pictures", [1, 2]),
+        ("I printed the photos 2 days ago", []),
+    ],
+)
+async def test_several_pictures_are_named_at_once(words, numbers):
+    chat = Chat()
+    await chat.move_on(10)
+    assert await chat.recalled(words) == [f"user_upload_{n:03}" for n in numbers]
+
+
+async def test_the_caller_is_told_of_what_is_named_and_cannot_come():
+    chat = Chat()
+    await chat.move_on(14)
+    assert len(await chat.recalled("Pictures 1 to 9")) == 8
+    assert "did not get user_upload_009" in chat.reasons
+
+
+async def test_pictures_that_were_sent_together_come_back_together():
+    chat = Chat()
+    await chat.say("The flat on Elm Street", *(numbered(n, SIZE) for n in range(6)))
+    await chat.move_on()
+    assert len(await chat.recalled("Was there mould at Elm Street?")) == 6
+
+
+async def test_the_assistants_habits_of_speech_match_nothing():
+    chat = Chat()
+    for thing in ("dog", "boat", "cake", "barn", "lake", "car", "tree", "hat"):
+        answer = f"A fine {thing}. I can help you write a caption for it."
+        await chat.say("Look", numbered(next(made), SIZE), script=[answer])
+    assert await chat.recalled("Can you help me write an email?") == []
+    assert await chat.recalled("Help me write about the dog") == [FIRST]
+
+
+async def test_a_question_is_heard_after_a_long_preamble():
+    chat = Chat()
+    await chat.say("My car", numbered(1, SIZE), script=["The rear bumper is dented."])
+    await chat.move_on()
+    preamble = "I am writing to my insurers, who are picky and rejected a claim two years ago."
+    assert await chat.recalled(f"{preamble} What did you think?") == []
+    assert await chat.recalled(f"{preamble} Could you describe the damage to the bumper?") == [
+        FIRST
+    ]
+
+
+@pytest.mark.parametrize("budget", range(500, 1500, 150))
+async def test_under_a_small_budget_the_best_match_comes_and_never_overflows(budget):
+    chat = Chat(policy={"max_input_tokens": budget, "max_media_tokens": None})
+    await chat.say("The red barn", numbered(1, (1200, 900)))
+    await chat.say("Ok", numbered(2, (1200, 900)))
+    assert FIRST in (await chat.say("How old is the barn?")).media
+    await chat.say("How long is parental leave?", handbook())
+    for words in ("And parental leave again?", "The deposit?", "Page 7", "Summarise it"):
+        assert (await chat.say(words)).estimated_tokens <= budget
+
+
+async def test_what_is_needed_again_does_not_give_way_as_if_it_were_stale():
+    chat = Chat()
+    await chat.show("The red barn")
+    await chat.show("The blue lake")
+    await chat.move_on()
+    first, second = await chat.recalled("The barn and the lake?")
+    chat.capabilities = Capabilities(max_images=1)
+    assert (first, list((await chat.say("The barn?")).media)) == ("user_upload_002", [second])
 
 
 async def test_a_library_key_is_named_in_a_first_message():
@@ -174,6 +249,7 @@ async def test_at_most_four_matches_come_and_nothing_is_evicted_for_them():
     window = set(before.media) - {item.key for item in before.recalled}
     request = await chat.say("Which giraffe?")
     assert (len(request.recalled), window <= set(request.media)) == (4, True)
+    assert "no room for user_upload_00" in chat.reasons
 
 
 @pytest.mark.parametrize("way", ["label_only", "current_turn", "off", "deleted", "this_turn_only"])
@@ -291,6 +367,31 @@ async def test_the_current_work_follows_the_user():
     assert list((await chat.say("Good")).media) == [FIRST, new]
 
 
+@pytest.mark.parametrize(
+    ("words", "numbers"),
+    [
+        ("Undo that", [3]),
+        ("Undo the last two edits", [3, 2]),
+        ("As it was two versions ago", [2]),
+        ("Revert to version 1", [1]),
+        ("Compare versions 1 and 3", [1, 3]),
+    ],
+)
+async def test_earlier_versions_are_named_as_people_name_them(words, numbers):
+    chat, key = Chat(tools=[edit]), FIRST
+    await chat.show()
+    for _ in range(4):
+        key = await edited(chat, key)
+    assert await chat.recalled(words) == [f"gen_v{n}_edit" for n in numbers]
+
+
+async def test_an_old_screenshot_does_not_come_back_for_what_the_screen_still_shows():
+    shoot = tool(lambda: Media(numbered(next(made), SIZE)), name="shoot", replaces_last=True)
+    chat = Chat(tools=[shoot], ocr=Ocr(lambda image: "Settings Printers Network"))
+    await chat.say("Go", script=[call("shoot"), call("shoot"), "Done."])
+    assert await chat.recalled("Click Printers") == []
+
+
 async def test_what_was_named_stays_when_later_turns_recall_other_things():
     chat = Chat()
     await chat.show()
@@ -358,6 +459,64 @@ async def test_a_document_that_has_left_the_window_comes_back_by_its_text():
     assert 41 in pages_in(await chat.say("How long is parental leave?"))
 
 
+@pytest.mark.parametrize("before", [[], ["Thanks"]])
+async def test_a_follow_up_gets_the_pages_of_a_document_that_has_just_left(before):
+    chat = Chat()
+    await chat.say("How long is parental leave?", handbook())
+    for words in before:
+        assert await chat.recalled(words) == []
+    assert 41 in pages_in(await chat.say("Why?"))
+
+
+async def with_two_documents(*, attached_with="For later"):
+    chat = Chat(policy={"max_input_tokens": 12000})
+    files = [
+        Media(
+            make.pdf([f"{name[0]} {n}\n" + "Routine matters.\n" * 45 for n in range(40)]),
+            filename=name,
+        )
+        for name in ("lease.pdf", "work_contract.pdf")
+    ]
+    return chat, await chat.say(attached_with, *files)
+
+
+@pytest.mark.parametrize(
+    ("words", "places"),
+    [
+        ("Page 12 of the contract", [(2, "12")]),
+        ("P. 12 of the second document", [(2, "12")]),
+        ("Page 12 of lease.pdf and page 3 of work_contract.pdf", [(1, "12"), (2, "3")]),
+        ("work_contract.pdf page 3, lease.pdf pages 5-6", [(2, "3"), (1, "5-6")]),
+        ("Page 7 of both files", [(2, "7"), (1, "7")]),
+        ("The last page of the lease", [(1, "40")]),
+        ("What does page 3 of lease.pdf say about work?", [(1, "3")]),
+    ],
+)
+@pytest.mark.parametrize("at_once", [False, True])
+async def test_a_page_comes_from_the_document_that_it_is_named_with(words, places, at_once):
+    chat, request = await with_two_documents(attached_with=words if at_once else "For later")
+    request = request if at_once else await chat.say(words)
+    named = [(it.key, it.where) for it in request.recalled if it.reason == "the message names it"]
+    assert named == [(f"user_upload_{n:03}", f"pages {pages}") for n, pages in places]
+
+
+async def test_pages_are_turned_and_one_that_is_not_there_is_told():
+    chat, _ = await with_two_documents()
+    await chat.say("Page 12 of the contract")
+    (item,) = (await chat.say("And the next page?")).recalled
+    assert (item.key, item.where) == ("user_upload_002", "pages 13")
+    await chat.say("Page 90 of the lease")
+    assert f"page 90, which is not in {FIRST}" in chat.reasons
+    await chat.say("Pages 1-30")
+    assert "only the first 12 pages" in chat.reasons
+
+
+@pytest.mark.parametrize("words", ["Compare both documents", "Summarise them"])
+async def test_several_documents_share_the_room(words):
+    chat, _ = await with_two_documents()
+    assert sorted(await chat.recalled(words)) == [FIRST, "user_upload_002"]
+
+
 async def test_a_long_document_from_a_tool_is_shown_by_what_matches():
     chat = Chat(policy={"max_input_tokens": 6000}, tools=[tool(lambda: handbook(), name="fetch")])
     await chat.say("How long is parental leave?", script=[call("fetch"), "Nineteen weeks."])
@@ -387,6 +546,13 @@ async def test_a_long_recording_is_shown_by_the_stretches_that_match_from_one_tr
     assert "exam is on Friday" in text_of(await chat.say("When is the exam?", lecture))
     (item,) = (await chat.say("What is said at 3:20?")).recalled
     assert (item.where, ears.calls) == ("185s to 245s", 1)
+    for words, where in (
+        ("Between 2:00 and 4:00?", "120s to 240s"),
+        ("The last two minutes", "475s to 595s"),
+        ("From 5:00 to 6:30", "300s to 390s"),
+        ("How does the recording end?", "475s to 595s"),
+    ):
+        assert [item.where for item in (await chat.say(words)).recalled] == [where]
 
 
 async def test_trimming_is_told_and_a_trimmed_message_comes_back_with_its_answer():
@@ -397,6 +563,8 @@ async def test_trimming_is_told_and_a_trimmed_message_comes_back_with_its_answer
         told += [step.kind for step in chat.reply.degradations]
     assert 0 < told.count("trimmed") == len(told) < 6
     assert "Biscuit" not in text_of(await chat.say("Thanks"))
+    assert "Biscuit" in text_of(await chat.say("What was my first message?"))
+    await chat.say("Filler 1?")
     asked = (await chat.say("What is my dog called?")).messages[-1].text
     assert all(words in asked for words in ("message 1, user: My dog's name is Biscuit", "terrier"))
 
@@ -433,6 +601,9 @@ WORDS = [
     "the first picture",
     "version 1",
     "summarise",
+    "both files",
+    "undo",
+    "next page",
     "?",
     "猫",
 ]
@@ -445,7 +616,9 @@ STEPS = st.tuples(
 
 
 @settings(max_examples=25)
-@given(st.lists(STEPS, min_size=4, max_size=16), st.sampled_from([1500, 4000]), st.integers(2, 6))
+@given(
+    st.lists(STEPS, min_size=4, max_size=16), st.sampled_from([1000, 1500, 4000]), st.integers(2, 6)
+)
 async def test_any_conversation_gives_valid_requests_within_every_limit(steps, budget, max_images):
     able = Capabilities(max_images=max_images)
     chat = Chat(capabilities=able, policy={"max_input_tokens": budget}, tools=[edit])
