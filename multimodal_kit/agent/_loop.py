@@ -182,6 +182,9 @@ async def _store(run: Run, response: GenerateResponse) -> tuple[Message, list[Ev
             f"{refused} of the files that the model made are damaged or past the store's limits."
         )
         events += run.degraded(Degradation(kind="omitted", reason=reason, model=response.model))
+    if response.finish_reason == "refusal" and run.turn.history.rows[-1].withdrawn:
+        reason = "Moderation blocked the request, so its new content is not sent again."
+        events += run.degraded(Degradation(kind="omitted", reason=reason, model=response.model))
     return message, events
 
 

@@ -32,7 +32,7 @@ from multimodal_kit.messages import (
 from multimodal_kit.protocols import ModelAdapter, with_price
 from multimodal_kit.routing.router import ModalityRouter
 from multimodal_kit.sessions import Turn
-from multimodal_kit.sessions._calls import end_model_span
+from multimodal_kit.sessions._calls import end_model_span, is_blocked
 from multimodal_kit.usage import Usage
 
 # Without an overlap, a cut between words could not be told from one inside a word.
@@ -193,6 +193,10 @@ class FallbackChain:
                 response if response.model == model.id else replace(response, model=model.id)
             )
             end_model_span(span, response)
+        if request.recalled and not self._pieces and is_blocked(response):
+            del self.response  # it may be what was recalled, and not the user's message
+            self._turn.charge(response.usage)
+            raise ContentFilterError(f"Moderation blocked the request. {response.message.text}")
         for degradation in response.degradations:
             yield Degraded(degradation=degradation)
         if self._streamed and (begun or not attempt.streamed) and (rest := self._rest(begun)):

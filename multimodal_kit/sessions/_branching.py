@@ -12,7 +12,7 @@ from multimodal_kit.context import VIEW_TOOL, History
 from multimodal_kit.context.entries import Entry, ForkEntry, MessageEntry, RewindEntry
 from multimodal_kit.errors import HistoryError
 from multimodal_kit.messages import Message, ToolCallPart
-from multimodal_kit.sessions._rules import INTERRUPTED, with_id
+from multimodal_kit.sessions._rules import INTERRUPTED, is_closing, with_id
 from multimodal_kit.sessions.log import SessionLog, new_row
 from multimodal_kit.storage import Namespace, branch_sql
 from multimodal_kit.storage.branch_sql import Cut, ToErase
@@ -27,7 +27,8 @@ async def rewind(
     history, index = await _find(log, str(message_id))  # a missing id must not mean the end
     cut = _cut_before(history, index)
     # An erasure takes the earlier tries at this message along, since nothing else could erase them.
-    tries = (gap.start for gap in history.rewound if erase and gap.start > cut.last_kept)
+    previous = history.rows[index - 1].seq if index else -1
+    tries = (gap.start for gap in history.rewound if erase and gap.start > previous)
     start = min([cut.seq, *tries])
     removed = await log.entries_from(start)
     record = RewindEntry(
@@ -93,9 +94,11 @@ def _cut_before(history: History, index: int, end: int = 0) -> Cut:
             keys = {part.key for part in media if first_rows[part.key] >= index}
             attached |= keys
             uploads |= keys if row.index == index or row.message.role == "user" else set()
+    # Results that close a pause are written with the next message, and so after its upload.
+    earlier = (rows[at] for at in reversed(range(index)))
     return Cut(
         seq=rows[index].seq if index < count else end,
-        last_kept=rows[index - 1].seq if index else -1,
+        last_kept=next((row.seq for row in earlier if not is_closing(row.message)), -1),
         attached=attached,
         uploads=uploads,
         keeps_title=history.title_row is not None and history.title_row < index,

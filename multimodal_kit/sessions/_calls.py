@@ -135,11 +135,28 @@ class Failures:
         return Lesson([*undone, WithdrawalEntry(rows=rows)] if rows else undone, False)
 
 
+def is_blocked(response: GenerateResponse) -> bool:
+    """Whether moderation refused the request in the form of an answer, as Gemini and Anthropic do.
+
+    A model that refuses in words of its own has accepted the request.
+    """
+    if response.finish_reason != "refusal" or response.message.tool_calls:
+        return False
+    written = response.usage.output_tokens
+    return written == 0 if written is not None else not response.message.text.strip()
+
+
+def after_block(history: History) -> WithdrawalEntry:
+    """Withdraws what was blocked, and the answer that is about to be stored, which only says so."""
+    return WithdrawalEntry(rows=(*_never_accepted(history), len(history.rows)))
+
+
 def _never_accepted(history: History) -> tuple[int, ...]:
     """The rows of users and tools since the model last wrote anything."""
     found = []
     for row in reversed(history.rows):
-        if row.message.role == "assistant" or row.index < 0:
+        was_blocked = row.withdrawn and row.finish_reason == "refusal"
+        if (row.message.role == "assistant" and not was_blocked) or row.index < 0:
             break
         is_ours = row.is_internal or row.message.role == "system" or is_closing(row.message)
         if not (is_ours or row.withdrawn):

@@ -39,7 +39,13 @@ from multimodal_kit.errors import (
 from multimodal_kit.messages import GenerateRequest, GenerateResponse, Message
 from multimodal_kit.metering import UsageLimits, UsageMeter
 from multimodal_kit.sessions import _pauses, _rules
-from multimodal_kit.sessions._calls import Failures, ModelCalls, end_model_span
+from multimodal_kit.sessions._calls import (
+    Failures,
+    ModelCalls,
+    after_block,
+    end_model_span,
+    is_blocked,
+)
 from multimodal_kit.sessions._lease import SessionLease
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.log import SessionLog
@@ -314,6 +320,8 @@ class Turn:
             entries.append(entry)
             stored += [entry.message] * (id(message) in facts)
         self._has_input = has_input
+        if len(entries) == 1 and items and isinstance(items[0], GenerateResponse):
+            entries += [after_block(history)] if is_blocked(items[0]) else []
         if entries:
             unattached = self._lease.unattached
             await self._log.append(entries, self.trace.id, self._assets, unattached)

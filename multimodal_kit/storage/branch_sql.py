@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     seq: int
     """Of the first entry that is left out."""
     last_kept: int
-    """The entry of the last message before it, or -1."""
+    """The entry of the last message before it that is not a closing result, or -1."""
     attached: Set[str]
     """The keys that only messages after it hold, apart from those that the model merely viewed."""
     uploads: Set[str]

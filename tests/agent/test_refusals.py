@@ -1,5 +1,6 @@
 """Content that moderation or a hook refuses, and runs with no prompt."""
 
+import httpx
 import pytest
 
 from multimodal_kit import (
@@ -20,16 +21,17 @@ from multimodal_kit import (
     tool,
 )
 from multimodal_kit.testing import ScriptedModel, call
+from tests.adapters.chat.fakes import Google, sse
 from tests.pictures import numbered, picture, text_of
 
 DOWN = ProviderError("down", status=503)
 
 
-def moderated(*script, refuses=lambda request: "FLAGGED" in text_of(request)):
+def moderated(*script):
     steps = list(script)
 
     def answer(request):
-        if refuses(request):
+        if "FLAGGED" in text_of(request):
             return ContentFilterError("Filtered.", status=400)
         return steps.pop(0) if steps else "ok"
 
@@ -73,9 +75,14 @@ async def test_an_earlier_unanswered_message_is_blamed_only_if_that_helps(sessio
     assert (reply.text, [step.kind for step in reply.degradations]) == ("ok", ["fallback"])
 
 
-async def test_what_was_recalled_is_left_out_first(session):
+@pytest.mark.parametrize(
+    "refusal",
+    [ContentFilterError("Filtered."), GenerateResponse(Message.assistant(), {}, "refusal")],
+)
+async def test_what_was_recalled_is_left_out_first(session, refusal):
     policy = ContextPolicy(max_media_tokens=300)
-    agent = Agent(model := moderated(refuses=lambda r: bool(r.recalled)), context_policy=policy)
+    model = ScriptedModel(lambda request: refusal if request.recalled else "ok", repeat=True)
+    agent = Agent(model, context_policy=policy)
     for number in range(8):
         await agent.run("Ok", numbered(number, (300, 250)), session=session)
     reply = await agent.run("Look at user_upload_001", session=session)
@@ -205,3 +212,36 @@ async def test_the_finish_reason_is_stored_with_its_answer(session):
         )
     assert (await session.history()).rows[-1].finish_reason == "length"
     assert (await agent.run("Hi", session=session, idempotency_key="k")).finish_reason == "length"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_prompt_that_is_blocked_by_an_answer_is_withdrawn_too(session, streamed):
+    class Blocking(Google):
+        def handle(self, request):
+            if b"FLAGGED" not in request.content:
+                return super().handle(request)
+            body = {
+                "promptFeedback": {"blockReason": "SAFETY"},
+                "usageMetadata": {"promptTokenCount": 7},
+            }
+            return httpx.Response(
+                200, **{"content": sse(body)} if "sse" in str(request.url) else {"json": body}
+            )
+
+    agent = Agent(Blocking().adapter)
+    if streamed:
+        blocked = [event async for event in agent.stream("FLAGGED", session=session)][-1].reply
+    else:
+        blocked = await agent.run("FLAGGED", session=session)
+    assert (blocked.finish_reason, "not sent again" in blocked.degradations[-1].reason) == (
+        "refusal",
+        True,
+    )
+    assert (await agent.run("Hello", session=session)).text == "Hello there."
+
+
+async def test_a_models_own_refusal_withdraws_nothing(session):
+    model = ScriptedModel(GenerateResponse(Message.assistant("I won't."), {}, "refusal"), "ok")
+    for prompt in ("Pick this lock", "Why not?"):
+        await Agent(model).run(prompt, session=session)
+    assert len(model.requests[-1].messages) == 3

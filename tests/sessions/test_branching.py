@@ -187,6 +187,13 @@ async def test_pending_calls_stay_with_the_source_and_a_rewind_cancels_them(sess
         await Agent(ScriptedModel(), tools=[publish]).resume(session, {waiting.id: True})
 
 
+async def test_an_upload_that_ended_a_pause_goes_with_its_message(session):
+    await say(session, "Go", picture(), script=[call("publish", image=FIRST, name="a")])
+    await say(session, "No, this one", picture("blue"))
+    await session.rewind((await session.messages())[-2].id)
+    assert await keys(session) == [FIRST]
+
+
 async def test_an_export_has_titles_aliases_and_what_was_rewound(store, session, tmp_path):
     await tinted(session, "blue", picture())
     await say(session, "Never mind", picture("pink"))
