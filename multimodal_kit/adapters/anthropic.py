@@ -18,9 +18,8 @@ from pydantic_core import from_json, to_json
 from multimodal_kit.adapters.catalog import PDF, is_model
 from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.chat.decoder import DecodedMessage, Decoder, RemoteFile
-from multimodal_kit.adapters.chat.encoder import Encoder, Json, SentDocument, present
+from multimodal_kit.adapters.chat.encoder import SANDBOX, Encoder, Json, SentDocument, present
 from multimodal_kit.adapters.chat.history import HistoryRules, WireMessage, arrange, call_id
-from multimodal_kit.adapters.chat.uploads import SANDBOX
 from multimodal_kit.events import Delta
 from multimodal_kit.messages import (
     IMAGE_TYPES,

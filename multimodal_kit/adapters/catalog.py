@@ -151,6 +151,8 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
     (r"(openai|azure):(gpt|o\d).*-(pro|codex|deep-research)", {"needs_responses": True}),
     (r"bedrock:gpt-", {"needs_responses": True}),
     (r"(openai|azure):.*(audio|-search-)", {"needs_responses": False}),
+    # A name that we do not know, at a vendor that runs tools. Its own error will say if it has none.
+    (r"anthropic:|gemini:(?!gemma)", {"provider_tools": _BOTH_TOOLS}),
     # Anthropic
     (
         r"claude",

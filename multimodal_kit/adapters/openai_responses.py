@@ -17,7 +17,7 @@ from pydantic_core import to_json
 
 from multimodal_kit.adapters.catalog import OPENAI_MODELS, PDF, is_model
 from multimodal_kit.adapters.chat.decoder import DecodedMessage, Decoder, RemoteFile
-from multimodal_kit.adapters.chat.encoder import Json, arguments_text, present
+from multimodal_kit.adapters.chat.encoder import SANDBOX, Json, arguments_text, present
 from multimodal_kit.adapters.chat.history import (
     HistoryRules,
     WireMessage,
@@ -26,7 +26,6 @@ from multimodal_kit.adapters.chat.history import (
     result_text,
 )
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
-from multimodal_kit.adapters.chat.uploads import SANDBOX
 from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
 from multimodal_kit.messages import (
     IMAGE_TYPES,

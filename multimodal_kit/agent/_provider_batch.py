@@ -112,7 +112,7 @@ class ProviderBatchJob(MapJob):
         self._progress: dict[str, int] = {}
         """By `_name` of a session, how many messages it had when its turn last ran."""
         self._errors = defaultdict[str, list[ProviderError]](list)
-        """By request id, those that have reached its turn."""
+        """By request id, those that its adapter has raised."""
 
     async def _rows(self, inputs: Iterable[object], total: int | None) -> dict[int, Row]:
         assert self._store is not None
@@ -194,10 +194,10 @@ class ProviderBatchJob(MapJob):
         assert current.session is not None
         # A call is known by its place in the conversation, which is the same in any process.
         id = f"{_name(current.session)}-{len((await current.session.history()).rows)}"
-        results = self._ledger.results[id]
-        if len(self._errors[id]) > _MAX_SHRINKS:
+        results, retries = self._ledger.results[id], self._client.adapter.service.max_retries
+        if len(self._errors[id]) > max(_MAX_SHRINKS, retries):
             raise self._errors[id][-1]
-        unplayed = _worth_playing(results, self._client.adapter.service.max_retries)
+        unplayed = _worth_playing(results, retries)
 
         async def exchange(call: Call) -> Response:
             if isinstance(result := next(unplayed, None), Response):
@@ -212,13 +212,19 @@ class ProviderBatchJob(MapJob):
             current.waits_for = id
             raise Deferred(id)
 
-        try:
-            return await self._client.adapter.generate_in_batch(request, exchange)
-        except ProviderError as error:
-            self._errors[id].append(error)
-            # The turn may try again with a smaller request, to which these are not the answer.
-            self._ledger.results[id] = list(unplayed)
-            raise
+        while True:
+            try:
+                return await self._client.adapter.generate_in_batch(request, exchange)
+            except ProviderError as error:
+                # What is sent next, perhaps a smaller request, is not answered by those played.
+                self._ledger.results[id] = rest = list(unplayed)
+                self._errors[id].append(error)
+                # An answer that came but is no good, such as a malformed call, is asked for again.
+                was_answered = not any(error is result for result in results)
+                if not (was_answered and error.retryable and len(self._errors[id]) <= retries):
+                    raise
+                await current.session.charge(error.usage or Usage.zero())
+                unplayed = iter(rest)
 
     def _is_used(self, id: str) -> bool:
         """Whether nothing is lost if the provider's copy of this request's results goes."""

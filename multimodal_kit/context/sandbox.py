@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
-from multimodal_kit.context.history import History
+from multimodal_kit.context.history import EvictedRowsError, History
 from multimodal_kit.context.policy import Target
 from multimodal_kit.errors import UnsupportedMediaError
 from multimodal_kit.messages import Attachment, Degradation, GenerateRequest
@@ -32,10 +32,11 @@ async def with_sandbox_files(
     unread = {sent.key for sent in request.sightings if sent.reason in _NOT_FOR_THE_MODEL} - shown
     if target.policy.media == "current_turn":
         unread &= {ref.key for ref in current}
-    restricted = _restricted(history)
+    data_files = {key for key in shown | unread if assets[key].kind in ("document", "file")}
+    restricted = _restricted(data_files, history, assets)
     files, left_behind = dict[str, Attachment](), list[Degradation]()
     for key in dict.fromkeys(sent.key for sent in request.sightings):
-        if key not in shown | unread or assets[key].kind not in ("document", "file"):
+        if key not in data_files:
             continue
         asset = assets[key]
         if (obstacle := _obstacle(asset, key in restricted, target)) is None:
@@ -57,10 +58,13 @@ async def with_sandbox_files(
     return replace(request, sandbox_files=files, degradations=[*kept, *left_behind])
 
 
-def _restricted(history: History) -> set[str]:
+def _restricted(keys: set[str], history: History, assets: Mapping[str, Asset]) -> set[str]:
     """What was attached as a label, or by some of its pages. A later look does not change that."""
-    refs = (ref for row in history.rows for ref in row.refs if not ref.looked_at)
-    return {ref.key for ref in refs if ref.is_label_only or (ref.part.view and ref.part.view.pages)}
+    refs = [ref for row in history.rows for ref in row.refs if not ref.looked_at]
+    if history.evicted_until and keys - {ref.key for ref in refs}:
+        raise EvictedRowsError  # how it was attached is in a row that memory no longer holds
+    found = {r.key for r in refs if r.is_label_only or (r.part.view and r.part.view.pages)}
+    return found.union(*(assets[key].info.members for key in found & assets.keys()))
 
 
 def _own_tools_take(request: GenerateRequest) -> set[str]:

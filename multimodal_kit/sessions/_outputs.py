@@ -6,10 +6,11 @@ here is the file's key known, so this is where such a link becomes `asset:KEY`.
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from urllib.parse import unquote
 
 from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.errors import MediaError
+from multimodal_kit.errors import LimitError, MediaError
 from multimodal_kit.messages import (
     Attachment,
     ContentPart,
@@ -27,7 +28,7 @@ _SANDBOX_LINK = re.compile(
 
 
 async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -> Message:
-    """The response's message, with the model's own media stored under real keys.
+    """The response's message, with the model's own media stored under real keys and its sources named.
 
     A sandbox's file that the registry refuses is left out, so that the answer is not lost with it.
     """
@@ -37,24 +38,46 @@ async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -
         if isinstance(part, MediaPart) and (made := response.media.get(part.key)):
             try:
                 asset = await _stored(made, assets)
-            except MediaError:
+            except (MediaError, LimitError):
                 if made.filename is None:
                     raise
                 continue
             keys[made.filename or ""] = asset.key
             part = asset.part.model_copy(update={"echo": part.echo})
         parts.append(part)
-    linked = (_linked(part, keys) if part.type == "text" else part for part in parts)
+    cited = await assets.find(each.key for each in response.message.citations if each.key)
+    linked = (_linked(_titled(p, cited), keys) if p.type == "text" else p for p in parts)
     return response.message.model_copy(update={"parts": tuple(linked)})
 
 
 async def _stored(made: Attachment, assets: AssetRegistry) -> Asset:
     parents = await assets.find(made.parents) if made.parents else {}
-    media = Media(made.data, mime_type=made.mime_type, filename=made.filename, replaces=None)
-    asset = await assets.add(media, parents=list(parents.values()), tool="model")
+    add = partial(assets.add, parents=list(parents.values()), tool="model")
+    try:
+        asset = await add(
+            Media(made.data, mime_type=made.mime_type, filename=made.filename, replaces=None)
+        )
+    except MediaError:
+        if not made.filename:
+            raise
+        # Code may write anything under any ending, such as CSV as .xlsx, so let the bytes decide.
+        asset = await add(Media(made.data, filename=made.filename.replace(".", "_"), replaces=None))
     if made.held_at:
         await asset.uploads(f"made/{made.held_at[1].id}").put(*made.held_at)
     return asset
+
+
+def _titled(part: TextPart, cited: Mapping[str, Asset]) -> TextPart:
+    """A provider knows a document only by its place in the request, and so cannot give its name."""
+    if not (cited and part.citations):
+        return part
+    citations = tuple(
+        each.model_copy(update={"title": cited[each.key].filename or each.key})
+        if each.key and each.key in cited
+        else each
+        for each in part.citations
+    )
+    return part.model_copy(update={"citations": citations})
 
 
 def _linked(part: TextPart, keys: Mapping[str, str]) -> TextPart:

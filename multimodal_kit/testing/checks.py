@@ -16,7 +16,7 @@ _MEDIA = {"image", "audio", "video", "document", "file"}
 _ALLOWED_PARTS = {
     "system": {"text"},
     "user": {"text", *_MEDIA},
-    "assistant": {"text", "reasoning", "tool_call", *_MEDIA},
+    "assistant": {"text", "reasoning", "tool_call", "provider_tool", *_MEDIA},
     "tool": {"tool_result"},
 }
 _CHARACTERS_PER_TOKEN = 4

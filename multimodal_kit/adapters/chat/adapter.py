@@ -26,7 +26,6 @@ from multimodal_kit.adapters.chat.adjustments import (
 from multimodal_kit.adapters.chat.decoder import LARGE, Decoder, ResponseDraft
 from multimodal_kit.adapters.chat.encoder import Encoder, Pause, Recipient
 from multimodal_kit.adapters.chat.text_filter import TextFilter
-from multimodal_kit.adapters.chat.uploads import Uploads
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
 from multimodal_kit.errors import (
     ConfigurationError,
@@ -52,6 +51,7 @@ from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
     from multimodal_kit.adapters.chat.provider_tools import RunSpans
+    from multimodal_kit.adapters.chat.uploads import Uploads
 
 Exchange = Callable[[Call], Awaitable[Response]]
 """Gets the whole response to a call in some other way than by sending it."""
@@ -305,7 +305,10 @@ class _ChatCall:
             from multimodal_kit.messages.provider_tools import check_offered
 
             check_offered(adapter.id, adapter.capabilities, request.provider_tools)
-        if adapter.has_files_api or (request.sandbox_files and adapter.uploads_for_code):
+        for_code = request.sandbox_files and adapter.uploads_for_code
+        if for_code or (request.media and adapter.has_files_api):
+            from multimodal_kit.adapters.chat.uploads import Uploads
+
             self._uploads = Uploads(adapter, request)
             await self._uploads.prepare()
 
@@ -406,9 +409,7 @@ class _ChatCall:
             counts = _media_counts("input", request.media) | _media_counts("output", drawn)
             counts["output_images"] += usage.output_images if ran_code else 0
             usage = usage.model_copy(update=counts)
-        usage = await adapter.priced(usage)
-        if self._exchange:
-            usage = usage.model_copy(update={"cost": adapter.cost(usage, in_batch=True)})
+        usage = await self._priced(usage)
         if (
             usage.output_images
             and encoder.target.api == "openai-responses"
@@ -455,6 +456,12 @@ class _ChatCall:
         unfinished = Degradation(kind="omitted", reason=reason, model=response.model)
         response = replace(response, degradations=(*response.degradations, unfinished))
         return settled(response, self._request)
+
+    async def _priced(self, usage: Usage) -> Usage:
+        usage = await self._adapter.priced(usage)
+        if self._exchange is None:
+            return usage
+        return usage.model_copy(update={"cost": self._adapter.cost(usage, in_batch=True)})
 
     def _trace_runs(self, draft: ResponseDraft) -> None:
         from multimodal_kit.adapters.chat.provider_tools import RunSpans
@@ -521,7 +528,7 @@ class _ChatCall:
             estimate = {"input_tokens": sent, "output_tokens": written, "estimated_calls": 1}
             usage = usage.model_copy(update=estimate)
         if usage.input_tokens is not None:
-            usage = await self._adapter.priced(usage)
+            usage = await self._priced(usage)
             self._wasted = usage + self._wasted if self._wasted else usage
         error.usage = self._wasted
 

@@ -21,7 +21,6 @@ from multimodal_kit.adapters.chat.adjustments import (
     WorkaroundKind,
 )
 from multimodal_kit.adapters.chat.history import WireMessage, echoed
-from multimodal_kit.adapters.chat.uploads import SANDBOX
 from multimodal_kit.adapters.presets import PRESETS, Preset, split_prefix
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
 from multimodal_kit.messages import (
@@ -39,6 +38,8 @@ from multimodal_kit.net import Call
 from multimodal_kit.protocols import ProviderFile
 
 Json = dict[str, Any]
+SANDBOX = "sandbox:"
+"""Before a key, it names the asset's original for the provider's code, and not what the model sees."""
 _NO_TOOLS = "Answer in words now, and call no tool."
 
 

@@ -11,13 +11,11 @@ from datetime import UTC, datetime, timedelta
 from typing import Protocol
 from weakref import WeakValueDictionary
 
+from multimodal_kit.adapters.chat.encoder import SANDBOX
 from multimodal_kit.errors import ProviderError
 from multimodal_kit.messages import Attachment, Capabilities, GenerateRequest
 from multimodal_kit.net import base64_length
 from multimodal_kit.protocols import FileHost, ProviderFile, UploadCache
-
-SANDBOX = "sandbox:"
-"""Before a key, it names the asset's original for the provider's code, and not what the model sees."""
 
 # Every copy expires, so that one whose record is lost does not stay for ever.
 _REMEMBERED_LIFETIME = timedelta(days=30)

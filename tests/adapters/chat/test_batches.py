@@ -22,6 +22,7 @@ from multimodal_kit import (
 from multimodal_kit.adapters import batches
 from multimodal_kit.testing import ScriptedModel
 from tests.adapters.chat.fakes import FAKES, Chat, Google, Messages, Responses, check_type, client
+from tests.adapters.chat.test_provider_tools import gemini
 
 INPUTS = [["one"], ["two", Image.new("RGB", (64, 48))], ["three"]]
 THREE = [Responses, Messages, Google]
@@ -252,6 +253,22 @@ async def test_tool_rounds_failures_and_invalid_answers_go_in_later_batches(fake
     api.outcome = lambda body: body.pop("seed", None) and None
     rows = await agent.map("Where?", [["row-fine"], ["row-down"]], store=store, batch=True)
     assert ([row["error"] for row in rows], api.sizes[-1]) == ([None, None], 1)
+
+
+async def test_an_answer_that_is_paused_or_malformed_goes_on_in_the_next_batch(store):
+    answers = [
+        gemini(finish="MALFORMED_FUNCTION_CALL"),
+        gemini({"text": "One, "}, finish="CONTINUATION", continuationToken="dG9r"),
+        gemini({"text": "two."}),
+    ]
+    api = BatchApi(Google, lambda body: answers.pop(0), max_retries=1)
+    (row,) = await Agent(api.adapter).map("Count.", INPUTS[:1], store=store, batch=True)
+    assert (row["output"], row["output_tokens"], api.sizes, api.is_clean) == (
+        "One, two.",
+        15,
+        [1] * 3,
+        True,
+    )
 
 
 @pytest.mark.parametrize("fake", THREE)

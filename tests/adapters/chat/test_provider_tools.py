@@ -1,10 +1,12 @@
 """Search, code and citations, with real exchanges from ../shared/recorded-more."""
 
+import base64
 import hashlib
 import io
 import json
 import random
 import re
+import zipfile
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import permutations
@@ -385,7 +387,7 @@ async def test_a_documents_citation_names_its_key_and_its_page_in_the_whole():
         Message.user("Read.", short, DocumentPart(key=long.key, view=View(pages=(4, 7))))
     )
     (cut,) = (await agent.run(session=session)).citations
-    assert (cut.key, cut.page, cut.url) == (long.key, 7, None)
+    assert (cut.key, cut.page, cut.url, cut.title) == (long.key, 7, None, "report.pdf")
 
     other = await session.assets.add(pdf(8))
     await session.append(
@@ -452,7 +454,7 @@ async def test_made_files_become_assets_with_parents_and_their_links_come_alive(
     contents = {
         "cfile_1": CSV,
         "cfile_2": httpx.Response(404),
-        "cfile_3": b"\x89PNG\r\n\x1a\n broken",
+        "cfile_3": b"",
     }
     agent = Agent(Provider(Responses, stream, made=contents).adapter, tools=BOTH)
     reply, events = await streamed(agent, "Sum.", Media(CSV, filename="a.csv"), spreadsheet())
@@ -469,6 +471,48 @@ async def test_made_files_become_assets_with_parents_and_their_links_come_alive(
     assert all(any(word in d.reason for d in reply.degradations) for word in ("b.csv", "damaged"))
     assert reply.usage.sandboxes == 1
     assert reply.usage.cost > Decimal("0.03")
+
+
+async def test_a_made_file_with_the_wrong_ending_is_kept_as_what_it_is():
+    answer = openai(ran("1"), said("[It](sandbox:/mnt/data/a.xlsx)", made("cfile_1", "a.xlsx")))
+    reply = await Agent(Provider(Responses, answer, made={"cfile_1": CSV}).adapter, tools=BOTH).run(
+        "Sum."
+    )
+    assert (reply.text, await reply.assets[0].read()) == (f"[It](asset:{reply.assets[0].key})", CSV)
+
+
+async def test_geminis_plot_is_an_asset_made_from_the_files_that_it_had():
+    Image.new("RGB", (8, 8)).save(plot := io.BytesIO(), "PNG")
+    picture = {
+        "inlineData": {"mimeType": "image/png", "data": base64.b64encode(plot.getvalue()).decode()}
+    }
+    steps = (
+        {"executableCode": {"language": "PYTHON", "code": "plot()"}},
+        {"codeExecutionResult": {"outcome": "OUTCOME_OK"}},
+    )
+    provider = Provider(Google, gemini(*steps, picture, {"text": "There."}))
+    agent = Agent(provider.adapter, tools=BOTH)
+    reply = await agent.run("Plot.", Media(CSV, filename="a.csv"))
+    assert ([a.parents for a in reply.assets], reply.usage.output_images) == (
+        [("user_upload_001",)],
+        0,
+    )
+    await agent.run("Thanks.", session=reply.session)
+    assert provider.bodies[1]["contents"][1]["parts"][:2] == list(steps)
+
+
+async def test_a_label_only_file_stays_out_of_the_sandbox_when_the_model_looks_or_it_is_packed():
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("inner.csv", CSV + b"c,1\n")
+    provider = Provider(Messages)
+    provider.fake.calls = [("view_asset", {"key": f"user_upload_00{n}"}) for n in (1, 3)]
+    files = (
+        Media(data, filename=name, label_only=True)
+        for data, name in [(CSV, "a.csv"), (packed.getvalue(), "b.zip")]
+    )
+    await Agent(provider.adapter, tools=BOTH).run("Look.", *files)
+    sent = json.dumps(provider.bodies[-1])
+    assert (sent.count("a,40") + sent.count("a | 40"), provider.fake.uploads) == (2, 0)
 
 
 async def test_a_plot_that_comes_twice_is_one_asset(cases):
