@@ -143,6 +143,19 @@ class Agent(Generic[OutputT, Deps]):
         return self._config.tools
 
     @property
+    def provider_tools(self) -> "Sequence[ProviderTool]":
+        """The tools that the provider runs."""
+        return self._config.provider_tools
+
+    @property
+    def instructions(self) -> Instructions[Deps] | None:
+        return self._config.instructions
+
+    @property
+    def hooks(self) -> Sequence[Hook]:
+        return self._config.hooks
+
+    @property
     def settings(self) -> ModelSettings | None:
         return self._config.settings
 

@@ -302,7 +302,7 @@ class Turn:
             messages.append(message)
             facts[id(message)] = known | {"internal": True} if internal else known
         history, entries, stored = self._log.history, list(first), list[Message]()
-        role = history.rows[-1].message.role if history.rows else None
+        role = history.rows[-1].message.role if history.rows and history.rows[-1].is_sent else None
         trace_id = self.trace.id if self._traced else None
         has_input = self._has_input
         for message in _rules.with_closings(history, messages):

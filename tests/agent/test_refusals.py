@@ -108,6 +108,15 @@ async def test_what_a_hook_refused_is_sent_only_if_the_turn_is_retried(session):
     assert (len(request.messages), list(request.media)) == (1, ["user_upload_002"])
 
 
+async def test_a_message_that_is_appended_after_a_refused_one_begins_a_new_turn(session):
+    agent = Agent(model := moderated())
+    with pytest.raises(ContentFilterError):
+        await agent.run("FLAGGED", session=session)
+    await session.append(Message.user("Hello"))
+    await agent.run(session=session)
+    assert text_of(model.requests[-1]) == "Hello"
+
+
 async def test_a_streamed_answer_that_a_hook_refused_is_not_sent_back(session):
     def guard(event):
         if isinstance(event, AfterModel) and "rude" in event.response.message.text:
