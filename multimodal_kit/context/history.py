@@ -122,6 +122,9 @@ class HistoryView(Protocol):
     def refused(self) -> Mapping[str, Set[str]]:
         """By model id, the keys of the media that its provider would not take."""
 
+    def has_received(self, idempotency_key: str) -> bool:
+        """Whether a turn with this key has stored its input, however it went on."""
+
 
 class History:
     """Built by applying entries in order. `HistoryView` explains the attributes that it has too."""
@@ -169,6 +172,9 @@ class History:
         self.learned_input_limits: dict[str, int] = {}
         self.bills: dict[str, tuple[int, int]] = {}
         """The last request's estimated and billed input tokens."""
+
+    def has_received(self, idempotency_key: str) -> bool:
+        return idempotency_key in self.receipts or idempotency_key in self.rewound_turns
 
     @property
     def pending(self) -> list[ToolCallPart]:

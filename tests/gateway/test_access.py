@@ -43,7 +43,7 @@ PATIENT = GatewayLimits(keep_alive=60)
 def user_routes(app):
     """Every route of the app itself, so that a new one cannot be forgotten here."""
     for route in app._router.routes:
-        if route.path not in ("/media/{token}", "/voice"):
+        if route.path not in ("/media/{token}", "/results/{token}", "/voice"):
             for method in route.methods - {"HEAD"}:
                 yield method, route.path.format(conversation="c", key=UPLOAD)
 
@@ -158,7 +158,8 @@ async def test_bad_requests_are_named_and_leave_nothing(tmp_path):
         assert refusal(as_form) == (415, "unsupported_media")
         assert refusal(await client.get("/stream")) == (405, "method_not_allowed")
         assert refusal(await client.get("/conversations?after=x")) == (400, "bad_request")
-        assert await client.history() == {"messages": [], "start": 0, "assets": {}, "pending": []}
+        history = await client.history()
+        assert not any(history[field] for field in ("messages", "assets", "pending", "failure"))
 
 
 @given(st.text('",\\a', max_size=6))
@@ -278,7 +279,7 @@ async def test_an_upload_that_stalls_is_given_up():
 async def test_history_comes_in_pages_without_system_messages():
     store = Store()
     said = [Message.user(str(whole_number)) for whole_number in range(250)]
-    await store.session("é ?#", user="alice").append(Message.system("House rules"), *said)
+    _, *said = await store.session("é ?#", user="alice").append(Message.system("Rules"), *said)
     async with serving(gateway(store=store)) as client:
         last = await client.history("é%20%3F%23")
         first = await client.history("é%20%3F%23", before=last["start"])

@@ -1,8 +1,8 @@
 """The `Gateway` class: its table of routes, and what happens around every request.
 
 Every route in the table is wrapped in authentication and the rate limit, so a handler cannot forget
-either. Only signed media URLs, the example page and the voice socket, which checks a ticket, are
-outside it.
+either. Only the page and the routes that check a signed token are outside it: media, late results
+and the voice socket.
 """
 
 import re
@@ -20,13 +20,13 @@ from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from multimodal_kit._value import new_id
-from multimodal_kit.agent import Agent
+from multimodal_kit.agent import Agent, RunContext
 from multimodal_kit.assets import Asset
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.sessions import Store
 from multimodal_kit.web.admission import Admission, Authenticate, RequestRefused, failure_response
 from multimodal_kit.web.gateway import calls, records, turns
-from multimodal_kit.web.gateway.context import REQUEST_ID, GatewayRequest, GatewayState
+from multimodal_kit.web.gateway.context import REQUEST_ID, ChooseAgent, GatewayRequest, GatewayState
 from multimodal_kit.web.serving import Signer
 
 if TYPE_CHECKING:
@@ -36,28 +36,38 @@ ForUser = Callable[[GatewayRequest], Awaitable[Response]]
 ForAnyone = Callable[[GatewayState, Request], Awaitable[Response]]
 _ROUTES: dict[str, ForUser] = {
     "POST /stream": turns.stream,
+    "POST /retry": turns.retry,
     "POST /resume": turns.resume,
     "GET /user": records.user,
     "DELETE /user": records.delete_user,
     "GET /conversations": records.conversations,
     "GET /conversations/{conversation}": records.history,
     "DELETE /conversations/{conversation}": records.delete_conversation,
+    "PATCH /conversations/{conversation}": records.rename,
+    "POST /conversations/{conversation}/rewind": records.rewind,
+    "POST /conversations/{conversation}/fork": records.fork,
+    "GET /conversations/{conversation}/events": turns.follow,
     "POST /conversations/{conversation}/abort": turns.abort,
     "POST /conversations/{conversation}/assets": records.upload,
     "GET /conversations/{conversation}/assets/{key}": records.link,
     "DELETE /conversations/{conversation}/assets/{key}": records.delete_asset,
+    "GET /library": records.library,
+    "POST /library": records.upload_to_library,
+    "DELETE /library/{key}": records.delete_from_library,
 }
+_WEEK = 7 * 24 * 3600
 _GOOD_ID = re.compile(r"[!-~]{1,200}")
 
 
 class Gateway(GatewayState):
     """An ASGI app that serves an agent. Run it, or mount it in your own. It closes nothing.
 
-    `authenticate` gives a request's user id, or `None` to refuse it. `secret` signs media URLs, and
-    must be the same in every worker. `library` gives the owner of the library that a user sees, and
-    `deps` each turn's `deps`. With `finish_turns`, a turn goes on when its client leaves. `origins`
-    are the other sites whose pages may call it. `voice` is `VoiceSession`, or a `partial` of it with
-    your options. `page` serves the example page at `/`.
+    `authenticate` gives a request's user id, or `None` to refuse it. `secret` signs URLs, and must
+    be the same in every worker. `library` gives the owner of the library that a user sees, and
+    `may_edit_library` says whether they may change it. `choose_agent` gives another agent for a
+    request and its session, and `deps` each turn's `deps`. With `finish_turns`, which is on if `page`
+    is, a turn goes on when its client leaves. `origins` are the other sites whose pages may call it.
+    `voice` is `VoiceSession`, or a `partial` of it with your options. `page` serves the chat page.
     """
 
     def __init__(
@@ -68,8 +78,10 @@ class Gateway(GatewayState):
         authenticate: Authenticate,
         secret: str | bytes,
         library: Callable[[str], str | Awaitable[str | None] | None] | None = None,
+        may_edit_library: Callable[[str], bool | Awaitable[bool]] | None = None,
+        choose_agent: ChooseAgent | None = None,
         deps: Callable[[HTTPConnection], Any] | None = None,
-        finish_turns: bool = False,
+        finish_turns: bool | None = None,
         origins: Collection[str] = (),
         limits: GatewayLimits | None = None,
         voice: "Callable[..., VoiceSession] | None" = None,
@@ -80,8 +92,10 @@ class Gateway(GatewayState):
             agent=agent,
             store=store,
             library=library,
+            may_edit_library=may_edit_library,
+            choose_agent=choose_agent,
             deps=deps,
-            finish_turns=finish_turns,
+            finish_turns=page if finish_turns is None else finish_turns,
             voice=voice,
             signer=Signer(secret),
             limits=limits or GatewayLimits(),
@@ -92,7 +106,7 @@ class Gateway(GatewayState):
             self._app = CORSMiddleware(
                 self._answer,
                 allow_origins=self._admission.origins,
-                allow_methods=("GET", "POST", "DELETE"),
+                allow_methods=("GET", "POST", "PATCH", "DELETE"),
                 allow_headers=("*",),
                 allow_credentials=True,
                 expose_headers=("x-request-id", "retry-after"),
@@ -101,6 +115,13 @@ class Gateway(GatewayState):
     def media_path(self, asset: Asset, seconds: float | None = None) -> str:
         """The path, below the gateway's own, from which anyone can fetch the asset for a while."""
         return records.signed_path(self, asset, seconds)
+
+    def result_path(self, run: RunContext, seconds: float = _WEEK) -> str:
+        """In a tool that raises `Deferred`: the path to which a job may post this call's result.
+
+        Whoever has it can make the result up, so give it to the job alone.
+        """
+        return turns.result_path(self, run, seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope.setdefault("app", self)  # without one, the router answers errors in its own form
@@ -140,8 +161,14 @@ class Gateway(GatewayState):
         def for_anyone(handle: ForAnyone) -> "_Endpoint":
             return _Endpoint(lambda request, cleanup: handle(self, request))
 
+        async def late_result(request: Request, cleanup: ExitStack) -> Response:
+            user, *call = turns.result_grant(self, request.path_params["token"])
+            self.user_limits.requests.take(user)
+            return await turns.late_result(GatewayRequest(self, request, user, cleanup), *call)
+
         endpoints = {route: for_user(handle) for route, handle in _ROUTES.items()}
         endpoints["GET /media/{token}"] = for_anyone(records.download)
+        endpoints["POST /results/{token}"] = _Endpoint(late_result)
         if page:
             endpoints["GET /"] = endpoints["GET /static/{name}"] = for_anyone(page_file)
         sockets = []
@@ -167,9 +194,9 @@ class _Endpoint:
             await response(scope, receive, send)
 
 
-# The example page.
+# The chat page.
 
-_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "txt": "text/plain"}
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",

@@ -114,7 +114,10 @@ class _VoiceCall:
             session = await request.session(conversation)
             request.track(self, session)
             self._voice = gateway.voice(
-                gateway.agent, session, sample_rate=start.sample_rate, deps=await request.deps()
+                await request.agent(session),
+                session,
+                sample_rate=start.sample_rate,
+                deps=await request.deps(),
             )
             async with self._voice:
                 listening = self._receive_input(start.sample_rate)

@@ -7,7 +7,7 @@ authenticated user. That is what keeps users apart.
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -17,12 +17,15 @@ from pydantic_core import to_json
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
-from multimodal_kit._tasks import maybe_await
+from multimodal_kit._spool import spool
+from multimodal_kit._tasks import maybe_await, uninterrupted
 from multimodal_kit.agent import Agent
-from multimodal_kit.errors import MultimodalKitError
-from multimodal_kit.limits import GatewayLimits
+from multimodal_kit.assets import Media
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError
+from multimodal_kit.events import Event, TurnEnd, TurnError
+from multimodal_kit.limits import MB, GatewayLimits
 from multimodal_kit.sessions import Session, Store
-from multimodal_kit.storage import abort_sql
+from multimodal_kit.storage import Namespace, abort_sql
 from multimodal_kit.web.admission import RequestRefused, UserLimits, limited_body
 from multimodal_kit.web.gateway.forms import Form, parsed
 from multimodal_kit.web.serving import Signer
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 REQUEST_ID = "multimodal_kit.request_id"
 _ABORT_POLL = 0.25  # seconds
 _CONVERSATION = re.compile(r"(?!\.\.?\Z)[^/\x00-\x1f]{1,200}")  # it must fit in a route
+ChooseAgent = Callable[[HTTPConnection, Session], Agent[Any] | Awaitable[Agent[Any] | None] | None]
 
 
 class Abortable(Protocol):
@@ -49,6 +53,8 @@ class GatewayState:
     agent: Agent[Any]
     store: Store
     library: Callable[[str], str | Awaitable[str | None] | None] | None
+    may_edit_library: Callable[[str], bool | Awaitable[bool]] | None
+    choose_agent: ChooseAgent | None
     deps: Callable[[HTTPConnection], Any] | None
     finish_turns: bool
     voice: "Callable[..., VoiceSession] | None"
@@ -58,6 +64,8 @@ class GatewayState:
     def __post_init__(self) -> None:
         self.user_limits = UserLimits(self.limits)
         self.running = RunningWork(self.store)
+        self.feeds: dict[Namespace, TurnFeed] = {}
+        """By session, the turn that this worker is running in it."""
 
 
 @dataclass
@@ -91,9 +99,24 @@ class GatewayRequest:
                 "bad_request",
                 "A conversation id has 1 to 200 characters, with no slash or control character.",
             )
-        owner = self.gateway.library
-        library: str | None = await maybe_await(owner(self.user)) if owner else None
-        return self.gateway.store.session(conversation, user=self.user, library=library)
+        return self.gateway.store.session(
+            conversation, user=self.user, library=await self.library_owner()
+        )
+
+    async def library_owner(self) -> str | None:
+        return await maybe_await(self.gateway.library(self.user)) if self.gateway.library else None
+
+    async def agent(self, session: Session) -> Agent[Any]:
+        """The agent that answers this request: the application's choice, or else the gateway's own."""
+        choose = self.gateway.choose_agent
+        chosen: object = await maybe_await(choose(self.connection, session)) if choose else None
+        if chosen is None:
+            return self.gateway.agent
+        if not isinstance(chosen, Agent):
+            raise ConfigurationError(
+                f"choose_agent must give an Agent or None, not {type(chosen).__name__}."
+            )
+        return chosen
 
     async def deps(self) -> Any:
         return await maybe_await(self.gateway.deps(self.connection)) if self.gateway.deps else None
@@ -102,6 +125,24 @@ class GatewayRequest:
         remedy = "Upload large files first, and send their keys."
         body = b"".join([chunk async for chunk in self.body("max_request_bytes", remedy)])
         return parsed(kind, body, self.gateway.limits)
+
+    async def file(self, **options: Any) -> Media:
+        """The body as a file, which is spooled as it arrives and lasts until the response ends."""
+        mime_type = self.connection.headers.get("content-type", "")
+        if mime_type.lower().startswith("multipart/form-data"):
+            raise RequestRefused(
+                "unsupported_media",
+                "Send the file itself as the body, not a form, with its name in ?filename=.",
+            )
+        file, unwritten = self.cleanup.enter_context(spool()), bytearray()
+        async for chunk in self.body("max_upload_bytes", "Send a smaller file."):
+            unwritten += chunk
+            if len(unwritten) >= MB:
+                await uninterrupted(asyncio.to_thread(file.write, unwritten))
+                unwritten.clear()
+        await uninterrupted(asyncio.to_thread(file.write, unwritten))
+        filename = self.connection.query_params.get("filename")
+        return Media(file, filename=filename, mime_type=mime_type, **options)
 
     def body(self, setting: str, remedy: str) -> AsyncIterator[bytes]:
         """The body's chunks, limited by the field of `GatewayLimits` that `setting` names."""
@@ -115,6 +156,36 @@ class GatewayRequest:
 
 def json_response(content: object, status: int = 200) -> Response:
     return Response(to_json(content), status, {"cache-control": "no-store"}, "application/json")
+
+
+class TurnFeed:
+    """A running turn's events so far, for clients that come while it runs.
+
+    Each reader keeps its own place in the list, so a slow one never holds the turn back.
+    """
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._grown = asyncio.Event()
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._events) and isinstance(self._events[-1], TurnEnd | TurnError)
+
+    def add(self, event: Event) -> None:
+        self._events.append(event)
+        self._grown.set()
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        """All of the turn's events, from its first to its last."""
+        read = 0
+        while read < len(self._events) or not self.has_ended:
+            if read == len(self._events):
+                self._grown.clear()
+                await self._grown.wait()
+            else:
+                yield self._events[read]
+                read += 1
 
 
 @dataclass

@@ -5,9 +5,9 @@ can speak only as itself, and can name only its own assets or public URLs.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, StrictBool, ValidationError, field_validator
+from pydantic import BaseModel, Field, StrictBool, ValidationError, field_validator, model_validator
 
 from multimodal_kit._value import Value
 from multimodal_kit.assets import Asset, Media, is_url
@@ -67,6 +67,33 @@ class StreamForm(TurnForm):
 
 class ResumeForm(TurnForm):
     decisions: Decisions
+
+
+class RewindForm(Value):
+    message_id: Name
+    erase: StrictBool = False
+
+
+class ForkForm(Value):
+    id: str
+    before: Name | None = None
+
+
+class TitleForm(Value):
+    title: str = Field(max_length=200)
+
+
+class ResultForm(Value):
+    """A deferred call's result, or why it has none."""
+
+    parts: list[InputPart] | None = None
+    error: str | None = Field(None, min_length=1, max_length=2000)
+
+    @model_validator(mode="after")
+    def _one_of_them(self) -> Self:
+        if (self.parts is None) == (self.error is None):
+            raise ValueError("give either parts or error")
+        return self
 
 
 def parsed(kind: type[Form], json: str | bytes, limits: GatewayLimits) -> Form:

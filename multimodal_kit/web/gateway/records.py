@@ -1,26 +1,31 @@
-"""The routes over what is stored: conversations, their files, and erasing either.
+"""The routes over what is stored: conversations, their files, the library, and erasing any of them.
 
-An upload is spooled as it arrives, so memory does not grow with the file. A download needs no
-authentication: its URL is signed, expires, and names one file as it was when the URL was made.
+A download needs no authentication: its URL is signed, expires, and names one file as it was when
+the URL was made.
 """
 
-import asyncio
+import json
+from contextlib import suppress
 from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from multimodal_kit._spool import spool
-from multimodal_kit._tasks import uninterrupted
-from multimodal_kit.assets import Asset, Erasure, Media
-from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.limits import MB
+from multimodal_kit._tasks import maybe_await
+from multimodal_kit.assets import Asset, AssetRegistry, Erasure
+from multimodal_kit.context import HistoryView
+from multimodal_kit.errors import ConfigurationError, MultimodalKitError
+from multimodal_kit.sessions import Session
+from multimodal_kit.sessions.listing import SessionSummary
 from multimodal_kit.web.admission import RequestRefused, whole_number
 from multimodal_kit.web.gateway.context import GatewayRequest, GatewayState, json_response
+from multimodal_kit.web.gateway.forms import ForkForm, RewindForm, TitleForm
 from multimodal_kit.web.serving import media_response
 
 _THUMBNAIL_SIDES = (128, 256, 512, 1024, 2048)  # few, because each that is made is stored
-_MESSAGES_A_PAGE = 200  # messages
+_MESSAGES_A_PAGE = _ASSETS_A_PAGE = 200
+_LISTED = ("id", "title", "created_at", "updated_at", "turns", "busy", "forked_from")
+_FAILURE = "gateway.failure"  # a name in the session's state
 _PROVIDER_STATE = {"parts": {"__all__": {"echo"}}}
 
 
@@ -28,7 +33,19 @@ _PROVIDER_STATE = {"parts": {"__all__": {"echo"}}}
 
 
 async def user(request: GatewayRequest) -> Response:
-    return json_response({"user": request.user, "voice": request.gateway.voice is not None})
+    gateway, speaks = request.gateway, True
+    try:
+        gateway.agent.router.check_outputs(("text", "audio"))
+    except ConfigurationError:
+        speaks = False
+    return json_response(
+        {
+            "user": request.user,
+            "voice": gateway.voice is not None,
+            "speech": speaks,
+            "library": await request.library_owner() is not None,
+        }
+    )
 
 
 async def conversations(request: GatewayRequest) -> Response:
@@ -39,9 +56,12 @@ async def conversations(request: GatewayRequest) -> Response:
         if after is None:
             raise
         raise RequestRefused("bad_request", "after takes the `next` of the page before.") from None
-    fields = "id", "created_at", "updated_at", "turns", "busy"
-    found = [{name: getattr(summary, name) for name in fields} for summary in page.items]
-    return json_response({"conversations": found, "next": page.next})
+    return json_response({"conversations": [*map(_listed, page.items)], "next": page.next})
+
+
+def _listed(summary: SessionSummary | None) -> dict[str, object] | None:
+    """A conversation as a user sees it. Its metadata and its cost are the application's own."""
+    return {name: getattr(summary, name) for name in _LISTED} if summary else None
 
 
 async def history(request: GatewayRequest) -> Response:
@@ -49,21 +69,117 @@ async def history(request: GatewayRequest) -> Response:
 
     System messages are left out, because they are the application's own.
     """
-    session = await request.session()
+    session, query = await request.session(), request.connection.query_params
+    # Read first, so that messages which are not said to be busy are never those of half a turn.
+    summary = await session.info()
     earlier = [message for message in await session.messages() if message.role != "system"]
-    earlier = earlier[: whole_number(request.connection.query_params, "before")]
+    earlier = earlier[: whole_number(query, "before")]
     messages = earlier[-_MESSAGES_A_PAGE:]
     assets = await session.assets.find(part.key for message in messages for part in message.media)
+    stored, ids = await session.history(), {message.id for message in messages}
     return json_response(
         {
+            "conversation": _listed(summary),
             "messages": [
                 m.model_dump(exclude=_PROVIDER_STATE, exclude_none=True) for m in messages
             ],
             "start": len(earlier) - len(messages),
+            "details": {
+                row.message.id: {
+                    "trace_id": row.trace_id,
+                    "finish_reason": row.finish_reason,
+                    "withdrawn": row.withdrawn,
+                }
+                for row in stored.rows
+                if row.message.id in ids
+            },
             "assets": {key: asset_with_url(request, asset) for key, asset in assets.items()},
             "pending": await session.pending(),
+            "deferred": list(stored.deferred),
+            "failure": await _failure(session, stored),
+            "received": [key for key in query.getlist("sent") if stored.has_received(key)],
         }
     )
+
+
+async def rename(request: GatewayRequest) -> Response:
+    session = await request.session()
+    await session.update(title=(await request.form(TitleForm)).title)
+    return json_response(_listed(await session.info()))
+
+
+async def rewind(request: GatewayRequest) -> Response:
+    request.take_slot()  # it waits for a turn that is running
+    session, form = await request.session(), await request.form(RewindForm)
+    return _erased(await session.rewind(form.message_id, erase=form.erase))
+
+
+async def fork(request: GatewayRequest) -> Response:
+    session, form = await request.session(), await request.form(ForkForm)
+    target = await request.session(form.id)
+    if await session.info() is None:
+        raise RequestRefused("not_found", "There is no such conversation to fork.")
+    request.gateway.user_limits.turns.take(request.user)  # it copies the whole log
+    await session.fork(target.id, before=form.before)
+    return json_response(_listed(await target.info()), 201)
+
+
+async def note_failure(session: Session, code: str, request_id: str) -> None:
+    """Keep why the last message has no whole answer, for a client that comes back later.
+
+    The error's text is not kept, because it may quote what the user erases afterwards.
+    """
+    with suppress(MultimodalKitError):  # the turn's own error matters more
+        history = await session.history()
+        if history.rows:  # or else it was deleted, and writing would bring it back
+            failure = [history.rows[-1].message.id, code, request_id]
+            await session.set_state(_FAILURE, json.dumps(failure))
+
+
+async def _failure(session: Session, history: HistoryView) -> dict[str, str] | None:
+    if noted := await session.get_state(_FAILURE):
+        after, code, request_id = json.loads(noted)
+        if history.rows and history.rows[-1].message.id == after:
+            return {"code": code, "request_id": request_id}
+    return None
+
+
+# The library.
+
+
+async def library(request: GatewayRequest) -> Response:
+    home = await _library(request)
+    assets, start = await home.list(), whole_number(request.connection.query_params, "after") or 0
+    end = start + _ASSETS_A_PAGE
+    return json_response(
+        {
+            "assets": [asset_with_url(request, asset) for asset in assets[start:end]],
+            "aliases": await home.aliases(),
+            "next": end if end < len(assets) else None,
+        }
+    )
+
+
+async def upload_to_library(request: GatewayRequest) -> Response:
+    request.take_slot()
+    home = await _library(request, editing=True)
+    file = await request.file(alias=request.connection.query_params.get("alias"))
+    return json_response(asset_with_url(request, await home.add(file)), 201)
+
+
+async def delete_from_library(request: GatewayRequest) -> Response:
+    home = await _library(request, editing=True)
+    return _erased(await home.delete(request.connection.path_params["key"]))
+
+
+async def _library(request: GatewayRequest, *, editing: bool = False) -> AssetRegistry:
+    """A library may be a whole team's, so the right to see it is not the right to change it."""
+    if (owner := await request.library_owner()) is None:
+        raise RequestRefused("not_found", "You have no library.")
+    may_edit = request.gateway.may_edit_library or (lambda user: False)
+    if editing and not await maybe_await(may_edit(request.user)):
+        raise RequestRefused("refused", "You may not change the library (may_edit_library).")
+    return request.gateway.store.library(owner)
 
 
 # Files.
@@ -71,24 +187,10 @@ async def history(request: GatewayRequest) -> Response:
 
 async def upload(request: GatewayRequest) -> Response:
     request.take_slot()
-    session, connection = await request.session(), request.connection
-    mime_type = connection.headers.get("content-type", "")
-    if mime_type.lower().startswith("multipart/form-data"):
-        raise RequestRefused(
-            "unsupported_media",
-            "Send the file itself as the body, not a form, with its name in ?filename=.",
-        )
-    with spool() as file:
-        unwritten = bytearray()
-        async for chunk in request.body("max_upload_bytes", "Send a smaller file."):
-            unwritten += chunk
-            if len(unwritten) >= MB:
-                await uninterrupted(asyncio.to_thread(file.write, unwritten))
-                unwritten.clear()
-        await uninterrupted(asyncio.to_thread(file.write, unwritten))
-        filename = connection.query_params.get("filename")
-        asset = await session.assets.add(Media(file, filename=filename, mime_type=mime_type))
-    return json_response(asset_with_url(request, asset), 201)
+    session = await request.session()
+    return json_response(
+        asset_with_url(request, await session.assets.add(await request.file())), 201
+    )
 
 
 async def link(request: GatewayRequest) -> Response:
