@@ -8,6 +8,7 @@ matched, the size of images, and last this turn's own media. Each step is a degr
 from bisect import bisect
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from importlib.util import find_spec
 from itertools import accumulate
 from math import ceil, inf
 from typing import Literal
@@ -33,7 +34,17 @@ from multimodal_kit.messages import Degradation, View
 
 _SCALES = (1, 0.7, 0.5, 0.35, 0.25)
 _WHOLE = View()
+_ZIP = "application/zip"
 _UNSHOWABLE = (MediaError, MissingExtraError, AssetNotFoundError, ProviderError)
+# Each extra, a module that it brings, and how the types begin that are plain files without it.
+_EXTRAS = (
+    ("raw", "rawpy", ("image/x-dcraw",)),
+    (
+        "office",
+        "anydoc",
+        tuple(f"application/{it}" for it in ("msword", "vnd.ms-", "vnd.oasis", "epub")),
+    ),
+)
 
 
 class Limit(Enum):
@@ -65,6 +76,7 @@ class Fitting:
         self._scale, self._max_side = 1.0, target.capabilities.max_image_side
         self._costs: dict[MediaRef, Cost] = {}
         self._omissions: list[Degradation] = []
+        self._unreadable: set[str] = set()
         self.converted: dict[MediaRef, ConvertedMedia] = {}
 
     @property
@@ -114,10 +126,16 @@ class Fitting:
         for ref, reason in self._selection.reasons.items():
             is_new = ref.row >= self._history.turn_start and not ref.looked_at
             if reason == labels.TOOLS_ONLY and is_new and not ref.is_label_only:
+                mime_type = self._assets[ref.key].mime_type
+                remedies = [
+                    f"Install the '{extra}' extra and send it again"
+                    for extra, module, types in _EXTRAS
+                    if mime_type.startswith(types) and not find_spec(module)
+                ]
                 error = UnsupportedMediaError(
-                    f"Nothing can read {ref.key} ({self._assets[ref.key].mime_type}). Convert it, "
-                    "install the 'office' extra if it is a document, give the agent a tool with an "
-                    "Asset parameter, or attach it with Media(..., label_only=True)."
+                    f"Nothing can read {ref.key} ({mime_type}). {(remedies or ['Convert it'])[0]}, "
+                    "give the agent a tool with an Asset parameter, or attach it with "
+                    "Media(..., label_only=True)."
                 )
                 self._cannot_show(ref, error)
 
@@ -169,11 +187,25 @@ class Fitting:
         One member of an archive or a mail does not stop a question about the rest.
         """
         if self._history.is_current_upload(ref):
-            has_tool = ref.part.type in self._target.tools_take
-            is_member = any(ref.key in asset.info.members for asset in self._assets.values())
-            if not (is_member or (has_tool and isinstance(error, UnsupportedMediaError))):
+            self._unreadable.add(ref.key)
+            containers = [it for it in self._assets.values() if ref.key in it.info.members]
+            kinds = {ref.part.type, *(container.kind for container in containers)}
+            has_tool = not kinds.isdisjoint(self._target.tools_take)
+            if containers and not (has_tool or any(map(self._has_more_to_read, containers))):
+                outermost = max(containers, key=lambda it: len(it.info.members))
+                raise UnsupportedMediaError(
+                    f"No file in the archive {outermost.key} can be read. {error}"
+                ) from error
+            if not (containers or (has_tool and isinstance(error, UnsupportedMediaError))):
                 raise error
         self._omissions.append(self._degradation("omitted", ref, str(error)))
+
+    def _has_more_to_read(self, container: Asset) -> bool:
+        """A mail has its body, but an archive has only the files in it."""
+        files = (self._assets.get(key) for key in container.info.members)
+        return container.mime_type != _ZIP or any(
+            file and file.mime_type != _ZIP and file.key not in self._unreadable for file in files
+        )
 
     def _total(self) -> Cost:
         costs = (self._costs[ref] for ref in self._selection.shown)
