@@ -431,10 +431,11 @@ class MessagesEncoder(Encoder):
     def _messages(self, turns: list[WireMessage]) -> list[Json]:
         messages: list[Json] = []
         for role, parts in turns:
-            speaker, blocks = (
-                "user" if role == "tool" else role,
-                [self._block(p, role) for p in parts],
-            )
+            speaker, first = "user" if role == "tool" else role, parts[0]
+            if len(parts) == 1 and first.type == "text" and not (first.echo or first.citations):
+                blocks = [{"type": "text", "text": first.text}]  # nearly every message
+            else:
+                blocks = [self._block(part, role) for part in parts]
             if messages and messages[-1]["role"] == speaker:  # results, then the user's own words
                 messages[-1]["content"] += blocks
             else:
@@ -443,8 +444,6 @@ class MessagesEncoder(Encoder):
 
     def _block(self, part: Any, role: str = "assistant") -> Json:
         match part.type:
-            case "text" if not (part.citations or part.echo):
-                return {"type": "text", "text": part.text}
             case "text" if role != "assistant" and part.citations and self._cites:
                 return self._page_text(part)
             case "text":

@@ -374,15 +374,12 @@ class GeminiEncoder(Encoder):
             return {"role": "user", "parts": [self._result(result) for result in parts]}
         if role == "user":
             return {"role": "user", "parts": [self._part(part) for part in parts]}
-        written = [
-            self.own(part).get("part", {})
-            if part.type == "provider_tool"
-            else self._part(part) | self.own(part)
-            for part in parts
-        ]
-        written = [
-            part for part in written if part
-        ]  # a search that was told of at the end has none
+        written = []
+        for part in parts:
+            if part.type != "provider_tool":
+                written.append(self._part(part) | self.own(part) if part.echo else self._part(part))
+            elif "part" in self.own(part):  # a search that was told of at the end has none
+                written.append(self.own(part)["part"])
         first_call = next((part for part in written if "functionCall" in part), None)
         if first_call and not self._old:
             first_call.setdefault("thoughtSignature", _UNSIGNED)

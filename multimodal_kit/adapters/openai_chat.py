@@ -24,6 +24,7 @@ from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, bi
 from multimodal_kit.events import Delta
 from multimodal_kit.messages import (
     AnyMediaPart,
+    Citation,
     FinishReason,
     GenerateRequest,
     TextPart,
@@ -47,6 +48,7 @@ class ChatDecoder(Decoder):
         super().__init__(service)
         self._calls: dict[int | None, DraftPart] = {}
         self._refused = False
+        self._annotations: list[Json] = []
 
     def event(self, data: Json) -> Iterable[Delta]:
         self._note_usage(data)
@@ -126,13 +128,25 @@ class ChatDecoder(Decoder):
             self.draft.file(len(self.draft.blocks), mime_type, url, start)
         for call in message.get("tool_calls") or ():
             self._call(call, streamed)
+        self._annotations += message.get("annotations") or ()
         reason = choice.get("finish_reason")
+        if self._annotations and (self.draft.finish_reason or reason or not streamed):
+            self._cite()
         if choice.get("error") or reason in _FAILURES:
             raise self.failure(choice.get("error") or f"the answer ended with {reason!r}")
         # Some servers follow the real reason with "stop", on the chunk that brings the usage.
         if (reason or not streamed) and self.draft.finish_reason in (None, "stop", "tool_calls"):
             refused = self._refused and reason != "length"  # a refusal's own reason is "stop"
             self.draft.end("refusal" if refused else (reason or "stop").lower(), _REASONS)
+
+    def _cite(self) -> None:
+        """The sources of a model that searches by itself. They may come before their text."""
+        length = sum(map(len, self.draft.block("text", "text").pieces))
+        annotations, self._annotations = self._annotations, []
+        for source in filter(None, (each.get("url_citation") for each in annotations)):
+            start, end = (min(source.get(at) or 0, length) for at in ("start_index", "end_index"))
+            url, title = source["url"], source.get("title")
+            self.draft.cite("text", Citation(start=start, end=end, url=url, title=title))
 
     def _content(self, content: Any) -> Iterator[Delta]:
         if isinstance(content, str):

@@ -285,9 +285,7 @@ class _ChatCall:
                     continue
                 for delta in text_filter.flush() if passing_on else ():
                     yield delta
-                if (
-                    self._pause
-                ):  # nothing of the next piece has been delivered, so it can be retried
+                if self._pause:  # none of the next piece is delivered, so it can be retried
                     self._delivered, self._unseen_characters = False, 0
                 if self._pause or self._must_ask_again(encoder.choice_in_words):
                     retry.repeat_now()
@@ -410,11 +408,8 @@ class _ChatCall:
             counts["output_images"] += usage.output_images if ran_code else 0
             usage = usage.model_copy(update=counts)
         usage = await self._priced(usage)
-        if (
-            usage.output_images
-            and encoder.target.api == "openai-responses"
-            and not adapter.has_own_price
-        ):
+        used_image_tool = usage.output_images and encoder.target.api == "openai-responses"
+        if used_image_tool and not adapter.has_own_price:
             usage = usage.model_copy(update={"cost": None})  # an unnamed model drew them
         degradations = [
             *(Degradation(kind="adjusted", reason=r, model=adapter.id) for r in encoder.changes),

@@ -367,6 +367,17 @@ async def test_offsets_are_right_in_any_script(seed):
         )
 
 
+async def test_a_chat_completions_model_that_searches_by_itself_is_cited_too():
+    source = {"url_citation": {"url": "https://a.test", "start_index": 3, "end_index": 5}}
+    deltas = [{"annotations": [source]}, {"content": "😀: "}, {"content": "東京."}]
+    events = [{"choices": [{"delta": delta}]} for delta in deltas]
+    stream = sse(*events, {"choices": [{"delta": {}, "finish_reason": "stop"}]}, "[DONE]")
+    reply, _ = await streamed(Agent(Provider(Chat, stream).adapter), "Where?")
+    assert [(c.url, reply.text[c.start : c.end]) for c in reply.citations] == [
+        ("https://a.test", "東京")
+    ]
+
+
 def citing(index, page):
     place = (
         {"type": "page_location", "start_page_number": page} if page else {"type": "char_location"}
@@ -378,7 +389,7 @@ def citing(index, page):
 
 async def test_a_documents_citation_names_its_key_and_its_page_in_the_whole():
     provider, session = (
-        Provider(Messages, citing(1, 2), citing(3, None), citing(9, 1)),
+        Provider(Messages, citing(1, 2), citing(3, None), citing(99, 1)),
         Store().session("s", user="u"),
     )
     agent = Agent(provider.adapter)
