@@ -238,6 +238,7 @@ MODELS: list[tuple[str, dict[str, Any]]] = [
             "video_tokens_per_second": 290,
             "page_tokens": 258,
             "search_price": "0.035",
+            "mixes_tools": False,
             "efforts": ("none", "minimal", *_LOW_TO_HIGH),
         },
     ),

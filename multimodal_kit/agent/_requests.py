@@ -75,6 +75,8 @@ def _check_affordable(run: Run, model: ModelAdapter, input_tokens: int) -> None:
 
 def offered_tools(run: Run, model: ModelAdapter) -> dict[str, Tool]:
     own = run.config.tools
+    if run.config.provider_tools and not model.capabilities.mixes_tools:
+        return dict(own)  # a tool that was never asked for must not get the request refused
     builtin = run.config.builtins.offer(run.context, model)
     return {**own, **{tool.name: tool for tool in builtin if tool.name not in own}}
 

@@ -149,6 +149,8 @@ class Capabilities:
     """Whether it is able enough to be offered `view_asset` and the like unasked."""
     provider_tools: tuple[str, ...] = ()
     """Which of `"web_search"` and `"code_execution"` its provider runs for it."""
+    mixes_tools: bool = True
+    """Whether one request may have both the provider's tools and functions."""
     sandbox_types: tuple[str, ...] | None = None
     """The media types of the files that its code can be given. `None` is any."""
     max_sandbox_bytes: int = 250_000_000

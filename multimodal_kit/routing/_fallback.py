@@ -74,9 +74,11 @@ def with_text(response: GenerateResponse, text: str) -> GenerateResponse:
     """The response, with all that the user was given as its text."""
     others = [part for part in response.message.parts if part.type != "text"]
     reasoning = [part for part in others if part.type == "reasoning"]
+    shift = len(text) - len(response.message.text)  # the response's own text is the end of it
+    citations = tuple(c.shifted(shift) for c in response.message.citations if c.start + shift >= 0)
     parts = (
         *reasoning,
-        TextPart(text=text),
+        TextPart(text=text, citations=citations or None),
         *(part for part in others if part.type != "reasoning"),
     )
     return replace(response, message=response.message.model_copy(update={"parts": parts}))

@@ -617,6 +617,22 @@ async def test_all_three_kinds_of_tool_go_side_by_side(fake, other):
     assert fake is not Google or body["toolConfig"] == {"includeServerSideToolInvocations": True}
 
 
+async def test_a_model_that_cannot_mix_tools_is_offered_no_built_in_one():
+    provider = Provider(Google, model="gemini-2.5-flash")
+    await Agent(provider.adapter, tools=[WebSearch()]).run("Hi", Media(CSV, label_only=True))
+    assert provider.bodies[0]["tools"] == [{"googleSearch": {}}]
+
+
+async def test_an_answer_that_is_resumed_after_a_broken_stream_keeps_its_citations():
+    begun = "The first half of a long answer, which then goes on to say that "
+    rest = "then goes on to say that it rains."
+    source = {"type": "url_citation", "url": "https://a.test", "start_index": 25, "end_index": 34}
+    broken = Provider(Responses, sse({"type": "response.output_text.delta", "delta": begun}))
+    backup = Provider(Responses, openai(said(rest, source)), model="gpt-5.5")
+    reply, _ = await streamed(Agent([broken.adapter, backup.adapter], tools=BOTH), "Weather?")
+    assert [reply.text[c.start : c.end] for c in reply.citations] == ["it rains."]
+
+
 async def test_a_result_that_comes_after_the_agents_own_tool_round_finds_its_call():
     call = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "q"}}
     own = {"type": "tool_use", "id": "t1", "name": "weather", "input": {"city": "Oslo"}}
