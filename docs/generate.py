@@ -5,13 +5,19 @@ import inspect
 import json
 import subprocess
 import sys
+from functools import cache
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 
 import multimodal_kit
 
 PACKAGES = [
     "",
+    ".agent",
+    ".sessions",
+    ".messages",
+    ".metering",
     ".adapters",
     ".protocols",
     ".testing",
@@ -21,12 +27,32 @@ PACKAGES = [
     ".tracing",
     ".media",
 ]
+# What one of the library's packages offers to another, and no application needs.
+INTERNAL = {
+    "AssetRegistry": {"home_of", "is_same"},
+    "Asset": {"content_id"},
+    "multimodal_kit.media": {
+        "check_limit",
+        "run_in_thread",
+        "sendable_copy",
+        "unheard_sound",
+        "unlocked_pdf",
+    },
+    "multimodal_kit.metering": {"UsageMeter"},
+    "multimodal_kit.protocols": {"close_adapter", "engines_of", "start_adapter"},
+}
 HEAD = "# API reference\n\nMade from the docstrings by `docs/generate.py`.\n"
 
 
-def is_public(node):
-    named = node.target if isinstance(node, ast.AnnAssign) else node
-    name = getattr(named, "name", None) or getattr(named, "id", "_")
+def name_of(node):
+    named = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", node)
+    return getattr(named, "name", None) or getattr(named, "id", "_")
+
+
+def is_public(member, owner):
+    name = name_of(member)
+    if isinstance(member, ast.Assign) or name in INTERNAL.get(owner.name, ()):
+        return False
     return name == "__init__" or not name.startswith("_")
 
 
@@ -43,7 +69,7 @@ def stub(node):
         elif isinstance(node, ast.ClassDef):
             defined = isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef)
             inherited = isinstance(member, ast.Assign) and "_FromInfo" in ast.unparse(member)
-            documented = inherited or is_public(member)
+            documented = inherited or is_public(member, node)
             kept += [stub(member) if defined else member] * documented
         else:
             break
@@ -51,11 +77,41 @@ def stub(node):
     return node
 
 
+def definition(value):
+    """With the methods that a class inherits from one of the library's private modules."""
+    node = ast.parse(inspect.getsource(value)).body[0]
+    for base in getattr(value, "__bases__", ()):
+        if base.__module__.startswith("multimodal_kit.sessions._"):
+            node.bases = []
+            methods = (it for it in definition(base).body if isinstance(it, ast.FunctionDef))
+            node.body += [it for it in methods if it.name != "__init__"]
+    return node
+
+
+@cache
+def aliases():
+    """By name, the source of each top-level assignment that has a docstring, such as a type alias."""
+    found = {}
+    for path in sorted(Path(multimodal_kit.__file__).parent.rglob("*.py")):
+        for node, following in pairwise(ast.parse(path.read_text("utf-8")).body):
+            if isinstance(node, ast.Assign | ast.AnnAssign) and is_docstring(following):
+                found[name_of(node)] = f'{ast.unparse(node)}\n"""{following.value.value}"""'
+    return found
+
+
 def entry(name, value):
-    if not (inspect.isclass(value) or inspect.isfunction(value)):
+    if inspect.isclass(value) or inspect.isfunction(value):
+        source = ast.unparse(stub(definition(value)))
+    elif not (source := aliases().get(name)):
         return ""
-    source = ast.unparse(stub(ast.parse(inspect.getsource(value)).body[0]))
     return f"\n### {name}\n\n```py\n{source}\n```\n"
+
+
+def exports(package):
+    if hasattr(package, "__all__"):
+        return set(package.__all__)
+    own = vars(package).items()
+    return {name for name, it in own if inspect.isclass(it) and it.__module__ == package.__name__}
 
 
 def api_reference():
@@ -63,7 +119,7 @@ def api_reference():
     for suffix in PACKAGES:
         package = import_module(f"multimodal_kit{suffix}")
         sections.append(f"\n## `{package.__name__}`\n")
-        for name in sorted(package.__all__):
+        for name in sorted(exports(package) - INTERNAL.get(package.__name__, set())):
             value = getattr(package, name)
             if id(value) not in seen:
                 seen.add(id(value))

@@ -1,11 +1,15 @@
-"""One event stream for everything. Its JSON form is `model_dump_json()` and `parse_event`."""
+"""What a turn streams, and the reply with which it ends.
 
-from base64 import b64decode, b64encode
-from dataclasses import dataclass
+An event's JSON form is `model_dump_json()`, which `parse_event` reads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, TypeAdapter
+from pydantic import Field, TypeAdapter
+from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
 from multimodal_kit._value import Value
@@ -15,23 +19,25 @@ from multimodal_kit.messages import (
     Citation,
     Degradation,
     FinishReason,
-    GenerateResponse,
     ToolCallPart,
     ToolResultPart,
 )
+from multimodal_kit.messages.deltas import AudioDelta as AudioDelta
+from multimodal_kit.messages.deltas import Delta as Delta
+from multimodal_kit.messages.deltas import ProviderToolFinished as ProviderToolFinished
+from multimodal_kit.messages.deltas import ProviderToolStarted as ProviderToolStarted
+from multimodal_kit.messages.deltas import ReasoningDelta as ReasoningDelta
+from multimodal_kit.messages.deltas import ResponseEnd as ResponseEnd
+from multimodal_kit.messages.deltas import StreamEvent as StreamEvent
+from multimodal_kit.messages.deltas import TextDelta as TextDelta
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
-    from multimodal_kit.agent import Reply
+    from multimodal_kit.assets import Asset
+    from multimodal_kit.sessions import Session
 
-OutputT = TypeVar("OutputT", default=Any)
-
-# pydantic's own base64 is the URL-safe kind, which a browser's atob() refuses.
-Base64Bytes = Annotated[
-    bytes,
-    BeforeValidator(lambda value: b64decode(value) if isinstance(value, str) else value),
-    PlainSerializer(lambda value: b64encode(value).decode(), return_type=str, when_used="json"),
-]
+EndT = TypeVar("EndT", default=Any)
+OutputT = TypeVar("OutputT", default=str)
 
 
 class TurnStart(Value):
@@ -39,25 +45,6 @@ class TurnStart(Value):
     session_id: str
     trace_id: str
     request_id: str
-
-
-class TextDelta(Value):
-    type: Literal["text_delta"] = "text_delta"
-    text: str
-
-
-class ReasoningDelta(Value):
-    type: Literal["reasoning_delta"] = "reasoning_delta"
-    text: str
-
-
-class AudioDelta(Value):
-    """Whole samples of mono, 16-bit little-endian PCM."""
-
-    type: Literal["audio_delta"] = "audio_delta"
-    data: Base64Bytes = Field(repr=False)
-    sample_rate: int
-    format: Literal["pcm_s16le"] = "pcm_s16le"
 
 
 class ToolStarted(Value):
@@ -68,25 +55,6 @@ class ToolStarted(Value):
 class ToolFinished(Value):
     type: Literal["tool_finished"] = "tool_finished"
     result: ToolResultPart
-
-
-class ProviderToolStarted(Value):
-    """The provider has begun to run a tool of its own, such as a search."""
-
-    type: Literal["provider_tool_started"] = "provider_tool_started"
-    id: str
-    name: str
-
-
-class ProviderToolFinished(Value):
-    """Its fields are those of `ProviderToolPart`."""
-
-    type: Literal["provider_tool_finished"] = "provider_tool_finished"
-    id: str
-    name: str
-    input: str = ""
-    output: str = ""
-    is_error: bool = False
 
 
 class Cited(Value):
@@ -133,7 +101,51 @@ class Degraded(Value):
     degradation: Degradation
 
 
-class TurnEnd(Value, Generic[OutputT]):
+@dataclass(frozen=True, kw_only=True)
+class Reply(Generic[OutputT]):
+    text: str
+    """The model's last message."""
+    output: OutputT
+    """The validated `output_type`, or else the text. `None` if a typed turn paused or was aborted."""
+    assets: Sequence["Asset"]
+    """What tools and the model made in this turn, in order."""
+    citations: Sequence[Citation] = ()
+    """The sources of `text`, in its order."""
+    finish_reason: FinishReason
+    pending: Sequence[ToolCallPart] = ()
+    """The calls that wait for `Agent.resume`."""
+    model: str
+    usage: Usage
+    degradations: Sequence[Degradation]
+    trace_id: str
+    session: "Session" = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def _as_event(self, typed: bool) -> "TurnEnd[OutputT]":
+        event: TurnEnd[OutputT] = TurnEnd(
+            finish_reason=self.finish_reason,
+            text=self.text,
+            output=plain(self.output) if typed else None,
+            assets=tuple(asset.info for asset in self.assets),
+            citations=tuple(self.citations),
+            pending=tuple(self.pending),
+            degradations=tuple(self.degradations),
+            model=self.model,
+            usage=self.usage,
+            trace_id=self.trace_id,
+        )
+        event._reply = self
+        return event
+
+
+def plain(output: object) -> Any:
+    """An output as JSON values, with keys for its assets."""
+    return to_jsonable_python(output, fallback=lambda value: getattr(value, "key", str(value)))
+
+
+class TurnEnd(Value, Generic[EndT]):
     """The last event of a turn that did not fail."""
 
     type: Literal["turn_end"] = "turn_end"
@@ -152,7 +164,7 @@ class TurnEnd(Value, Generic[OutputT]):
     _reply: "Reply[Any] | None" = None
 
     @property
-    def reply(self) -> "Reply[OutputT]":
+    def reply(self) -> "Reply[EndT]":
         """The turn's result, with live assets. It is not part of the JSON form."""
         if self._reply is None:
             raise ValueError("This TurnEnd was read from JSON and has no reply; use its fields.")
@@ -183,16 +195,6 @@ class TurnError(Value):
         )
 
 
-@dataclass(frozen=True)
-class ResponseEnd:
-    """The last event of an adapter's stream."""
-
-    response: GenerateResponse
-
-
-Delta = TextDelta | ReasoningDelta | AudioDelta | ProviderToolStarted | ProviderToolFinished
-StreamEvent = Delta | ResponseEnd
-"""What an adapter streams."""
 Progress = (
     TurnStart
     | Delta

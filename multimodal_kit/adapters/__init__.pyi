@@ -7,6 +7,8 @@ from .images.openai import OpenAIImages as OpenAIImages
 from .images.volcengine import Jimeng as Jimeng
 from .images.volcengine import Seedream as Seedream
 from .local.embedder import LocalEmbedder as LocalEmbedder
+from .local.listening import LocalRecognizer as LocalRecognizer
+from .local.listening import SileroDetector as SileroDetector
 from .local.model import LocalModel as LocalModel
 from .local.ocr import LocalOcr as LocalOcr
 from .local.speech import LocalSpeaker as LocalSpeaker
@@ -24,8 +26,6 @@ from .resolve import resolve_model as resolve_model
 from .speech.deepgram import DeepgramRecognizer as DeepgramRecognizer
 from .speech.deepgram import DeepgramSpeaker as DeepgramSpeaker
 from .speech.gemini import GeminiSpeaker as GeminiSpeaker
-from .speech.local import LocalRecognizer as LocalRecognizer
-from .speech.local import SileroDetector as SileroDetector
 from .speech.openai import OpenAIRealtimeSpeaker as OpenAIRealtimeSpeaker
 from .speech.openai import OpenAIRecognizer as OpenAIRecognizer
 from .speech.openai import OpenAISpeaker as OpenAISpeaker

@@ -20,7 +20,6 @@ from multimodal_kit.adapters.chat.adapter import ChatAdapter
 from multimodal_kit.adapters.chat.decoder import DecodedMessage, Decoder, RemoteFile
 from multimodal_kit.adapters.chat.encoder import SANDBOX, Encoder, Json, SentDocument, present
 from multimodal_kit.adapters.chat.history import HistoryRules, WireMessage, arrange, call_id
-from multimodal_kit.events import Delta
 from multimodal_kit.messages import (
     IMAGE_TYPES,
     AnyMediaPart,
@@ -33,6 +32,7 @@ from multimodal_kit.messages import (
     ProviderToolPart,
     TextPart,
 )
+from multimodal_kit.messages.deltas import Delta
 from multimodal_kit.net import Base64, Call, Service
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage

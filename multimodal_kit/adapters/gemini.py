@@ -26,7 +26,6 @@ from multimodal_kit.adapters.chat.history import HistoryRules, WireMessage, arra
 from multimodal_kit.adapters.hosted import HostedAdapter
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.errors import MediaRejectedError, ProviderError
-from multimodal_kit.events import Delta
 from multimodal_kit.messages import (
     AnyMediaPart,
     Attachment,
@@ -35,6 +34,7 @@ from multimodal_kit.messages import (
     ProviderToolPart,
     ToolResultPart,
 )
+from multimodal_kit.messages.deltas import Delta
 from multimodal_kit.net import Base64, Call, Response, Service
 from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage

@@ -21,7 +21,6 @@ from multimodal_kit.adapters.chat.history import (
     result_text,
 )
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
-from multimodal_kit.events import Delta
 from multimodal_kit.messages import (
     AnyMediaPart,
     Citation,
@@ -30,6 +29,7 @@ from multimodal_kit.messages import (
     TextPart,
     ToolCallPart,
 )
+from multimodal_kit.messages.deltas import Delta
 from multimodal_kit.net import Base64, Call, Service
 from multimodal_kit.usage import Usage
 

@@ -26,7 +26,6 @@ from multimodal_kit.adapters.chat.history import (
     result_text,
 )
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
-from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
 from multimodal_kit.messages import (
     IMAGE_TYPES,
     AnyMediaPart,
@@ -38,6 +37,7 @@ from multimodal_kit.messages import (
     TextPart,
     ToolResultPart,
 )
+from multimodal_kit.messages.deltas import Delta, ReasoningDelta, TextDelta
 from multimodal_kit.net import Base64, Call, Service
 from multimodal_kit.usage import Usage
 

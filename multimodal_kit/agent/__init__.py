@@ -2,12 +2,12 @@
 
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent._parts import Prompt, gather_inputs
+from multimodal_kit.agent._references import find_references, replace_references
 from multimodal_kit.agent._run import RunOptions
 from multimodal_kit.agent._schemas import ValidationContext
 from multimodal_kit.agent._speech import speakable
 from multimodal_kit.agent.agent import Agent
 from multimodal_kit.agent.image_tools import image_tools
-from multimodal_kit.agent.reply import Reply, find_references, replace_references
 from multimodal_kit.agent.run_context import (
     AfterModel,
     AfterTool,
@@ -20,6 +20,7 @@ from multimodal_kit.agent.run_context import (
 )
 from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool, ToolOptions, tool
+from multimodal_kit.events import Reply
 from multimodal_kit.sessions import Decisions
 
 __all__ = [

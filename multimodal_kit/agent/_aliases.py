@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from multimodal_kit.agent._references import replace_references
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent._schemas import ValidationContext, strings_in
-from multimodal_kit.agent.reply import replace_references
 from multimodal_kit.agent.tools import Tool
 from multimodal_kit.errors import ToolError
 from multimodal_kit.messages import ContentPart, GenerateRequest, GenerateResponse, ToolCallPart

@@ -42,7 +42,6 @@ from multimodal_kit._value import check_options
 from multimodal_kit.agent._parts import Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig
 from multimodal_kit.agent._schemas import children
-from multimodal_kit.agent.reply import Reply, plain
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset, AssetRegistry, Media
@@ -61,6 +60,7 @@ from multimodal_kit.errors import (
     RateLimitError,
     redact,
 )
+from multimodal_kit.events import Reply, plain
 from multimodal_kit.limits import MAX_RETRY_WAIT
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.sessions.store import helper_owner

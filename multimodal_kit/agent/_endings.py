@@ -5,9 +5,8 @@ from typing import Any
 
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent._tool_calls import note_pause
-from multimodal_kit.agent.reply import Reply
 from multimodal_kit.errors import OutputError, ToolError
-from multimodal_kit.events import OutputRejected
+from multimodal_kit.events import OutputRejected, Reply
 from multimodal_kit.messages import FinishReason, Message
 from multimodal_kit.sessions import Outcome
 

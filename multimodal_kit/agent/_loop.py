@@ -12,15 +12,15 @@ from typing import Any
 from multimodal_kit._tasks import shielded
 from multimodal_kit.agent import _aliases, _endings, _requests, _speech
 from multimodal_kit.agent._parts import gather_inputs
+from multimodal_kit.agent._references import ReferenceScanner
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent._schemas import PartialReader
 from multimodal_kit.agent._tool_calls import ToolRound, run_calls
-from multimodal_kit.agent.reply import ReferenceScanner, Reply
 from multimodal_kit.agent.run_context import AfterModel, BeforeInput
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Media
 from multimodal_kit.errors import ContentFilterError, Deferred, LimitError, RefusedError
-from multimodal_kit.events import AssetAdded, Cited, Degraded, Event, TextDelta, TurnStart
+from multimodal_kit.events import AssetAdded, Cited, Degraded, Event, Reply, TextDelta, TurnStart
 from multimodal_kit.messages import Degradation, GenerateResponse, Message
 from multimodal_kit.routing import FallbackChain, Plan
 

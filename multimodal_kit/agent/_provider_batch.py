@@ -22,7 +22,6 @@ from multimodal_kit.agent._batch import KEY, MapJob, MapOptions, Row, progress_b
 from multimodal_kit.agent._batch_ledger import BatchLedger, RequestQueue
 from multimodal_kit.agent._parts import Prompt
 from multimodal_kit.agent._run import AgentConfig
-from multimodal_kit.agent.reply import Reply
 from multimodal_kit.assets import Media
 from multimodal_kit.errors import (
     ConfigurationError,
@@ -31,7 +30,7 @@ from multimodal_kit.errors import (
     MultimodalKitError,
     ProviderError,
 )
-from multimodal_kit.events import StreamEvent
+from multimodal_kit.events import Reply, StreamEvent
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
 from multimodal_kit.messages.provider_tools import lacking
 from multimodal_kit.net import Call, Response

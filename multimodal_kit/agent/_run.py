@@ -14,12 +14,11 @@ from typing_extensions import TypedDict
 from multimodal_kit._value import check_options
 from multimodal_kit.agent._builtin_tools import Builtins
 from multimodal_kit.agent._schemas import Output, ValidationContext
-from multimodal_kit.agent.reply import Reply
 from multimodal_kit.agent.run_context import Deps, Hook, HookEvent, RunContext, Tally
 from multimodal_kit.agent.tools import Tool, call_off_loop
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import ContextPolicy
-from multimodal_kit.events import Degraded
+from multimodal_kit.events import Degraded, Reply
 from multimodal_kit.messages import (
     Citation,
     Degradation,

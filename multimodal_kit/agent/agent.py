@@ -18,13 +18,13 @@ from multimodal_kit.agent._builtin_tools import Builtins
 from multimodal_kit.agent._parts import Delegated, Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig, Instructions, Run, RunOptions
 from multimodal_kit.agent._schemas import Output
-from multimodal_kit.agent.reply import OutputT, Reply, plain
 from multimodal_kit.agent.run_context import Deps, Hook, RunContext
 from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool, sorted_tools
 from multimodal_kit.assets import Asset, Media, MediaInput
 from multimodal_kit.context import ContextPolicy
 from multimodal_kit.errors import ConfigurationError, ToolError
+from multimodal_kit.events import OutputT, Reply, plain
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.protocols import (
     Embedder,

@@ -9,8 +9,7 @@ from typing import Any, Generic, Self
 
 from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent._run import Run
-from multimodal_kit.agent.reply import OutputT, Reply
-from multimodal_kit.events import Event, Progress, TurnEnd
+from multimodal_kit.events import Event, OutputT, Progress, Reply, TurnEnd
 from multimodal_kit.sessions import Turn
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.agent import Agent, Reply, find_references
-from multimodal_kit.agent.reply import plain
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.events import plain
 from multimodal_kit.interop import exchange
 from multimodal_kit.limits import KEEP_TASKS, MAX_EVENT_BYTES, MAX_KEPT_TASK_BYTES, GatewayLimits
 from multimodal_kit.messages import MediaPart

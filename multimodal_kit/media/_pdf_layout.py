@@ -24,7 +24,7 @@ _left = attrgetter("left")
 
 
 @dataclass(slots=True, eq=False)
-class Span:
+class TextSpan:
     """Words with no wide gap between them. Reading goes towards greater x, and y grows upwards."""
 
     text: str
@@ -48,33 +48,35 @@ class Span:
         """A number that is not a year, which is more likely the heading of a column."""
         return self.is_number() and not _YEAR.fullmatch(self.text)
 
-    def is_level_with(self, other: "Span") -> bool:
+    def is_level_with(self, other: "TextSpan") -> bool:
         overlap = min(self.top, other.top) - max(self.bottom, other.bottom)
         return overlap > 0.6 * min(self.line_height, other.line_height)
 
-    def absorb(self, other: "Span") -> None:
+    def absorb(self, other: "TextSpan") -> None:
         self.text += " " + other.text
         self.gaps = ()
         self.left, self.right = min(self.left, other.left), max(self.right, other.right)
         self.bottom, self.top = min(self.bottom, other.bottom), max(self.top, other.top)
 
-    def split(self) -> list["Span"]:
+    def split(self) -> list["TextSpan"]:
         """Its parts between `gaps`."""
         edges = [(-1, 0.0, self.left), *self.gaps, (len(self.text), self.right, 0.0)]
         return [
-            Span(self.text[start + 1 : end], left, right, self.bottom, self.top, self.line_height)
+            TextSpan(
+                self.text[start + 1 : end], left, right, self.bottom, self.top, self.line_height
+            )
             for (start, _, left), (end, right, _) in pairwise(edges)
         ]
 
 
-Row = list[Span]
+Row = list[TextSpan]
 """Cells from first to last."""
 
 
 class Rules:
     """The straight lines on a page, which may be the borders of cells."""
 
-    def __init__(self, boxes: Iterable[Span]) -> None:
+    def __init__(self, boxes: Iterable[TextSpan]) -> None:
         # Each is listed in every band of the page that it passes through, to be found quickly.
         self._upright: _Bands = {}
         self._level: _Bands = {}
@@ -92,13 +94,13 @@ class Rules:
         """The x of each upright line that passes height `y` between `left` and `right`."""
         return self._find(self._upright, left, right, y)
 
-    def enclose(self, span: Span) -> bool:
+    def enclose(self, span: TextSpan) -> bool:
         """Whether it is between borders and has a cell beside it, unlike text in a frame."""
         borders = sorted(self.between(-inf, inf, span.middle))
         cells = sum(right - left > span.line_height for left, right in pairwise(borders))
         return cells > 1 and borders[0] < span.left < borders[-1]
 
-    def separate(self, upper: Span, lower: Span) -> bool:
+    def separate(self, upper: TextSpan, lower: TextSpan) -> bool:
         x = (lower.left + lower.right) / 2
         return bool(self._find(self._level, lower.middle, upper.bottom + upper.line_height / 2, x))
 
@@ -114,7 +116,7 @@ class Rules:
         return [place for place, start, end in lines if low < place < high and start < at < end]
 
 
-def rows_of(spans: Sequence[Span], fields: Sequence[Span], rules: Rules) -> list[Row]:
+def rows_of(spans: Sequence[TextSpan], fields: Sequence[TextSpan], rules: Rules) -> list[Row]:
     """The page's lines in the order of reading. A row of a table is one, however tall its cells.
 
     `spans` are in the order of drawing. `fields` are values of a form, which go beside their labels.
@@ -128,7 +130,7 @@ def rows_of(spans: Sequence[Span], fields: Sequence[Span], rules: Rules) -> list
     return rows
 
 
-def _join_bullets(spans: Sequence[Span]) -> list[Span]:
+def _join_bullets(spans: Sequence[TextSpan]) -> list[TextSpan]:
     joined = list(spans[:1])
     for span in spans[1:]:
         last = joined[-1]
@@ -145,7 +147,7 @@ def _join_bullets(spans: Sequence[Span]) -> list[Span]:
     return joined
 
 
-def _join_bordered_lines(spans: list[Span], rules: Rules) -> list[Span]:
+def _join_bordered_lines(spans: list[TextSpan], rules: Rules) -> list[TextSpan]:
     """Lines that were drawn one after another inside the borders of a cell are that cell."""
     if not rules:
         return spans
@@ -167,7 +169,7 @@ def _join_bordered_lines(spans: list[Span], rules: Rules) -> list[Span]:
     return joined
 
 
-def _blocks(spans: Sequence[Span]) -> Iterator[list[Row]]:
+def _blocks(spans: Sequence[TextSpan]) -> Iterator[list[Row]]:
     """Lines that were drawn from the top down. A jump upwards starts another block."""
     block: list[Row] = []
     for span in spans:
@@ -187,7 +189,7 @@ def _blocks(spans: Sequence[Span]) -> Iterator[list[Row]]:
         yield block
 
 
-def _has_room(row: Row, span: Span) -> bool:
+def _has_room(row: Row, span: TextSpan) -> bool:
     return len(row) < _MAX_CELLS and not any(
         span.left < cell.right - 1 and cell.left < span.right - 1 for cell in row
     )
@@ -196,7 +198,7 @@ def _has_room(row: Row, span: Span) -> bool:
 def _add_as_column(rows: list[Row], block: list[Row]) -> bool:
     """Put values that were drawn later, or column by column, in the rows that they stand in."""
     cells = [cell for line in block for cell in line]
-    numbers = sum(map(Span.is_number, cells))
+    numbers = sum(map(TextSpan.is_number, cells))
     if numbers < 0.6 * len(cells):
         if any(len(cell.text) >= 40 for cell in cells):
             return False
@@ -228,7 +230,7 @@ def _add_as_column(rows: list[Row], block: list[Row]) -> bool:
     return True
 
 
-def _distance(row: Row, span: Span) -> float:
+def _distance(row: Row, span: TextSpan) -> float:
     return min(max(span.left - cell.right, cell.left - span.right) for cell in row)
 
 
@@ -287,7 +289,7 @@ def _unwrapped(lines: list[Row]) -> Row:
     return row
 
 
-def _add_field(rows: list[Row], field: Span) -> None:
+def _add_field(rows: list[Row], field: TextSpan) -> None:
     level = [row for row in rows if any(field.is_level_with(cell) for cell in row)]
     if level:
         row = min(level, key=lambda row: _distance(row, field))

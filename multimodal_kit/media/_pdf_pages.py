@@ -19,7 +19,7 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from multimodal_kit.media._formats import Page
-from multimodal_kit.media._pdf_layout import Rules, Span, rows_of
+from multimodal_kit.media._pdf_layout import Rules, TextSpan, rows_of
 from multimodal_kit.media._pdf_tables import text_of
 from multimodal_kit.media._pdf_text import Box, PageText, address, unchecked
 
@@ -93,7 +93,7 @@ def _read(page: Any, seen: Counter[Hashable]) -> Page:
     )
 
 
-def _length(spans: list[Span]) -> int:
+def _length(spans: list[TextSpan]) -> int:
     return sum([len(span.text) for span in spans])
 
 
@@ -279,7 +279,7 @@ class _Annotations:
 
     def __init__(self, page: Any, textpage: Any, words: PageText) -> None:
         self._form, self._textpage = page.formenv, textpage
-        self.fields: list[Span] = []
+        self.fields: list[TextSpan] = []
         self.notes: list[str] = []
         self.are_drawn = False
         """Some can only be seen: a signature, a stamp, ink, or which box a value stands in."""

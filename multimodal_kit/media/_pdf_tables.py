@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from math import inf
 
-from multimodal_kit.media._pdf_layout import Row, Rules, Span, wraps
+from multimodal_kit.media._pdf_layout import Row, Rules, TextSpan, wraps
 
 _CURRENCIES, _SUFFIXES = frozenset("$€£¥₹"), frozenset([")", "%", ")%", "%)"])
 _LIST_NUMBER = re.compile(r"[-*o]|\(?(?:\d{1,2}|[a-zA-Z]|[ivx]{1,4})[.)]|\d\d?(?:\.\d\d?)*\.?")
@@ -142,8 +142,8 @@ def _table_end(rows: list[Row], start: int, rules: Rules) -> int:
             is_apart = index > end or space > usual_space + 0.6 * height
             if (
                 is_apart
-                and any(map(Span.is_amount, last[1:]))
-                and not any(map(Span.is_amount, row))
+                and any(map(TextSpan.is_amount, last[1:]))
+                and not any(map(TextSpan.is_amount, row))
             ):
                 break  # the headings of another table
             end, last, usual_space = index + 1, row, space
@@ -195,11 +195,11 @@ class _Table:
                 self._lefts[first] = min(self._lefts[first], cell.left)
                 self._rights[first] = max(self._rights[first], cell.right)
 
-    def _overlapped(self, cell: Span) -> tuple[int, int]:
+    def _overlapped(self, cell: TextSpan) -> tuple[int, int]:
         """The first column that a cell reaches into, and the one after its last."""
         return bisect_left(self._rights, cell.left), bisect_left(self._lefts, cell.right)
 
-    def _is_heading(self, cell: Span) -> bool:
+    def _is_heading(self, cell: TextSpan) -> bool:
         first, end = self._overlapped(cell)
         return end - first != 1 and not cell.is_number()
 
@@ -215,7 +215,7 @@ class _Table:
             for before, starts, ends in zip(rights, lefts, rights[1:], strict=False)
         )
 
-    def _parted(self, row: Row) -> Iterator[Span]:
+    def _parted(self, row: Row) -> Iterator[TextSpan]:
         """The cells, with those cut apart that are neighbours set close together."""
         for cell in row:
             parts = cell.split() if cell.gaps else []
@@ -224,8 +224,8 @@ class _Table:
             else:
                 yield cell
 
-    def _placed(self, row: Row) -> dict[int, Span]:
-        cells: dict[int, Span] = {}
+    def _placed(self, row: Row) -> dict[int, TextSpan]:
+        cells: dict[int, TextSpan] = {}
         last = -1
         for cell in self._parted(row):
             first, end = self._overlapped(cell)
@@ -239,7 +239,7 @@ class _Table:
             last = column
         return cells
 
-    def _join_split_columns(self, grid: list[dict[int, Span]]) -> list[int]:
+    def _join_split_columns(self, grid: list[dict[int, TextSpan]]) -> list[int]:
         """Join neighbours that are one column, and return the numbers of the columns that are left.
 
         A heading that is set left or centred may not overlap the numbers that are set right under it.
@@ -274,7 +274,7 @@ class _Table:
         return self._lefts[max(one, other)] - self._rights[min(one, other)]
 
 
-def _has_stray_column(grid: list[dict[int, Span]], columns: list[int]) -> bool:
+def _has_stray_column(grid: list[dict[int, TextSpan]], columns: list[int]) -> bool:
     """Whether what were taken for two columns may be one, or a heading be over the wrong one."""
     rows_of = {n: {index for index, cells in enumerate(grid) if n in cells} for n in columns}
     amounts = {n: {index for index in rows_of[n] if grid[index][n].is_amount()} for n in columns}

@@ -18,7 +18,7 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from multimodal_kit.media._pdf_layout import Rules, Span
+from multimodal_kit.media._pdf_layout import Rules, TextSpan
 
 Box = tuple[float, float, float, float]
 """Left, bottom, right and top."""
@@ -88,7 +88,7 @@ class PageText:
         if self._is_bidirectional:
             self._sort_lines_by_position()
 
-    def spans(self, visible: Box, rules: Rules) -> list[Span]:
+    def spans(self, visible: Box, rules: Rules) -> list[TextSpan]:
         """Those inside `visible`, in the order of drawing."""
         page, spans = self.span_at("", visible), []
         for first, end, whole in self._stretches() if self._tokens else ():
@@ -100,14 +100,14 @@ class PageText:
                     spans.append(span)
         return spans
 
-    def span_at(self, text: str, box: Box) -> Span:
+    def span_at(self, text: str, box: Box) -> TextSpan:
         """A span for something else on the page, turned and mirrored as the text is."""
         left, bottom, right, top = box
         for _ in range(self.turns):
             left, bottom, right, top = -top, left, -bottom, right
         if self._is_mirrored:
             left, right = -right, -left
-        return Span(text, left, right, bottom, top, top - bottom)
+        return TextSpan(text, left, right, bottom, top, top - bottom)
 
     def _characters(self) -> str:
         """A string whose indexes are PDFium's."""
@@ -158,7 +158,7 @@ class PageText:
         starts_line = text[index - 1 : index] in "\n" and text[index + 1 : index + 2] == " "
         return "•" if starts_line else "\ufffd"
 
-    def _stretches(self) -> Iterator[tuple[int, int, Span]]:
+    def _stretches(self) -> Iterator[tuple[int, int, TextSpan]]:
         """Each span, with its first token and the one after its last.
 
         This loop sees every token of the document, so its first branch does the least it can.
@@ -190,18 +190,23 @@ class PageText:
                     floor, ceiling = bottom, top
                 end = max(end, right)
             else:
-                span = Span("", start, end, floor, ceiling, height)
+                span = TextSpan("", start, end, floor, ceiling, height)
                 yield first, index, self._filled(span, first, index, wide, is_sideways)
                 first, start, end, floor, ceiling = index, left, right, bottom, top
                 wide, is_sideways = [], False
             level = inf if is_sideways else bottom
             word_gap, wide_gap = _WORD_GAP * (ceiling - floor), _WIDE_GAP * (ceiling - floor)
-        span, index = Span("", start, end, floor, ceiling, ceiling - floor), len(separators)
+        span, index = TextSpan("", start, end, floor, ceiling, ceiling - floor), len(separators)
         yield first, index, self._filled(span, first, index, wide, is_sideways)
 
     def _filled(
-        self, span: Span, first: int, end: int, wide: Sequence[int] = (), is_sideways: bool = False
-    ) -> Span:
+        self,
+        span: TextSpan,
+        first: int,
+        end: int,
+        wide: Sequence[int] = (),
+        is_sideways: bool = False,
+    ) -> TextSpan:
         """The span with the text of these tokens."""
         pieces = self._separators[first:end] * 2
         pieces[::2], pieces[1::2] = self._separators[first:end], self._tokens[first:end]
@@ -221,7 +226,7 @@ class PageText:
             span.text = _WINGDINGS[span.text]
         return span
 
-    def _cut(self, first: int, end: int, span: Span, rules: Rules) -> Sequence[Span]:
+    def _cut(self, first: int, end: int, span: TextSpan, rules: Rules) -> Sequence[TextSpan]:
         """Cells with no gap between them are parted by a border, or by a row of dots."""
         cuts, tokens, lefts, rights = [], self._tokens, self._lefts, self._rights
         if "....." in span.text and not span.text.endswith("."):

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from multimodal_kit.events import StreamEvent
 from multimodal_kit.messages import (
     Attachment,
     Capabilities,
@@ -18,6 +17,7 @@ from multimodal_kit.messages import (
     GenerateResponse,
     Reading,
 )
+from multimodal_kit.messages.deltas import StreamEvent
 from multimodal_kit.messages.generation import FileHost, ProviderFile, UploadCache
 from multimodal_kit.usage import Usage
 

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Protocol, runtime_checkable
 
-from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Reading
+from multimodal_kit.messages.deltas import AudioDelta
 from multimodal_kit.protocols import Engine, Speaker
 from multimodal_kit.usage import Usage
 

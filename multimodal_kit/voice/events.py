@@ -12,7 +12,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from multimodal_kit._value import Value
-from multimodal_kit.events import Base64Bytes, Event
+from multimodal_kit.events import Event
+from multimodal_kit.messages.deltas import Base64Bytes
 
 # The states of a conversation.
 

@@ -13,7 +13,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit._value import check_options
-from multimodal_kit.adapters.speech.local import SileroDetector, as_recognizer
+from multimodal_kit.adapters.local.listening import SileroDetector, as_recognizer
 from multimodal_kit.agent import Agent, Decisions, Prompt, RunOptions, gather_inputs
 from multimodal_kit.assets import MediaInput
 from multimodal_kit.errors import ConfigurationError

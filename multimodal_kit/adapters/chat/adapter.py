@@ -33,7 +33,6 @@ from multimodal_kit.errors import (
     ProviderError,
     ProviderTimeoutError,
 )
-from multimodal_kit.events import Delta, ReasoningDelta, ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.messages import (
     Attachment,
     Capabilities,
@@ -41,6 +40,13 @@ from multimodal_kit.messages import (
     GenerateRequest,
     GenerateResponse,
     Message,
+)
+from multimodal_kit.messages.deltas import (
+    Delta,
+    ReasoningDelta,
+    ResponseEnd,
+    StreamEvent,
+    TextDelta,
 )
 from multimodal_kit.net import retrying
 from multimodal_kit.net.calls import SHAPE_ERRORS, Call, Response, RetryAttempt

@@ -11,7 +11,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -19,14 +19,6 @@ from multimodal_kit import media, net
 from multimodal_kit.adapters.chat.encoder import Json, SentDocument
 from multimodal_kit.adapters.chat.text_filter import TextFilter
 from multimodal_kit.errors import ProviderConnectionError, ProviderError
-from multimodal_kit.events import (
-    AudioDelta,
-    Delta,
-    ProviderToolFinished,
-    ProviderToolStarted,
-    ReasoningDelta,
-    TextDelta,
-)
 from multimodal_kit.limits import MB
 from multimodal_kit.messages import (
     Attachment,
@@ -42,12 +34,18 @@ from multimodal_kit.messages import (
     ToolCallPart,
     media_part,
 )
+from multimodal_kit.messages.deltas import (
+    AudioDelta,
+    Delta,
+    PcmAligner,
+    ProviderToolFinished,
+    ProviderToolStarted,
+    ReasoningDelta,
+    TextDelta,
+)
 from multimodal_kit.net import Response, Service, SseParser
 from multimodal_kit.net.calls import SHAPE_ERRORS
 from multimodal_kit.usage import Usage
-
-if TYPE_CHECKING:
-    from multimodal_kit.adapters.speech.base import PcmAligner
 
 DecodedMessage = tuple[Message, dict[str, Attachment], FinishReason]
 SPEECH = "speech"
@@ -163,7 +161,6 @@ class ResponseDraft:
 
     def pcm(self, encoded: str, sample_rate: int) -> list[Delta]:
         """Add the base64 of 16-bit mono audio. Half a sample waits for its other half."""
-        from multimodal_kit.adapters.speech.base import PcmAligner
 
         self._aligner = self._aligner or PcmAligner()
         samples = self._aligner.feed(net.from_base64(encoded))

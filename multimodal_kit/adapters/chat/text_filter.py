@@ -9,7 +9,7 @@ held back until the next delta settles it.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from multimodal_kit.events import Delta, ReasoningDelta, TextDelta
+from multimodal_kit.messages.deltas import Delta, ReasoningDelta, TextDelta
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _MAX_LEADING_SPACE = 32

@@ -30,7 +30,6 @@ from multimodal_kit.adapters.local.weights import Lazy
 from multimodal_kit.adapters.presets import Preset
 from multimodal_kit.adapters.pricing import Price
 from multimodal_kit.errors import ConfigurationError, UnsupportedMediaError
-from multimodal_kit.events import ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.limits import REQUEST_TIMEOUT
 from multimodal_kit.messages import (
     Capabilities,
@@ -40,6 +39,7 @@ from multimodal_kit.messages import (
     TextPart,
     TileTokens,
 )
+from multimodal_kit.messages.deltas import ResponseEnd, StreamEvent, TextDelta
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:

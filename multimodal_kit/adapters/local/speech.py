@@ -20,8 +20,8 @@ from multimodal_kit._imports import needs_extra
 from multimodal_kit.adapters.local.weights import Lazy, built_once, download
 from multimodal_kit.adapters.speech.base import language_code, recorded, seconds_of, whole_reading
 from multimodal_kit.errors import ConfigurationError
-from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Attachment, Finding, Generated, Reading
+from multimodal_kit.messages.deltas import AudioDelta
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:

@@ -20,8 +20,8 @@ from multimodal_kit import media
 from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions, spending
 from multimodal_kit.adapters.pricing import Dollars
 from multimodal_kit.errors import ConfigurationError, MediaError, ProviderError
-from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Attachment, Finding, Generated, Reading
+from multimodal_kit.messages.deltas import AudioDelta, PcmAligner
 from multimodal_kit.net import Call
 from multimodal_kit.usage import Usage
 
@@ -146,20 +146,6 @@ def _split_text(text: str, limit: int) -> Iterator[str]:
         start += len(piece)
         if any(map(str.isalnum, piece)):
             yield piece.strip()
-
-
-class PcmAligner:
-    """Regroups PCM that was cut at any byte into whole samples."""
-
-    def __init__(self) -> None:
-        self._half_sample = b""
-
-    def feed(self, chunk: bytes) -> bytes:
-        """The samples that `chunk` completes. A spare byte waits for the next chunk."""
-        data = self._half_sample + chunk
-        whole = len(data) & ~1
-        self._half_sample = data[whole:]
-        return data[:whole]
 
 
 def seconds_of(pcm: Sized, sample_rate: int) -> float:

@@ -12,7 +12,7 @@ from multimodal_kit.adapters.gemini import (
 )
 from multimodal_kit.adapters.speech.base import HostedSpeaker, SpeakerOptions, Speech
 from multimodal_kit.errors import ContentFilterError, ProviderError
-from multimodal_kit.events import AudioDelta
+from multimodal_kit.messages.deltas import AudioDelta
 from multimodal_kit.net import Call
 
 

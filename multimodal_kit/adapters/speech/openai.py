@@ -20,7 +20,6 @@ from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions, spendin
 from multimodal_kit.adapters.speech.base import (
     STALL_TIMEOUT,
     HostedSpeaker,
-    PcmAligner,
     SpeakerOptions,
     Speech,
     language_code,
@@ -28,8 +27,8 @@ from multimodal_kit.adapters.speech.base import (
     whole_reading,
 )
 from multimodal_kit.errors import ConfigurationError, MediaError
-from multimodal_kit.events import AudioDelta
 from multimodal_kit.messages import Attachment, Finding, Reading
+from multimodal_kit.messages.deltas import AudioDelta, PcmAligner
 from multimodal_kit.net import Call
 from multimodal_kit.protocols.voice import SAMPLE_RATE
 from multimodal_kit.usage import Usage

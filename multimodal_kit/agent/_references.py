@@ -1,67 +1,12 @@
-"""What a turn gives back, and the references to assets in its text, such as `![alt](asset:KEY)`."""
+"""References to assets in a reply, written as `![alt](asset:KEY)` or `[text](asset:KEY)`."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic
-
-from pydantic_core import to_jsonable_python
-from typing_extensions import TypeVar
+from collections.abc import Awaitable, Callable
 
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit.assets import Asset, AssetRegistry
 from multimodal_kit.assets.keys import KEY
-from multimodal_kit.events import AssetReferenced, TurnEnd
-from multimodal_kit.messages import Citation, Degradation, FinishReason, ToolCallPart
-from multimodal_kit.sessions import Session
-from multimodal_kit.usage import Usage
-
-OutputT = TypeVar("OutputT", default=str)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reply(Generic[OutputT]):
-    text: str
-    """The model's last message."""
-    output: OutputT
-    """The validated `output_type`, or else the text. `None` if a typed turn paused or was aborted."""
-    assets: Sequence[Asset]
-    """What tools and the model made in this turn, in order."""
-    citations: Sequence[Citation] = ()
-    """The sources of `text`, in its order."""
-    finish_reason: FinishReason
-    pending: Sequence[ToolCallPart] = ()
-    """The calls that wait for `Agent.resume`."""
-    model: str
-    usage: Usage
-    degradations: Sequence[Degradation]
-    trace_id: str
-    session: Session = field(repr=False)
-
-    def __str__(self) -> str:
-        return self.text
-
-    def _as_event(self, typed: bool) -> "TurnEnd[OutputT]":
-        event: TurnEnd[OutputT] = TurnEnd(
-            finish_reason=self.finish_reason,
-            text=self.text,
-            output=plain(self.output) if typed else None,
-            assets=tuple(asset.info for asset in self.assets),
-            citations=tuple(self.citations),
-            pending=tuple(self.pending),
-            degradations=tuple(self.degradations),
-            model=self.model,
-            usage=self.usage,
-            trace_id=self.trace_id,
-        )
-        event._reply = self
-        return event
-
-
-def plain(output: object) -> Any:
-    """An output as JSON values, with keys for its assets."""
-    return to_jsonable_python(output, fallback=lambda value: getattr(value, "key", str(value)))
-
+from multimodal_kit.events import AssetReferenced
 
 _MAX_ALT = 300
 _LONGEST = _MAX_ALT + 120
