@@ -183,7 +183,8 @@ class Matcher:
         }
         best, matches = max(strong.values(), default=0), list[Match]()
         line_scores: dict[str, float] = {}
-        for key in sorted(strong, key=lambda key: (-strong[key], -self._last_use(key))):
+        # Of equals the latest is best, so pictures that were sent together are shown in their order.
+        for key in sorted(strong, key=lambda key: (strong[key], self._last_use(key), key))[::-1]:
             if strong[key] < _NEAR_BEST * best or len(matches) == _MAX_ASSETS:
                 break
             is_in_view = self._shown_until.get(key) == inf

@@ -182,6 +182,20 @@ class Naming:
             yield _line_back(index.infos, results[-1], lambda it: it.parents)[-1]
 
 
+def other_versions(index: SessionIndex, named: Sequence[str]) -> set[str]:
+    """The results in the same lines of edits as these versions, or as were made from these uploads.
+
+    A message that names one version has said which it means, whatever words the others share.
+    """
+    results = {key: info for key, info in index.infos.items() if info.tool} if named else {}
+    lines = {
+        index.lines[key]
+        for key, info in results.items()
+        if key in named or not set(named).isdisjoint(info.parents)
+    }
+    return {key for key in results if index.lines[key] in lines}
+
+
 def _pages_in(info: AssetInfo, place: Place, last_pages: Mapping[str, Sequence[int]]) -> list[int]:
     count, last = info.pages or 1, last_pages.get(info.key)
     pages = [page + (count + 1) * (page < 0) for page in place.pages]

@@ -21,7 +21,12 @@ from multimodal_kit.context import labels
 from multimodal_kit.context.entries import Entry, RecalledMessage, WindowEntry
 from multimodal_kit.context.history import EvictedRowsError, History, gone_uploads
 from multimodal_kit.context.policy import Target
-from multimodal_kit.context.rendering import Rendering, in_thousandths, recalled_messages
+from multimodal_kit.context.rendering import (
+    Rendering,
+    in_thousandths,
+    recalled_messages,
+    weakest_first,
+)
 from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.tokens import (
     MESSAGE_TOKENS,
@@ -419,9 +424,9 @@ class _Preparation:
         for row, excerpts in self._trimmed_excerpts().items():
             added[row] = [recalled_messages(excerpts)]
             rendering.note_messages(row, excerpts)
-        for ref in self._fitting.converted if self._fitting else ():
-            if ref.recalled:
-                added.setdefault(ref.row, []).append(ref)
+        converted = self._fitting.converted if self._fitting else {}
+        for ref in sorted((ref for ref in converted if ref.recalled), key=weakest_first):
+            added.setdefault(ref.row, []).append(ref)
         sent = {row.index for row in self._rows} if added else set()
         homeless = [item for row, items in added.items() if row not in sent for item in items]
         messages = [

@@ -21,7 +21,7 @@ from multimodal_kit.context.excerpts import Basket
 from multimodal_kit.context.history import History
 from multimodal_kit.context.index import SessionIndex
 from multimodal_kit.context.matching import Match, Matcher
-from multimodal_kit.context.naming import MAX_NAMED, Naming, add_named_of_library
+from multimodal_kit.context.naming import MAX_NAMED, Naming, add_named_of_library, other_versions
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rows import MediaRef
 from multimodal_kit.context.trimming import opening_rows
@@ -166,12 +166,16 @@ class Recall:
             titled = (key for key in naming.titled if self._may_recall(key, view.shown_until))
             subjects = list(filter(basket.is_sectioned, titled))
         query = Query.of(re.sub(" +", " ", mentions.rest), index.messages.has_word)
+        versions = other_versions(index, named)
         matcher = Matcher(
             index,
             self._registry,
             self._meaning,
             view.shown_until,
-            lambda key: self._may_recall(key, view.shown_until) and not self._is_current(key),
+            lambda key: (
+                self._may_recall(key, view.shown_until)
+                and not (self._is_current(key) or key in versions)
+            ),
             lambda key: self._last_use(key, view),
         )
         excerpts, matches = list[RecalledMessage](), list[Match]()
@@ -213,7 +217,7 @@ class Recall:
                 f"Recall went by keywords alone, as the embedder failed: {matcher.failure}"
             )
         if is_new_message and query.terms:
-            basket.keep(ref for ref in view.recalled if self._is_from_last_turn(ref))
+            basket.keep(ref for ref in view.recalled if not versions and self._may_keep(ref))
             self._report_left_out(matches, basket, view)
             self._report_unread(query, basket, view)
         return tuple(sorted(messages, key=lambda message: message.row))
@@ -367,9 +371,11 @@ class Recall:
         recalled = (ref.row for ref in view.recalled if ref.key == key)
         return max([appearance.row if appearance else -1, *recalled])
 
-    def _is_from_last_turn(self, ref: MediaRef) -> bool:
-        start = self._history.turn_start
-        return ref.row >= self._history.rows[max(start - 1, 0)].turn
+    def _may_keep(self, ref: MediaRef) -> bool:
+        """Whether the last turn recalled it, and it is no old version of something."""
+        last_turn = self._history.rows[max(self._history.turn_start - 1, 0)].turn
+        is_replaced = any(ref.key in info.replaces for info in self._index.infos.values())
+        return ref.row >= last_turn and not is_replaced
 
     def _last_turn(self) -> int:
         """The number of the latest earlier turn that was more than small talk."""

@@ -215,3 +215,13 @@ def _where(item: RecalledMedia) -> str:
         return f"pages {labels.ranges(pages)}"
     stretches = excerpt.seconds if excerpt else [view.seconds] if view and view.seconds else ()
     return ", ".join(f"{labels.clock(start)} to {labels.clock(end)}" for start, end in stretches)
+
+
+def weakest_first(ref: MediaRef) -> tuple[int, int]:
+    """A sort key for what is recalled, since models favour the picture that they saw last.
+
+    Matches are stored the best first. What is named keeps the message's order, and pictures that
+    were sent together keep theirs.
+    """
+    why = ref.recalled.why if ref.recalled else None
+    return (2, ref.number) if why == "named" else (why != "kept", -ref.number)

@@ -157,6 +157,10 @@ class MediaWindow:
     def successor(self, ref: MediaRef) -> MediaRef | None:
         """What has replaced it since. Nothing replaces what the model has not seen yet."""
         later = self._successors.get(ref.key)
+        # An old version that was recalled lasts until the next step of its line, however far on.
+        while ref.recalled and later and later.row <= ref.row:
+            step = self._successors.get(later.key)
+            later = step if step and step.row > later.row else None
         unseen = self._is_current(ref) and ref.row > self._history.last_answer_index
         return later if later and later.row > ref.row and not unseen else None
 

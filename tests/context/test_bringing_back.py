@@ -162,7 +162,19 @@ async def test_pictures_that_were_sent_together_come_back_together():
     chat = Chat()
     await chat.say("The flat on Elm Street", *(numbered(n, SIZE) for n in range(6)))
     await chat.move_on()
-    assert len(await chat.recalled("Was there mould at Elm Street?")) == 6
+    keys = await chat.recalled("Was there mould at Elm Street?")
+    assert keys == [f"user_upload_00{n}" for n in range(1, 7)]
+
+
+async def test_the_weakest_picture_is_sent_first_and_what_is_named_last():
+    chat = Chat()
+    for words in ("A blue lake", "The red barn", "A red car", "Ok"):
+        await chat.show(words)
+    await chat.move_on()
+    await chat.say("The lake?")
+    keys = await chat.recalled("The red barn?")
+    assert (keys[0], keys[-1]) == (FIRST, "user_upload_002")
+    assert [key[-1] for key in await chat.recalled("Picture 4, in detail")] == ["2", "4"]
 
 
 async def test_the_assistants_habits_of_speech_match_nothing():
@@ -201,9 +213,9 @@ async def test_what_is_needed_again_does_not_give_way_as_if_it_were_stale():
     await chat.show("The red barn")
     await chat.show("The blue lake")
     await chat.move_on()
-    first, second = await chat.recalled("The barn and the lake?")
+    assert await chat.recalled("The barn and the lake?") == [FIRST, "user_upload_002"]
     chat.capabilities = Capabilities(max_images=1)
-    assert (first, list((await chat.say("The barn?")).media)) == ("user_upload_002", [second])
+    assert list((await chat.say("The barn?")).media) == [FIRST]
 
 
 async def test_a_library_key_is_named_in_a_first_message():
@@ -383,6 +395,20 @@ async def test_earlier_versions_are_named_as_people_name_them(words, numbers):
     for _ in range(4):
         key = await edited(chat, key)
     assert await chat.recalled(words) == [f"gen_v{n}_edit" for n in numbers]
+
+
+async def test_old_versions_neither_follow_a_named_one_nor_outlast_the_next_edit():
+    chat, key = Chat(policy={"max_media_tokens": 600}, tools=[edit]), FIRST
+    await chat.show()
+    for words in ("Make the circle blue", "Change the word", "Another shape and colour", "Warmer"):
+        key = await edited(chat, key, words)
+    assert await chat.recalled("The blue circle?") == ["gen_v1_edit"]
+    assert await chat.recalled("Change the word?") == ["gen_v2_edit"]  # and v1 is not kept
+    request = await chat.say("What colour is the shape in the last picture?")
+    assert list(request.media) == [FIRST, key]
+    assert await chat.recalled("The blue circle?") == ["gen_v1_edit"]
+    key = await edited(chat, key, "Sharper")
+    assert list((await chat.say("Good")).media) == [FIRST, key]
 
 
 async def test_an_old_screenshot_does_not_come_back_for_what_the_screen_still_shows():
