@@ -277,4 +277,6 @@ class Basket:
         """As it was attached, so that `max_side` and `as_text` still hold."""
         appearance, kind = self._index.appearances.get(key), self._index.infos[key].kind
         view = appearance.part.view if appearance else None
+        if self._index.is_partial(key):
+            return media_part(kind, key, view)
         return media_part(kind, key, view and View(max_side=view.max_side, as_text=view.as_text))

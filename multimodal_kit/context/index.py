@@ -35,6 +35,8 @@ class Appearance:
     part: AnyMediaPart
     is_hidden: bool
     """It was sent as a label only, so recall neither reads nor attaches it."""
+    is_partial: bool
+    """Only some pages, a region or a stretch of it were ever attached, and the rest stays unread."""
     prompt: str
     row: int
     turns: list[int] = field(default_factory=list)
@@ -142,9 +144,14 @@ class SessionIndex:
         return self._texts[content_id]
 
     def read_text_of(self, key: str) -> AssetText | None:
-        """`text_of`, if anything has been read."""
+        """`text_of`, if anything has been read that recall may use."""
         text = self._texts.get(self.content_ids.get(key, ""))
-        return text if text and (text.corpus or text.sections) else None
+        return (
+            text if text and (text.corpus or text.sections) and not self.is_partial(key) else None
+        )
+
+    def is_partial(self, key: str) -> bool:
+        return key in self.appearances and self.appearances[key].is_partial
 
     def assets_described(self) -> Sequence[Sequence[tuple[str, float]]]:
         """For each passage of the messages, the assets that it may speak of, and how surely.
@@ -174,8 +181,14 @@ class SessionIndex:
             if (earlier := self.appearances.get(ref.key)) is None:
                 self._not_looked_up.append(ref.key)
             turns, prompt = (earlier.turns, earlier.prompt) if earlier else ([], ref.prompt)
+            was_whole = earlier is not None and not (earlier.is_partial or earlier.is_hidden)
             self.appearances[ref.key] = Appearance(
-                ref.part, ref.is_label_only, prompt, row.index, [*turns, turn]
+                ref.part,
+                ref.is_label_only,
+                not (ref.is_whole or was_whole),
+                prompt,
+                row.index,
+                [*turns, turn],
             )
             self.keys_by_turn.setdefault(turn, []).append(ref.key)
 

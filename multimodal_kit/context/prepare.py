@@ -311,11 +311,16 @@ class _Preparation:
             if target.policy.media == "current_turn" or (is_large and is_old):
                 return []
         refused, found = history.refused.get(target.model, ()), dict[object, MediaRef]()
+        in_window = [*self._selection.required, *self._selection.optional]
         for ref in refs:
             if ref.key not in self._assets or (ref.key in refused and ref.key not in shown_until):
                 continue
             is_closer_look = ref.part.type == "video" and ref.part.view and ref.part.view.seconds
             is_in_view = shown_until.get(ref.key) == inf and not is_closer_look
+            if not (ref.is_whole or (ref.recalled and ref.recalled.excerpt)):
+                is_in_view = is_in_view or any(
+                    ref.part == it.part and not it.looked_at for it in in_window
+                )
             successor = self._media_window and self._media_window.successor(ref)
             # As in the window, an edit's source stays for the turn, to be compared with the result.
             if not is_in_view and not (successor and successor.row < history.turn_start):

@@ -86,6 +86,7 @@ class Recall:
             for key, info in reversed(index.infos.items())
             if (can_read or info.kind == "document")
             and shown_until.get(key) != inf
+            and not index.is_partial(key)
             and self._may_recall(key, shown_until)
             and (key in shown_until or not self._is_current(key))
         ]
@@ -256,7 +257,14 @@ class Recall:
         views = naming.views(likely, last_pages)
         for key, place in views:
             is_video = self._index.infos[key].kind == "video"
-            if is_video or max(place.pages or place.seconds or [0]) > view.shown_until.get(key, 0):
+            if self._index.is_partial(key):
+                basket.add_whole(key, "named")
+                self._degrade(
+                    f"Only a part of {key} was attached, so the model gets that part alone."
+                )
+            elif is_video or max(place.pages or place.seconds or [0]) > view.shown_until.get(
+                key, 0
+            ):
                 basket.add_view(key, place)
         for loss in dict.fromkeys(naming.losses[:_MAX_MATCHED]):
             self._degrade(loss)
@@ -332,6 +340,7 @@ class Recall:
 
     async def _read(self, keys: Iterable[str]) -> None:
         index = self._index
+        keys = (key for key in keys if not index.is_partial(key))
         unread = [k for k in keys if self._reader.has_work(index.infos[k].kind, index.text_of(k))]
         found = await self._registry.find(unread) if unread else {}
         for key in unread:

@@ -22,7 +22,7 @@ from multimodal_kit import (
     media,
     tool,
 )
-from multimodal_kit.messages import Finding, Reading
+from multimodal_kit.messages import DocumentPart, Finding, ImagePart, Reading, View
 from multimodal_kit.testing import ScriptedModel, call, check_request
 from tests.context.engines import Ocr, Topics
 from tests.media import fixtures as make
@@ -541,6 +541,30 @@ async def test_pages_are_turned_and_one_that_is_not_there_is_told():
 async def test_several_documents_share_the_room(words):
     chat, _ = await with_two_documents()
     assert sorted(await chat.recalled(words)) == [FIRST, "user_upload_002"]
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+async def test_pages_that_were_never_attached_never_come(has_left):
+    chat = Chat(policy={"max_media_tokens": 900})
+    asset = await chat.session.assets.add(handbook())
+    part = DocumentPart(key=asset.key, view=View(pages=(2, 5), as_text=True))
+    await chat.session.append(Message.user("My rights", part), Message.assistant("Noted."))
+    await chat.move_on(12 * has_left)
+    for words in ("Sure?", "Parental leave?", "Summarise handbook.pdf", "Page 41", "My rights?"):
+        request = await chat.say(words)
+        assert set(pages_in(request)) <= {2, 5}
+    assert (pages_in(request), text_of(request).count("Chapter 2")) == ([2, 5], 1)
+
+
+async def test_a_region_comes_back_as_that_region_and_the_rest_is_not_read():
+    chat = Chat(ocr=Ocr(lambda image: "SECRET" * (opened(image).width > 300)))
+    asset = await chat.session.assets.add(numbered(1, (600, 600)))
+    part = ImagePart(key=asset.key, view=View(region=(0, 0, 200, 100)))
+    await chat.session.append(Message.user("The red barn", part), Message.assistant("Noted."))
+    await chat.move_on()
+    request = await chat.say("The barn?")
+    image = request.media[FIRST]
+    assert (image.width / image.height, "SECRET" in text_of(request)) == (2, False)
 
 
 async def test_a_long_document_from_a_tool_is_shown_by_what_matches():
