@@ -29,7 +29,7 @@ class Preset:
     files: bool = False
     """Whether it has its API's Files endpoints."""
     capabilities: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `Capabilities` that hold for all of its models."""
+    """Fields of `Capabilities` that override the catalogue's. `input_types` can only narrow."""
     schema_with_tools: bool = False
     """Whether an output schema leaves the model free to call tools."""
     body: Mapping[str, Any] = field(default_factory=dict)

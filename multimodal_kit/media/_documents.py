@@ -18,23 +18,6 @@ from multimodal_kit.media._readers.content import DocumentContent, cut
 
 T = TypeVar("T")
 
-_READERS = {
-    _formats.DOCX: "word.read_docx",
-    _formats.XLSX: "sheets.read_xlsx",
-    _formats.XLSB: "legacy.read_xlsb",
-    _formats.PPTX: "slides.read_pptx",
-    _formats.DOC: "legacy.read_doc",
-    _formats.XLS: "legacy.read_xls",
-    _formats.PPT: "legacy.read_ppt",
-    _formats.RTF: "rtf.read_rtf",
-    **dict.fromkeys(_formats.OPENDOCUMENT, "opendocument.read_opendocument"),
-    _formats.EPUB: "web.read_epub",
-    _formats.HTML: "web.read_html",
-    _formats.NOTEBOOK: "text.read_notebook",
-    _formats.EML: "containers.read_eml",
-    _formats.MSG: "containers.read_msg",
-    _formats.ZIP: "containers.read_zip",
-}
 _QUICK_TEXT = 2_000_000  # bytes, which are decoded in a few milliseconds
 _DEFAULT_LIMITS = Limits()
 
@@ -91,11 +74,11 @@ def _reader(data: bytes, mime_type: str) -> Callable[[bytes, DocumentContent], s
     if mime_type == "text/plain":  # release 0.1.0 stored mails, notebooks and RTF under this type
         mime_type = _formats.marked_up_type(data[: _formats.HEAD_BYTES]) or mime_type
     is_source = mime_type in (_formats.HTML, _formats.RTF) and not has_office_extra()
-    if is_source or mime_type not in _READERS:
+    if is_source or mime_type not in _formats.READERS:
         return None
 
     def read(data: bytes, content: DocumentContent) -> str:
-        module, name = _READERS[mime_type].split(".")
+        module, name = _formats.READERS[mime_type].split(".")
         text: str = getattr(import_module(f"{__package__}._readers.{module}"), name)(data, content)
         return text
 

@@ -75,8 +75,27 @@ TEXTS = {
     ".htm": "text/html",
     ".xml": "text/xml",
 }
-READABLE = {*IMAGES, *RECORDINGS, *OFFICE, SVG, RAW, PDF}
-_SPELLINGS = {
+HAVE_SIGNATURES = {*IMAGES, *RECORDINGS, *OFFICE, SVG, RAW, PDF}
+"""A file that is named as one of these, and whose content is not, is damaged."""
+READERS = {
+    DOCX: "word.read_docx",
+    XLSX: "sheets.read_xlsx",
+    XLSB: "legacy.read_xlsb",
+    PPTX: "slides.read_pptx",
+    DOC: "legacy.read_doc",
+    XLS: "legacy.read_xls",
+    PPT: "legacy.read_ppt",
+    RTF: "rtf.read_rtf",
+    **dict.fromkeys(OPENDOCUMENT, "opendocument.read_opendocument"),
+    EPUB: "web.read_epub",
+    HTML: "web.read_html",
+    NOTEBOOK: "text.read_notebook",
+    EML: "containers.read_eml",
+    MSG: "containers.read_msg",
+    ZIP: "containers.read_zip",
+}
+"""For each type of document, its reader in `_readers`."""
+_ALIASES_AND_SUFFIXES = {
     "image/jpeg": "image/jpg image/pjpeg .jpeg",
     "image/png": "image/apng image/x-png",
     "image/bmp": "image/x-bmp image/x-ms-bmp",
@@ -104,7 +123,9 @@ _SPELLINGS = {
     PDF: "application/x-pdf",
     SVG: ".svg",
 }
-_ALIASES = {alias: name for name, aliases in _SPELLINGS.items() for alias in aliases.split()}
+_ALIASES = {
+    alias: name for name, aliases in _ALIASES_AND_SUFFIXES.items() for alias in aliases.split()
+}
 _BITMAP = re.compile(rb"BM.{12}[\x0c-\x7c]\0\0\0", re.DOTALL)  # with the size of its header
 _BINARY = re.compile(rb"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # a terminal's log has bells and backspaces
 _SVG_START = re.compile(

@@ -11,12 +11,7 @@ from multimodal_kit.media._formats import Cut, Page, check_limit
 from multimodal_kit.messages import Attachment, Measures, Size
 from multimodal_kit.messages.capabilities import scaled
 
-_CONVERTED = {
-    *_formats.OFFICE,
-    *_formats.OTHER_OFFICE,
-    _formats.RTF,
-    *(_formats.HTML, _formats.NOTEBOOK, _formats.EML, _formats.ZIP, _formats.COMPOUND_FILE),
-}
+_NEEDS_READER = {*_formats.READERS, _formats.COMPOUND_FILE}
 
 
 def inspect(
@@ -43,9 +38,9 @@ def inspect(
         identified = _identify(file, claimed)
         if not (filename or mime_type) and identified == "text/plain":
             identified = _formats.HTML if _formats.is_html(file.read(1024)) else identified
-        found = _measure_packed(file, size, identified, filename, limits, on_pages) or _measure(
-            file, size, identified, limits
-        )
+        found = _measure_with_reader(
+            file, size, identified, filename, limits, on_pages
+        ) or _measure(file, size, identified, limits)
     except MediaError as error:
         if isinstance(error, LimitError) or not _is_chance_frame(file, claimed):
             raise
@@ -59,14 +54,14 @@ def inspect(
 def _is_chance_frame(file: BinaryIO, claimed: str) -> bool:
     """One binary file in 13,000 starts as a frame of MP3 or AAC does, with twelve set bits."""
     file.seek(0)
-    return claimed not in _formats.READABLE and b"\xff\xf0" <= file.read(2) < b"\xff\xfe"
+    return claimed not in _formats.HAVE_SIGNATURES and b"\xff\xf0" <= file.read(2) < b"\xff\xfe"
 
 
 def _identify(file: BinaryIO, claimed: str) -> str:
     found = _formats.content_type(file)
     if found == _formats.SVG and claimed in ("text/markdown", "text/html"):  # it opens with a logo
         return claimed
-    if found in _formats.READABLE:
+    if found in _formats.HAVE_SIGNATURES:
         return found
     head = file.read(_formats.HEAD_BYTES)
     file.seek(0)
@@ -75,7 +70,7 @@ def _identify(file: BinaryIO, claimed: str) -> str:
     if claimed == _formats.PDF and b"%PDF-" in head[:1024]:  # viewers skip what a server put first
         return claimed
     is_cut_off = claimed in _formats.OTHER_OFFICE and not _formats.is_text(head)
-    if claimed in _formats.READABLE or is_cut_off:
+    if claimed in _formats.HAVE_SIGNATURES or is_cut_off:
         raise MediaError(
             f"The file is called {claimed}, but its content is not. It may be damaged, or an "
             "error page. Save or download it again."
@@ -86,7 +81,9 @@ def _identify(file: BinaryIO, claimed: str) -> str:
         head = head.replace(b"\0", b"")  # padding in an export, or UTF-16 with no mark
     if head and _formats.is_text(head):
         return claimed if claimed in _formats.TEXTS.values() else "text/plain"
-    return _formats.UNKNOWN if _formats.is_text_type(claimed) or claimed in _CONVERTED else claimed
+    return (
+        _formats.UNKNOWN if _formats.is_text_type(claimed) or claimed in _NEEDS_READER else claimed
+    )
 
 
 def _marked_up_type(head: bytes, claimed: str) -> str | None:
@@ -99,7 +96,7 @@ def _marked_up_type(head: bytes, claimed: str) -> str | None:
     return _formats.HTML if is_export and _formats.is_html(head) else None
 
 
-def _measure_packed(
+def _measure_with_reader(
     file: BinaryIO,
     size: int,
     mime_type: str,
@@ -108,7 +105,7 @@ def _measure_packed(
     on_pages: Callable[[list[Page]], object] | None,
 ) -> Measures | None:
     """Measure a document that has to be converted to be read. `None` for any other file."""
-    if mime_type not in _CONVERTED:
+    if mime_type not in _NEEDS_READER:
         return None
     from multimodal_kit.media import _documents
 
@@ -119,7 +116,8 @@ def _measure_packed(
             found = _documents.compound_file_type(file, limits)
         if not found:
             return Measures(
-                kind="file", mime_type=_formats.UNKNOWN if named in _formats.READABLE else named
+                kind="file",
+                mime_type=_formats.UNKNOWN if named in _formats.HAVE_SIGNATURES else named,
             )
         mime_type = found
     # A JAR, a wheel or a model's weights is a ZIP file too, but not one for people to open.
@@ -140,7 +138,7 @@ def _measure(file: BinaryIO, size: int, mime_type: str, limits: Limits) -> Measu
         from multimodal_kit.media._recordings import measure_recording
 
         return measure_recording(file, size, mime_type, limits)
-    if mime_type not in _formats.READABLE and not _formats.is_text_type(mime_type):
+    if mime_type not in _formats.HAVE_SIGNATURES and not _formats.is_text_type(mime_type):
         from multimodal_kit.media._recordings import probe_recording
 
         # There are far more formats of recording than have a signature or a name that we know.

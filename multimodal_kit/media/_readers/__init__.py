@@ -2,5 +2,5 @@
 
 `_documents` runs them in a worker process. Each has the form `read(data, content) -> str`, and
 `content.py` explains that string. To add a format, write such a function, list it in
-`_documents._READERS`, and teach `_formats` to recognise the file.
+`_formats.READERS`, and teach `_formats` to recognise the file.
 """
