@@ -81,7 +81,7 @@ async def append_heard(run: Run, parts: Sequence[ContentPart]) -> list[Event]:
     steps: list[Degradation] = []
     try:
         if transcriber is None:
-            from multimodal_kit.context.convert.text import ADD_TRANSCRIBER
+            from multimodal_kit.context.convert.readings import ADD_TRANSCRIBER
 
             raise UnsupportedMediaError(f"keep_audio=False needs a transcriber. {ADD_TRANSCRIBER}")
         for part in parts:

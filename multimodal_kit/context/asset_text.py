@@ -13,7 +13,7 @@ from multimodal_kit import media
 from multimodal_kit.assets import Asset
 from multimodal_kit.assets.pages import pages_of
 from multimodal_kit.context.convert.drawing import EmbeddedPictures, Pdf
-from multimodal_kit.context.convert.text import (
+from multimodal_kit.context.convert.readings import (
     caption_of,
     ocr_of,
     reading_name,

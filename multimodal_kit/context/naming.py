@@ -12,7 +12,7 @@ from itertools import groupby
 from multimodal_kit.assets import AssetRegistry
 from multimodal_kit.context.index import SessionIndex
 from multimodal_kit.messages import AssetInfo, View
-from multimodal_kit.recall import BLANK, Place, Query, fold, mentions_in
+from multimodal_kit.recall import BLANK, NamedPart, Query, fold, mentions_in
 
 MAX_NAMED, MAX_PAGES, MAX_STRETCHES = 8, 12, 4
 _KEY_LIKE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
@@ -29,10 +29,12 @@ async def add_named_of_library(text: str, index: SessionIndex, registry: AssetRe
 
 
 class Naming:
-    """What one message names. `is_current` says whether an asset came with it."""
+    """What one message names. `appeared_this_turn` says whether an asset came with it."""
 
-    def __init__(self, text: str, index: SessionIndex, is_current: Callable[[str], bool]) -> None:
-        self._index, self._is_current = index, is_current
+    def __init__(
+        self, text: str, index: SessionIndex, appeared_this_turn: Callable[[str], bool]
+    ) -> None:
+        self._index, self._appeared_this_turn = index, appeared_this_turn
         self._names: list[tuple[int, str]] = []  # positions in the message, and keys
         kinds = {info.kind for info in index.infos.values()}
         self.mentions = mentions_in(
@@ -89,23 +91,23 @@ class Naming:
         ]
 
     def _beside_names(
-        self, places: Sequence[Place], assets: Sequence[AssetInfo]
-    ) -> Iterator[tuple[Place, list[AssetInfo]]]:
+        self, places: Sequence[NamedPart], assets: Sequence[AssetInfo]
+    ) -> Iterator[tuple[NamedPart, list[AssetInfo]]]:
         """Each place with the assets that are named beside it.
 
         A message puts its names either after their places, as in "page 3 of a.pdf and page 5 of
         b.pdf", or before them. Whichever comes first in it tells which.
         """
         infos = {info.key: info for info in assets}
-        items: list[tuple[int, Place | str]] = [(place.at, place) for place in places]
+        items: list[tuple[int, NamedPart | str]] = [(place.at, place) for place in places]
         items += [(at, key) for at, key in self._names if key in infos]
         in_order = (item for _, item in sorted(items, key=lambda each: each[0]))
-        runs = [list(run) for _, run in groupby(in_order, lambda item: isinstance(item, Place))]
+        runs = [list(run) for _, run in groupby(in_order, lambda item: isinstance(item, NamedPart))]
         for number, run in enumerate(runs):
             beside = number + 1 if number % 2 == 0 and number + 1 < len(runs) else number - 1
             keys = dict.fromkeys(runs[beside]) if len(runs) > 1 else {}
             named = [infos[key] for key in keys if isinstance(key, str)]
-            yield from ((place, named) for place in run if isinstance(place, Place))
+            yield from ((place, named) for place in run if isinstance(place, NamedPart))
 
     def _take_names(self, text: str) -> str:
         """Note the keys and file names, and return the folded text without them."""
@@ -139,7 +141,7 @@ class Naming:
 
     def _documents(self) -> Iterator[tuple[int, str]]:
         documents = self._of_kind("document") if self.mentions.documents else []
-        attached = list(filter(self._is_current, documents))
+        attached = list(filter(self._appeared_this_turn, documents))
         for at, number in dict.fromkeys(self.mentions.documents):
             counted = attached if len(attached) >= max(abs(number), 2) else documents
             if not number:
@@ -153,7 +155,7 @@ class Naming:
             self._of_kind("image") if self.mentions.pictures else [],
         )
         uploads = [key for key in pictures if key not in infos or not infos[key].tool]
-        attached = sum(map(self._is_current, pictures))
+        attached = sum(map(self._appeared_this_turn, pictures))
         for number in self.mentions.pictures:
             counted = uploads if 0 < number <= len(uploads) else pictures
             # Beside several new pictures, "the second picture" is one of those.
@@ -196,7 +198,9 @@ def other_versions(index: SessionIndex, named: Sequence[str]) -> set[str]:
     return {key for key in results if index.lines[key] in lines}
 
 
-def _pages_in(info: AssetInfo, place: Place, last_pages: Mapping[str, Sequence[int]]) -> list[int]:
+def _pages_in(
+    info: AssetInfo, place: NamedPart, last_pages: Mapping[str, Sequence[int]]
+) -> list[int]:
     count, last = info.pages or 1, last_pages.get(info.key)
     pages = [page + (count + 1) * (page < 0) for page in place.pages]
     if place.step and last:
@@ -204,7 +208,7 @@ def _pages_in(info: AssetInfo, place: Place, last_pages: Mapping[str, Sequence[i
     return [page for page in pages if 0 < page <= count]
 
 
-def _stretch_in(info: AssetInfo, place: Place) -> tuple[float, float] | None:
+def _stretch_in(info: AssetInfo, place: NamedPart) -> tuple[float, float] | None:
     (start, end), duration = place.seconds or (0, 0), info.duration or 0
     if start < 0:
         start, end = max(duration + start, 0), duration

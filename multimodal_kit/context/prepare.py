@@ -43,7 +43,7 @@ from multimodal_kit.context.trimming import (
     summarize,
     summary_tokens,
 )
-from multimodal_kit.context.window import MediaWindow, Selection
+from multimodal_kit.context.window import REPLACED_BY, MediaWindow, Selection
 from multimodal_kit.errors import ContextOverflowError, redact
 from multimodal_kit.messages import Degradation, GenerateRequest, Message, TextPart
 
@@ -390,7 +390,7 @@ class _Preparation:
         return [ref for ref in self._refs if ref.row < 0 or ref.id in carried]
 
     def _is_retired(self, ref: MediaRef) -> bool:
-        return self._selection.reasons.get(ref, "").startswith("replaced")
+        return self._selection.reasons.get(ref, "").startswith(REPLACED_BY)
 
     async def _summarize(self, end: int) -> None:
         model, last = self._target.policy.summarizer, self._summary

@@ -88,7 +88,7 @@ class Recall:
             and shown_until.get(key) != inf
             and not index.is_partial(key)
             and self._may_recall(key, shown_until)
-            and (key in shown_until or not self._is_current(key))
+            and (key in shown_until or not self._appeared_this_turn(key))
         ]
         edited = {
             old for info in index.infos.values() for old in info.replaces if old in info.parents
@@ -97,7 +97,7 @@ class Recall:
         # The screen in view is read too, or an old screenshot would always match better than it.
         lines = {index.lines[key] for key in unedited if index.infos[key].tool}
         latest = (key for key in shown_until if index.lines.get(key) in lines)
-        await self._read([*(key for key in latest if not self._is_current(key)), *unedited])
+        await self._read([*(key for key in latest if not self._appeared_this_turn(key)), *unedited])
         if captioner := self._target.captioner:
             unknown = [k for k in keys if self._is_unknown(k) and not index.text_of(k).is_captioned]
             found = await self._registry.find(unknown) if unknown else {}
@@ -124,7 +124,7 @@ class Recall:
         too_long = [
             key
             for key, until in view.shown_until.items()
-            if until < inf and key not in covered and self._is_current(key)
+            if until < inf and key not in covered and self._appeared_this_turn(key)
         ]
         if not (is_new_message or too_long):
             return None
@@ -151,7 +151,7 @@ class Recall:
     ) -> tuple[RecalledMessage, ...]:
         index = self._index
         await add_named_of_library(self._text, index, self._registry)
-        naming = Naming(self._text, index, self._is_current)
+        naming = Naming(self._text, index, self._appeared_this_turn)
         mentions = naming.mentions
         named = await self._named(naming, view) if is_new_message else []
         subjects = list(dict.fromkeys([*too_long, *filter(basket.is_sectioned, named)]))
@@ -175,7 +175,7 @@ class Recall:
             view.shown_until,
             lambda key: (
                 self._may_recall(key, view.shown_until)
-                and not (self._is_current(key) or key in versions)
+                and not (self._appeared_this_turn(key) or key in versions)
             ),
             lambda key: self._last_use(key, view),
         )
@@ -228,7 +228,7 @@ class Recall:
         keys = [
             key
             for key in naming.keys
-            if not self._is_current(key) and self._may_recall(key, view.shown_until)
+            if not self._appeared_this_turn(key) and self._may_recall(key, view.shown_until)
         ]
         hidden = [key for key in keys if not view.has_whole(key)]
         if left_out := hidden[MAX_NAMED:]:
@@ -356,7 +356,7 @@ class Recall:
         is_hidden = key in self._refused or (appearance is not None and appearance.is_hidden)
         return not is_hidden and self._target.policy.media == "window"
 
-    def _is_current(self, key: str) -> bool:
+    def _appeared_this_turn(self, key: str) -> bool:
         appearance = self._index.appearances.get(key)
         return appearance is not None and appearance.row >= self._history.turn_start
 

@@ -9,6 +9,7 @@ to the result, and `recall.py` brings back what a message needs.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
@@ -17,19 +18,32 @@ from multimodal_kit.context.history import History
 from multimodal_kit.context.policy import Target
 from multimodal_kit.context.rows import MediaRef
 
+REPLACED_BY = "replaced by"
+"""How the reason for a replaced asset starts."""
 _MAX_IN_FOCUS = 2
+
+
+class _Worth(IntEnum):
+    """The lowest is dropped first."""
+
+    SUPERSEDED = auto()
+    """Replaced by an edit, or a variant that was not chosen."""
+    ORDINARY = auto()
+    CURRENT_RESULT = auto()
+    SOURCE_OR_NAMED = auto()
+    """An upload that the current work descends from, or what was last named or viewed."""
 
 
 @dataclass
 class Selection:
-    """Every `MediaRef` of one request is in one of the first four."""
+    """Every `MediaRef` of one request is `required`, `recalled`, `optional` or in `reasons`."""
 
     required: list[MediaRef] = field(default_factory=list)
     """This turn's and what is pinned, the most needed first."""
     recalled: list[MediaRef] = field(default_factory=list)
     """What recall brings back, the best first."""
     optional: list[MediaRef] = field(default_factory=list)
-    """Earlier media, the first to drop first."""
+    """Earlier media, in the order in which it would be dropped."""
     reasons: dict[MediaRef, str] = field(default_factory=dict)
     """Why each other one is only a label."""
     dropped: list[MediaRef] = field(default_factory=list)
@@ -125,7 +139,7 @@ class MediaWindow:
         return "sent as a label on request" if self._is_label_only(ref) else None
 
     def _why_not_again(self, ref: MediaRef) -> str | None:
-        """The same, for media that the model has had its chance to see."""
+        """Why media that the model has been offered before is now only a label, if it is."""
         current = self._is_current(ref)
         if not current and ref.key in self._history.refused.get(self._target.model, ()):
             return "refused by the provider"
@@ -142,7 +156,7 @@ class MediaWindow:
         successor = self.successor(ref)
         # Within a turn, an edit's source stays while there is room, for comparing with the result.
         if successor and not (current and ref.key in self._assets[successor.key].parents):
-            return f"replaced by {successor.key}"
+            return f"{REPLACED_BY} {successor.key}"
         return None
 
     def _is_label_only(self, ref: MediaRef) -> bool:
@@ -219,14 +233,17 @@ class MediaWindow:
         asked_for = self._asked_for()
         in_focus = list(asked_for)[-_MAX_IN_FOCUS:]
 
-        def rank(ref: MediaRef) -> tuple[int, int]:
+        def rank(ref: MediaRef) -> tuple[_Worth, int]:
             info, last_use = self._assets[ref.key].info, max(ref.row, asked_for.get(ref.key, -1))
             if self.successor(ref):
-                return 0, last_use
-            if ref.key in in_focus or ref.key in lineage:
-                return 2 if info.tool and ref.key not in in_focus else 3, last_use
+                return _Worth.SUPERSEDED, last_use
+            if ref.key in in_focus or (ref.key in lineage and not info.tool):
+                return _Worth.SOURCE_OR_NAMED, last_use
+            if ref.key in lineage:
+                return _Worth.CURRENT_RESULT, last_use
             is_variant = (info.tool, info.parents) in chosen and ref.key not in built_on
-            return 0 if is_variant and ref.key not in asked_for else 1, last_use
+            is_passed_over = is_variant and ref.key not in asked_for
+            return _Worth.SUPERSEDED if is_passed_over else _Worth.ORDINARY, last_use
 
         return sorted(refs, key=rank)
 

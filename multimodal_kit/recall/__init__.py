@@ -3,7 +3,7 @@
 It knows nothing of sessions or assets: `context/index.py` gives it their text.
 """
 
-from multimodal_kit.recall.mentions import BLANK, Mentions, Place, mentions_in
+from multimodal_kit.recall.mentions import BLANK, Mentions, NamedPart, mentions_in
 from multimodal_kit.recall.ranking import Corpus, Ranking, SemanticRanker, VectorCache
 from multimodal_kit.recall.words import Query, best_stretch, fold
 
@@ -11,7 +11,7 @@ __all__ = [
     "BLANK",
     "Corpus",
     "Mentions",
-    "Place",
+    "NamedPart",
     "Query",
     "Ranking",
     "SemanticRanker",

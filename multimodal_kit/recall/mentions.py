@@ -76,7 +76,7 @@ _COUNT = rf"\d{{1,2}}|{'|'.join(_CARDINALS)}"
 _ORIGINAL = r"\b(?:(?:the |das |l'|el |o )original|оригинал|исходн)|原图|元の|원본"
 
 
-class Place(NamedTuple):
+class NamedPart(NamedTuple):
     """Some pages, or a stretch of time. Negative numbers count from the end."""
 
     at: int
@@ -89,7 +89,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Mentions:
-    places: list[Place]
+    places: list[NamedPart]
     pictures: list[int]
     """Counted from 1, or from the end: -1 is the last."""
     versions: list[int]
@@ -174,21 +174,21 @@ def _count(word: str) -> int:
     return int(word) if word.isdigit() else _CARDINALS.index(word) + 1
 
 
-def _pages(scanner: _Scanner) -> list[Place]:
+def _pages(scanner: _Scanner) -> list[NamedPart]:
     lists = scanner.take(rf"(?:\b(?:{_PAGE})|หน้า)\s?({_NUMBERS})")
     if not scanner.text.isascii():
         lists += scanner.take(rf"第?\s?({_NUMBERS})\s?(?:页|頁|ページ|페이지|쪽)")
-    found = [Place(match.start(), tuple(_listed(match[1]))) for match in lists]
+    found = [NamedPart(match.start(), tuple(_listed(match[1]))) for match in lists]
     for step, words, unspaced in (
         (1, _NEXT, r"下一[页頁]|次のページ|다음 ?페이지"),
         (-1, _PREVIOUS, r"上一[页頁]|前のページ|이전 ?페이지"),
     ):
         turns = scanner.take(rf"\b(?:{words}) (?:{_PAGE})\b|{unspaced}")
-        found += [Place(match.start(), step=step) for match in turns]
-    return found + [Place(at, (number,)) for at, number in _ordinals(scanner, _PAGE)]
+        found += [NamedPart(match.start(), step=step) for match in turns]
+    return found + [NamedPart(at, (number,)) for at, number in _ordinals(scanner, _PAGE)]
 
 
-def _times(scanner: _Scanner) -> list[Place]:
+def _times(scanner: _Scanner) -> list[NamedPart]:
     def seconds_of(clock: str) -> float:
         return sum(float(part) * 60**n for n, part in enumerate(reversed(clock.split(":"))))
 
@@ -213,7 +213,7 @@ def _times(scanner: _Scanner) -> list[Place]:
     seconds = scanner.take(rf"{number}\s?(?:s\b|se[ckg](?:[ou]nd\w*|s)?\b|секунд\w*|秒|초)")
     moments += [(m.start(), float(m[1])) for m in seconds]
     stretches += [(at, max(moment - 15, 0), moment + 45) for at, moment in moments]
-    return [Place(int(at), seconds=(start, end)) for at, start, end in stretches]
+    return [NamedPart(int(at), seconds=(start, end)) for at, start, end in stretches]
 
 
 def _versions(scanner: _Scanner) -> list[int]:

@@ -15,7 +15,7 @@ from multimodal_kit.messages import Message, ToolCallPart
 from multimodal_kit.sessions._rules import INTERRUPTED, is_closing, with_id
 from multimodal_kit.sessions.log import SessionLog, new_row
 from multimodal_kit.storage import Namespace, branch_sql
-from multimodal_kit.storage.branch_sql import Cut, ToErase
+from multimodal_kit.storage.branch_sql import LogCut, ToErase
 from multimodal_kit.storage.session_sql import NewEntry
 from multimodal_kit.usage import Usage
 
@@ -83,7 +83,7 @@ async def _find(log: SessionLog, message_id: str | None) -> tuple[History, int]:
     )
 
 
-def _cut_before(history: History, index: int, end: int = 0) -> Cut:
+def _cut_before(history: History, index: int, end: int = 0) -> LogCut:
     """`end` is the length of the log, for a cut after the last message."""
     rows, first_rows, count = history.rows, history.first_rows, len(history.rows)
     attached, uploads = set[str](), set[str]()
@@ -96,7 +96,7 @@ def _cut_before(history: History, index: int, end: int = 0) -> Cut:
             uploads |= keys if row.index == index or row.message.role == "user" else set()
     # Results that close a pause are written with the next message, and so after its upload.
     earlier = (rows[at] for at in reversed(range(index)))
-    return Cut(
+    return LogCut(
         seq=rows[index].seq if index < count else end,
         last_kept=next((row.seq for row in earlier if not is_closing(row.message)), -1),
         attached=attached,

@@ -291,7 +291,7 @@ class Session:
 
     async def transcript(self, key: str, transcriber: Transcriber) -> Reading:
         """What is said in a recording or a video. It is transcribed once, and kept with the asset."""
-        from multimodal_kit.context.convert.text import transcript_of
+        from multimodal_kit.context.convert.readings import transcript_of
 
         async with self._some_turn() as turn:
             return await transcript_of(await self.assets.get(key), transcriber, turn._meter)

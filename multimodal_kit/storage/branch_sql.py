@@ -1,6 +1,6 @@
 """The SQL that rewinds a session or forks it.
 
-Both begin from a `Cut`, which is a place in the log. Assets and aliases record how long the log was
+Both begin from a `LogCut`, which is a place in the log. Assets and aliases record how long the log was
 when they were added, so the same place divides them too. A fork copies rows inside the database and
 shares every blob, so it never reads a message or a file.
 """
@@ -17,7 +17,7 @@ from multimodal_kit.storage.session_sql import NewEntry, Position
 from multimodal_kit.storage.sql import Connection, marks, one
 
 
-class Cut(NamedTuple):
+class LogCut(NamedTuple):
     seq: int
     """Of the first entry that is left out."""
     last_kept: int
@@ -36,7 +36,7 @@ class ToErase(NamedTuple):
     traces: Sequence[str]
 
 
-def _later_keys(db: Connection, namespace: Namespace, cut: Cut) -> list[str]:
+def _later_keys(db: Connection, namespace: Namespace, cut: LogCut) -> list[str]:
     """The keys of the assets from after the cut.
 
     An upload is stored just before its message, so those are among them too. Rows that version 1
@@ -54,7 +54,7 @@ def rewind(
     db: Connection,
     namespace: Namespace,
     holder: str,
-    cut: Cut,
+    cut: LogCut,
     entries: Sequence[NewEntry],
     erase: ToErase | None,
 ) -> Erased:
@@ -78,7 +78,7 @@ def rewind(
     return erased
 
 
-def _drop_later(db: Connection, namespace: Namespace, cut: Cut, keys: Sequence[str]) -> None:
+def _drop_later(db: Connection, namespace: Namespace, cut: LogCut, keys: Sequence[str]) -> None:
     """Undo the aliases and the default title from after the cut."""
     db.execute("DELETE FROM aliases WHERE space = ? AND seq > ?", (namespace.id, cut.seq))
     asset_sql.drop_aliases_of(db, namespace.id, keys)
@@ -99,7 +99,7 @@ def fork(
     source: Namespace,
     target: Namespace,
     known: Position,
-    cut: Cut,
+    cut: LogCut,
     rewound: Sequence[range],
     entries: Sequence[NewEntry],
 ) -> bool:
@@ -165,7 +165,7 @@ def _copy_log(
     db.execute(f"{copy} kind = ? AND seq < {length}", (target.id, source.id, "heard", target.id))
 
 
-def _copy_assets(db: Connection, source: Namespace, target: Namespace, cut: Cut) -> None:
+def _copy_assets(db: Connection, source: Namespace, target: Namespace, cut: LogCut) -> None:
     """Expiry times are kept. What lasts only for a running turn becomes a tombstone."""
     lasting = ", ".join(
         f"CASE WHEN turn IS NULL THEN {column} END" for column in ("content", "info", "expires_at")

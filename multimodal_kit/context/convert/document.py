@@ -23,7 +23,7 @@ from multimodal_kit.context.convert.base import (
     cached,
 )
 from multimodal_kit.context.convert.drawing import EmbeddedPictures, Pdf
-from multimodal_kit.context.convert.text import ADD_OCR, ocr_of
+from multimodal_kit.context.convert.readings import ADD_OCR, ocr_of
 from multimodal_kit.context.labels import fenced, ranges
 from multimodal_kit.context.tokens import clip, text_tokens
 from multimodal_kit.errors import MediaError, MissingExtraError

@@ -16,7 +16,7 @@ from multimodal_kit.context.convert.base import (
     Cost,
 )
 from multimodal_kit.context.convert.drawing import Layout, render, whole
-from multimodal_kit.context.convert.text import ADD_OCR, ocr_of
+from multimodal_kit.context.convert.readings import ADD_OCR, ocr_of
 from multimodal_kit.messages import Attachment, Size
 from multimodal_kit.messages.capabilities import scaled
 

@@ -20,7 +20,7 @@ from multimodal_kit.context.convert.base import (
     cached,
 )
 from multimodal_kit.context.convert.drawing import ImageFrame
-from multimodal_kit.context.convert.text import (
+from multimodal_kit.context.convert.readings import (
     ADD_OCR,
     ADD_TRANSCRIBER,
     FOR_OCR,
