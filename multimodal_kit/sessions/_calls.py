@@ -13,6 +13,7 @@ from multimodal_kit.errors import MediaRejectedError, ProviderError, ProviderOve
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
 from multimodal_kit.sessions._rules import is_closing
 from multimodal_kit.tracing import Span
+from multimodal_kit.tracing.outline import Outline
 
 _SHRINK = 0.7
 _BAD_REQUEST = (400, 415, 422)
@@ -25,6 +26,7 @@ class PreparedCall(NamedTuple):
     model: str
     prepared: Prepared
     at: float
+    outline: Outline
 
 
 class ModelCalls:
@@ -36,8 +38,8 @@ class ModelCalls:
         self.untraced: PreparedCall | None = None
         """Prepared, with no span yet: the application may be sending it on its own transport."""
 
-    def add(self, model: str, prepared: Prepared) -> None:
-        self.latest[model] = self.untraced = PreparedCall(model, prepared, time.time())
+    def add(self, model: str, prepared: Prepared, outline: Outline) -> None:
+        self.latest[model] = self.untraced = PreparedCall(model, prepared, time.time(), outline)
 
     def start_span(self, parent: Span, model: str, request: GenerateRequest) -> Span:
         self.untraced = None
@@ -55,6 +57,11 @@ class ModelCalls:
         span.request = request
         if call := self.latest.get(model):
             span.assets = call.prepared.assets.values()
+            span.outline = call.outline
+            if request.sightings != call.prepared.request.sightings:
+                span.outline = None  # erasure finds each label's key by its place among these
+            elif request.messages != call.prepared.request.messages:
+                span.outline = call.outline | {"altered": True}
             if request.media != call.prepared.request.media:
                 span.attributes["media_altered"] = True
         return span

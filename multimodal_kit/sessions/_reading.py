@@ -24,6 +24,7 @@ from multimodal_kit.messages import (
 from multimodal_kit.messages.message import with_provider_tools_as_text
 from multimodal_kit.protocols import Embedder, Engines
 from multimodal_kit.sessions.turn import Turn
+from multimodal_kit.tracing.outline import outline_of
 
 if TYPE_CHECKING:
     from multimodal_kit.context.index import SessionIndex
@@ -100,11 +101,13 @@ async def prepare_request(
     try:
         prepared = await prepare(history)
     except context.EvictedRowsError:  # another model or budget starts its window afresh
-        prepared = await prepare(await turn._log.whole())
+        prepared = await prepare(history := await turn._log.whole())
     if history.has_provider_tools and not capabilities.provider_tools:
         prepared = _without_provider_blocks(prepared)
     await turn._record(*prepared.entries)
-    turn._calls.add(model.id, prepared)
+    entries = turn._log.position.next_seq
+    outline = outline_of(prepared.request, history.rows, history.system_rows, entries)
+    turn._calls.add(model.id, prepared, outline)
     return prepared.request
 
 

@@ -94,9 +94,18 @@ class Traces:
         )
 
     def ending(
-        self, trace: Trace, usage: Usage, kinds: Collection[str], redactions: UrlRedactions | None
+        self,
+        trace: Trace,
+        usage: Usage,
+        kinds: Collection[str],
+        redactions: UrlRedactions | None,
+        entries: range = range(0),
+        waits: bool = False,
     ) -> Ending:
-        """A finished trace as it is stored, with the figures that listings show."""
+        """A finished trace as it is stored, with the figures that listings show.
+
+        Its turn wrote the log's `entries`, and `waits` if it left calls pending.
+        """
         root, model, backend = trace.spans[0], None, self._backend
         for span in trace.spans:
             if span.kind == "model":
@@ -114,4 +123,6 @@ class Traces:
         if data and redactions:
             data = redactions.replaced(data)
         most = backend.limits.memory_traces if backend.in_memory else None
-        return Ending(figures, trace.id, trace.request_id, data, most)
+        flags = trace_sql.flags_of(trace) | waits * trace_sql.FLAG_BITS["waiting"]
+        models = trace_sql.models_of(trace)
+        return Ending(figures, flags, models, entries, trace.id, trace.request_id, data, most)

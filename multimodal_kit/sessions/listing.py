@@ -14,7 +14,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from multimodal_kit.errors import ConfigurationError, LimitError
 from multimodal_kit.storage import Database, Namespace, namespaces, trace_sql
-from multimodal_kit.storage.trace_sql import KIND_BITS, Figures, Filters
+from multimodal_kit.storage.trace_sql import FLAG_BITS, KIND_BITS, Figures, Filters, Flag
 
 T = TypeVar("T")
 _MAX_DESCRIPTION = {"title": 1000, "metadata": 16_000}  # bytes; each is in every listing
@@ -42,6 +42,8 @@ class _Summary:
     output_tokens: int | None
     cost: Decimal | None
     """US dollars. As in `Usage`, one unknown part makes a sum unknown."""
+    flags: tuple[Flag, ...]
+    """What else happened, such as `failed tool` or `fallback`; of a session, in any of its turns."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,38 +99,39 @@ def _page(rows: Sequence[Any], limit: int, read: Callable[[Any], T]) -> Page[T]:
 
 
 def _trace(row: Sequence[Any]) -> TraceSummary:
-    ended_at, id, user, session_id, request_id, *figures = row
+    _, id, ended_at, user, session_id, request_id, flags, *figures = row
     return TraceSummary(
         id=id,
         user=user,
         session_id=session_id,
         request_id=request_id,
         ended_at=datetime.fromtimestamp(ended_at, UTC),
-        **_fields(Figures(*figures)),
+        **_fields(Figures(*figures), flags),
     )
 
 
 def _session(row: Sequence[Any]) -> SessionSummary:
-    updated_at, _, user, id, created_at, turns, busy, title, metadata, source, *figures = row
+    updated_at, user, id, created_at, turns, title, metadata, source, flags, *figures = row[2:]
     return SessionSummary(
         id=id,
         user=user,
         created_at=datetime.fromtimestamp(created_at, UTC),
         updated_at=datetime.fromtimestamp(updated_at, UTC),
         turns=turns,
-        busy=bool(busy),
+        busy=bool(flags & FLAG_BITS["running"]),
         title=(title or b"").decode(),
         metadata=from_json(metadata or b"{}"),
         forked_from=source,
-        **_fields(Figures(*figures)),
+        **_fields(Figures(*figures), flags),
     )
 
 
-def _fields(figures: Figures) -> dict[str, Any]:
+def _fields(figures: Figures, flags: int) -> dict[str, Any]:
     fields = figures._asdict()
     nanodollars = fields.pop("nanodollars")
     return fields | {
         "kinds": tuple(kind for kind, bit in KIND_BITS.items() if figures.kinds & bit),
+        "flags": trace_sql.flag_names(flags),
         "cost": None if nanodollars is None else Decimal(nanodollars) / 10**9,
     }
 

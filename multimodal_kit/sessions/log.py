@@ -8,6 +8,7 @@ every process then reads it from the start.
 import asyncio
 import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from math import inf
 from typing import TYPE_CHECKING
@@ -81,6 +82,13 @@ class SessionLog:
         if len(tail.entries) > _MANY_ENTRIES:
             return await asyncio.to_thread(_loaded, tail)
         return _loaded(tail)
+
+    async def as_of(self, length: int) -> History:
+        """The history as it stood when the log had this length, without what was erased since."""
+        tail = await self._db.read(session_sql.read_tail, self._namespace, Position())
+        count = bisect_left(tail.seqs, length)
+        earlier = tail._replace(entries=tail.entries[:count], seqs=tail.seqs[:count])
+        return await asyncio.to_thread(_applied, History(), earlier, ())
 
     async def append(
         self,

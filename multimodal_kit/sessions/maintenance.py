@@ -263,7 +263,7 @@ async def _session_json(session: Session) -> dict[str, Any]:
         "rewound_messages": await rewound_messages(session.store.logs.of(session.namespace)),
         "summary": summary and summary.text,
         "usage": await session.usage(),
-        "traces": (from_json(row[-1]) for row in reversed(traces)),
+        "traces": (trace_sql.exported(row[-1]) for row in reversed(traces)),
     }
 
 

@@ -110,7 +110,7 @@ class Turn:
         self._calls, self._failures = ModelCalls(), Failures()
         self._active = self._has_input = False
         self._timeout = store.limits.turn_wait if timeout is None else timeout
-        self._first_row = 0
+        self._first_row = self._first_seq = 0
         library = assets.library.namespace.id if assets.library else None
         wanted = LeaseRequest(namespace, turn_id, store.limits.turn_lease, library)
         self._lease = SessionLease(store.backend.db, wanted, store.lease_queues)
@@ -263,6 +263,7 @@ class Turn:
             )
         await self._begin()
         self._active, self._first_row = True, len(self._log.history.rows)
+        self._first_seq = self._log.position.next_seq
         self._outer_span, self._outer_redactions = current_span.get(), current_redactions.get()
         self.bind()
         return self
@@ -426,7 +427,11 @@ class Turn:
             kinds.update(r.part.type for row in history.rows[self._first_row :] for r in row.refs)
             for call in self._calls.latest.values():
                 kinds.update(s.kind for s in call.prepared.request.sightings if s.form != "label")
-        return self._store.traces.ending(self.trace, self.usage, kinds, self._redactions)
+        entries = range(self._first_seq, max(self._first_seq, self._log.position.next_seq))
+        waits = bool(history.open_calls and history.pending)
+        return self._store.traces.ending(
+            self.trace, self.usage, kinds, self._redactions, entries, waits
+        )
 
 
 def current_turn(log: SessionLog) -> Turn | None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import HistoryError
-from multimodal_kit.storage import asset_sql, erasure, session_sql
+from multimodal_kit.storage import asset_sql, erasure, session_sql, trace_sql
 from multimodal_kit.storage.erasure import Erased
 from multimodal_kit.storage.namespaces import INSERT_NAMESPACE, Namespace, claim
 from multimodal_kit.storage.session_sql import NewEntry, Position
@@ -68,9 +68,10 @@ def rewind(
     for key in keys:
         db.execute("UPDATE assets SET rewound = 1 WHERE space = ? AND key = ?", (namespace.id, key))
     _drop_later(db, namespace, cut, keys)
+    trace_sql.mark_rewound(db, namespace.id, cut.seq)
     if erase:
         erased = erasure.erase_from(db, namespace.id, erase.start, keys)
-        _erase_traces(db, namespace, erase.traces)
+        _erase_traces(db, namespace, erase)
     sql = "UPDATE spaces SET revision = ? WHERE id = ? RETURNING revision, entries"
     session_sql.append(
         db, namespace, holder, Position(*one(db, sql, new_id(), namespace.id)), entries
@@ -86,10 +87,12 @@ def _drop_later(db: Connection, namespace: Namespace, cut: LogCut, keys: Sequenc
         db.execute("UPDATE spaces SET first_words = NULL WHERE id = ?", (namespace.id,))
 
 
-def _erase_traces(db: Connection, namespace: Namespace, ids: Sequence[str]) -> None:
+def _erase_traces(db: Connection, namespace: Namespace, erase: ToErase) -> None:
     """Those turns' traces and all later ones, since a turn that failed may have left no message."""
+    db.execute("DELETE FROM traces WHERE space = ? AND end_seq > ?", (namespace.id, erase.start))
+    # Those that version 1 saved do not say where they are in the log.
     sql = "SELECT ended_at FROM traces WHERE id = ? AND space = ?"
-    if ends := [row[0] for id in ids if (row := one(db, sql, id, namespace.id))]:
+    if ends := [row[0] for id in erase.traces if (row := one(db, sql, id, namespace.id))]:
         sql = "DELETE FROM traces WHERE space = ? AND ended_at >= ?"
         db.execute(sql, (namespace.id, min(ends)))
 

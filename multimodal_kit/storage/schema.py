@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from multimodal_kit._value import new_id
 from multimodal_kit.errors import ConfigurationError, StorageError
+from multimodal_kit.storage import trace_sql
 from multimodal_kit.storage.namespaces import NO_USER, Namespace, job_owner, set_first_words
 from multimodal_kit.storage.sql import Connection, one
+from multimodal_kit.tracing.spans import load_trace
 
 if TYPE_CHECKING:
     from multimodal_kit.storage.encryption import Keyring
@@ -40,7 +42,8 @@ CREATE TABLE spaces (
     turns BIGINT NOT NULL DEFAULT 0, status TEXT, model TEXT, kinds INTEGER NOT NULL DEFAULT 0,
     seconds DOUBLE PRECISION NOT NULL DEFAULT 0, input_tokens BIGINT DEFAULT 0,
     output_tokens BIGINT DEFAULT 0, nanodollars BIGINT DEFAULT 0,
-    title BLOB, first_words BLOB, metadata BLOB, family TEXT, forked_from TEXT
+    title BLOB, first_words BLOB, metadata BLOB, family TEXT, forked_from TEXT,
+    flags INTEGER NOT NULL DEFAULT 0
 );
 
 CREATE TABLE entries (
@@ -95,15 +98,21 @@ CREATE TABLE provider_files (
 );
 CREATE INDEX provider_files_by_source ON provider_files (source);
 
+-- The turn wrote the entries from `first_seq` up to `end_seq`. `models` names all that it called.
 CREATE TABLE traces (
     id TEXT PRIMARY KEY, space TEXT NOT NULL, owner TEXT NOT NULL, library TEXT,
     request_id TEXT NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
     status TEXT NOT NULL, model TEXT, kinds INTEGER NOT NULL, seconds DOUBLE PRECISION NOT NULL,
-    input_tokens BIGINT, output_tokens BIGINT, nanodollars BIGINT, data BLOB NOT NULL
+    input_tokens BIGINT, output_tokens BIGINT, nanodollars BIGINT,
+    flags INTEGER NOT NULL DEFAULT 0, models TEXT, first_seq BIGINT, end_seq BIGINT,
+    data BLOB NOT NULL
 )
 """
-# A store in memory is small, and is quicker without these.
-_INDEXES = """
+_TRACE_INDEXES = (
+    "CREATE INDEX traces_by_time ON traces (ended_at, id, status, model, kinds, flags, models)",
+    "CREATE INDEX traces_by_request ON traces (request_id) WHERE request_id <> id",
+)
+_INDEXES = f"""
 CREATE INDEX spaces_by_time ON spaces (updated_at, id);
 CREATE INDEX spaces_by_owner ON spaces (owner, updated_at, id);
 CREATE INDEX spaces_by_library ON spaces (library) WHERE library IS NOT NULL;
@@ -111,7 +120,8 @@ CREATE INDEX citations_by_space ON citations (space);
 CREATE INDEX blobs_to_remove ON blobs (owner) WHERE state = 1;
 CREATE INDEX assets_by_expiry ON assets (expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX assets_by_turn ON assets (turn) WHERE turn IS NOT NULL;
-CREATE INDEX traces_by_time ON traces (ended_at, id, status, model, kinds);
+{_TRACE_INDEXES[0]};
+{_TRACE_INDEXES[1]};
 CREATE INDEX traces_by_owner ON traces (owner, ended_at);
 CREATE INDEX traces_by_space ON traces (space, ended_at);
 CREATE INDEX traces_by_library ON traces (library, ended_at) WHERE library IS NOT NULL
@@ -123,6 +133,8 @@ _RUN_ID, _JOB_INPUT_ID = re.compile("[0-9a-f]{32}"), re.compile("[0-9a-f]{12}-[0
 _NEW_IN_VERSION_2 = (
     *(("spaces", f"{column} BLOB") for column in ("title", "first_words", "metadata")),
     *(("spaces", f"{column} TEXT") for column in ("family", "forked_from")),
+    *((table, "flags INTEGER NOT NULL DEFAULT 0") for table in ("spaces", "traces")),
+    *(("traces", column) for column in ("models TEXT", "first_seq BIGINT", "end_seq BIGINT")),
     ("assets", "seq BIGINT"),
     ("assets", "rewound INTEGER NOT NULL DEFAULT 0"),
 )
@@ -137,12 +149,36 @@ def _to_version_2(db: Connection) -> None:
     for table, column in _NEW_IN_VERSION_2:
         db.execute(f"ALTER TABLE {table} ADD COLUMN {column}")
     db.execute(_ALIASES)
+    db.execute("DROP INDEX traces_by_time")
     for id, owner, name in db.execute("SELECT id, owner_name, name FROM spaces").fetchall():
         _give_default_title(db, id)
+        _flag_turns(db, id)
         if owner == "default" and _RUN_ID.fullmatch(name):
             _move_session(db, Namespace(owner, name), Namespace(NO_USER, name))
         elif _JOB_INPUT_ID.fullmatch(name) and _was_run_by_a_job(db, id):
             _move_session(db, Namespace(owner, name), Namespace(job_owner(owner), name))
+    for index in _TRACE_INDEXES:
+        db.execute(index)
+
+
+def _flag_turns(db: Connection, namespace_id: str) -> None:
+    """Fill in what the lists filter by, from a session's traces."""
+    flags = 0
+    for (id,) in db.execute("SELECT id FROM traces WHERE space = ?", (namespace_id,)).fetchall():
+        with suppress(StorageError, ValueError, LookupError):  # damage costs only the flags
+            trace = load_trace(one(db, "SELECT data FROM traces WHERE id = ?", id)[0])
+            own, models = trace_sql.flags_of(trace), trace_sql.models_of(trace)
+            db.execute("UPDATE traces SET flags = ?, models = ? WHERE id = ?", (own, models, id))
+            flags |= 0 if own & trace_sql.FLAG_BITS["aside"] else own
+    sql = "SELECT data FROM entries WHERE space = ? AND kind = ? ORDER BY seq DESC LIMIT 1"
+    last = "SELECT max(seq) FROM entries WHERE space = ? AND kind = ?"
+    with suppress(StorageError, ValueError):
+        if (pause := one(db, sql, namespace_id, "approval")) and json.loads(pause[0]).get(
+            "call_ids"
+        ):
+            paused, spoke = (one(db, last, namespace_id, k)[0] for k in ("approval", "message"))
+            flags |= trace_sql.FLAG_BITS["waiting"] * (paused > spoke)
+    db.execute("UPDATE spaces SET flags = ? WHERE id = ?", (flags, namespace_id))
 
 
 def _give_default_title(db: Connection, namespace_id: str) -> None:

@@ -166,10 +166,15 @@ class Waiting(NamedTuple):
     """To tell the session from a later one of the same name."""
 
 
+# A turn that ends gives up the lease, so one that is still named as its holder has died.
+_NOTE_DEATH = (
+    "flags = spaces.flags"
+    f" | CASE WHEN spaces.holder IS NULL THEN 0 ELSE {trace_sql.FLAG_BITS['died']} END"
+)
 _TAKE_LEASE = (
     f"{INSERT_NAMESPACE}, holder, held_until, library) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
     " ON CONFLICT (id) DO UPDATE SET holder = excluded.holder, held_until = excluded.held_until,"
-    " library = excluded.library, tainted = 0, updated_at = excluded.updated_at"
+    f" library = excluded.library, tainted = 0, updated_at = excluded.updated_at, {_NOTE_DEATH}"
     " WHERE spaces.queued = 0 AND spaces.held_until < excluded.updated_at"
     " RETURNING revision, entries"
 )
@@ -181,7 +186,8 @@ _ADD_USAGE = (
 )
 _END_TURN = (
     f"{_FREE_LEASE}, turns = turns + 1, status = ?, model = coalesce(?, model), kinds = kinds | ?,"
-    f" seconds = seconds + ?, {_ADD_USAGE} {_IF_HOLDER} RETURNING tainted"
+    f" seconds = seconds + ?, {_ADD_USAGE}, flags = ({trace_sql.NO_LONGER_WAITING}) | ?"
+    f" {_IF_HOLDER} RETURNING tainted"
 )
 
 
@@ -208,7 +214,7 @@ def poll_queue(db: Connection, turn: LeaseRequest, since: Waiting | None) -> Pos
         _leave_queue(db, turn)
         take = (
             "UPDATE spaces SET holder = ?, held_until = ?, library = ?, tainted = 0, queued = ?,"
-            " updated_at = ? WHERE id = ? RETURNING revision, entries"
+            f" updated_at = ?, {_NOTE_DEATH} WHERE id = ? RETURNING revision, entries"
         )
         values = turn.holder, now + turn.lease, turn.library, int(len(queue) > 1), now, namespace
         return Position(*one(db, take, *values))
@@ -252,7 +258,7 @@ def release(db: Connection, turn: LeaseRequest, ending: trace_sql.Ending | None)
     if ending is None:
         if not db.execute(f"{_FREE_LEASE} {_IF_HOLDER}", (now, *mine)).rowcount:
             _leave_queue(db, turn)
-    elif row := one(db, _END_TURN, now, *ending.figures, *mine):
+    elif row := one(db, _END_TURN, now, *ending.figures, ending.flags, *mine):
         trace_sql.insert(db, turn.namespace, turn.library, ending, tainted=row[0])
 
 

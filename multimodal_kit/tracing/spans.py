@@ -2,7 +2,8 @@
 
 Every turn is traced, so spans are plain objects that cost little and need no other package. When
 one ends it is given to the store's sinks and to `logging`, and the store saves the whole trace as
-JSON. A span holds keys and figures, never messages or bytes.
+JSON. A span holds keys and figures, never messages or bytes. A model call also has an outline of its
+request, which refers to the messages in the session.
 """
 
 import json
@@ -21,6 +22,7 @@ from multimodal_kit.errors import ProviderError, redact
 
 if TYPE_CHECKING:
     from multimodal_kit.messages import AssetInfo, GenerateRequest, GenerateResponse, ToolCallPart
+    from multimodal_kit.tracing.outline import Outline
 
 
 Status = Literal["ok", "error", "cancelled"]
@@ -105,6 +107,8 @@ class Span:
     status: Status = "ok"
     error: str | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
+    outline: "Outline | None" = field(default=None, repr=False)
+    """Of a model call's request, for the viewer. It is stored, but never logged or exported."""
 
     # For a sink's `finished` alone. These are never stored, and are let go when the span ends.
     request: "GenerateRequest | None" = field(default=None, repr=False)
@@ -200,6 +204,13 @@ def dump_trace(trace: Trace) -> bytes:
         {"attributes": span.attributes, **{name: getattr(span, name) for name in _SPAN_FIELDS}}
         for span in trace.spans
     ]
+    instructions = None
+    for span, fields in zip(trace.spans, spans, strict=True):
+        if outline := span.outline:
+            fields["outline"] = stored = {**outline}
+            if instructions and outline.get("instructions") == instructions:
+                del stored["instructions"]  # each round of a turn has the same
+            instructions = outline.get("instructions", instructions)
     head = {"request_id": trace.request_id, "session_id": trace.session_id, "user": trace.user}
     return to_json({"id": trace.id, **head, "spans": spans}, fallback=repr)
 

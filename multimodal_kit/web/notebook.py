@@ -18,7 +18,7 @@ from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent import Reply
 from multimodal_kit.assets import LIBRARY_PREFIX, Asset, Derived
 from multimodal_kit.errors import AssetNotFoundError, MultimodalKitError
-from multimodal_kit.messages import Attachment, Measures, Message
+from multimodal_kit.messages import Attachment, Measures, Message, View
 from multimodal_kit.sessions import Session, Store
 from multimodal_kit.tracing import Trace
 from multimodal_kit.tracing.spans import plain_attributes
@@ -140,9 +140,12 @@ class _Previews:
         self.renderer = MessageRenderer(self.key, self._assets, _CHARACTERS)
         self.shown: set[str] = set()
 
-    async def key(self, key: str) -> Html:
+    async def key(self, key: str, view: View | None) -> Html:
         found = await self._find(key)
-        return await self.asset(found) if isinstance(found, Asset) else found
+        if not isinstance(found, Asset):
+            return found
+        piece = html.piece_of(view)
+        return html.joined([await self.asset(found), piece and tag("p.quiet", f"Only {piece}.")])
 
     async def asset(self, asset: Asset) -> Html:
         async def make() -> Derived:

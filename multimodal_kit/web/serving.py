@@ -16,6 +16,8 @@ from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing
 from functools import partial
 from hashlib import shake_256
+from io import BytesIO
+from typing import BinaryIO
 from urllib.parse import quote
 
 from multimodal_kit import media
@@ -23,6 +25,7 @@ from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import cancel_and_wait, in_daemon_thread, uninterrupted
 from multimodal_kit.assets import INERT_TYPE, Asset, Derived, file_name
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.messages import Attachment
 
 with needs_extra("web", "Serving over HTTP"):
     from starlette.requests import Request
@@ -31,6 +34,7 @@ with needs_extra("web", "Serving over HTTP"):
 
 _CHUNK = 512 * 1024
 _SHORTEST_SECRET = 16
+_MAY_BE_TRANSPARENT = re.compile(r"image/(png|webp|gif|tiff|avif|svg\+xml)")
 _RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})", re.ASCII | re.IGNORECASE)
 
 
@@ -87,14 +91,20 @@ def _unpadded(data: bytes) -> str:
 
 
 async def media_response(
-    request: Request, asset: Asset, *, thumbnail: int | None = None, page: int = 1
+    request: Request,
+    asset: Asset,
+    *,
+    thumbnail: int | None = None,
+    page: int = 1,
+    transparent: bool = False,
 ) -> Response:
     """The original, or a JPEG or PNG of up to `thumbnail` pixels a side (404 if it has none).
 
-    An asset that is gone or damaged raises here, before anything is sent.
+    A thumbnail is opaque, unless `transparent` is set. An asset that is gone or damaged raises
+    here, before anything is sent.
     """
     if thumbnail is not None:
-        return await _thumbnail(request, asset, thumbnail, page)
+        return await _thumbnail(request, asset, thumbnail, page, transparent)
     headers = _headers(asset.mime_type, asset.filename or file_name(asset))
     status, start, end = _select(request, asset.size, f'"{asset.digest}"', headers)
     if start == end or request.method == "HEAD":
@@ -108,19 +118,38 @@ def bytes_response(request: Request, data: bytes, mime_type: str) -> Response:
     return _from_memory(request, data, mime_type, None)
 
 
-async def _thumbnail(request: Request, asset: Asset, side: int, page: int) -> Response:
+async def _thumbnail(
+    request: Request, asset: Asset, side: int, page: int, transparent: bool
+) -> Response:
+    transparent &= page == 1 and bool(_MAY_BE_TRANSPARENT.fullmatch(asset.mime_type))
+
+    def draw(file: BinaryIO) -> Attachment | None:
+        clear = _transparent_thumbnail(file, side) if transparent else None
+        return clear or media.thumbnail(file, asset.info, max_side=side, page=page)
+
     async def make() -> Derived:
-        made = await asset.process(
-            partial(media.thumbnail, measures=asset.info, max_side=side, page=page)
-        )
+        made = await asset.process(draw)
         return Derived([made] if made else [])
 
-    name = f"thumbnail/{side}/{page}"
+    name = f"thumbnail/{side}/{page}{'/transparent' * transparent}"
     if side > 0 and 1 <= page <= (asset.info.pages or 1):
         for picture in (await asset.derive(name, make)).pieces:
             tag = f'"{asset.digest}/{name}"'
             return _from_memory(request, picture.data, picture.mime_type, tag)
     return PlainTextResponse("There is no picture of this file, or of this page.", 404)
+
+
+def _transparent_thumbnail(file: BinaryIO, side: int) -> Attachment | None:
+    """A PNG of the picture, or `None` if it is opaque all over."""
+    image = media.open_image(file.read())
+    if not image.has_transparency_data:
+        return None
+    image = image.convert("RGBA")
+    if not any(image.getchannel("A").histogram()[:255]):
+        return None
+    image.thumbnail((side, side))
+    image.save(encoded := BytesIO(), "PNG", compress_level=3)
+    return Attachment(encoded.getvalue(), "image/png", width=image.width, height=image.height)
 
 
 def _from_memory(request: Request, data: bytes, mime_type: str, tag: str | None) -> Response:

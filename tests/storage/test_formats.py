@@ -116,6 +116,15 @@ async def test_a_version_1_conversation_gets_ids_and_a_title_and_can_go_back(tmp
         assert await store.maintenance.check() == []
 
 
+@each_store
+async def test_the_turns_of_version_1_can_be_filtered_by_what_happened(tmp_path, name):
+    async with saved_store(1, name, tmp_path) as store:
+        waiting = await store.maintenance.sessions(flags=["waiting"])
+        assert [summary.id for summary in waiting.items] == ["bill"]
+        called = await store.traces.summaries(called="SCRIPTED:model")
+        assert called.items == (await store.traces.summaries()).items != []
+
+
 async def test_a_migration_runs_once_and_wholly_or_not_at_all(backend, session, monkeypatch):
     await session.append(Message.user("hi"))
     seen = []

@@ -6,6 +6,7 @@ import sys
 from contextlib import asynccontextmanager
 
 import httpx
+import pytest
 from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -14,18 +15,12 @@ from starlette.staticfiles import StaticFiles
 from multimodal_kit import Agent, Media, Store
 from multimodal_kit.cli import main
 from multimodal_kit.testing import ScriptedModel, call
-from multimodal_kit.web.viewer import EVERYONE, Access, Viewer
-from tests import browser
 from tests.interop.hosting import hosted
 from tests.media.fixtures import pdf, quadrants, saved, svg
+from tests.viewer.looking import loaded, viewing
 from tests.viewer.scenes import MEDIA, UPLOAD, poster, recordings
 
-page = browser.page
-expect.set_options(timeout=30_000)
-
-
-def viewing(store, **options):
-    return hosted(lambda url: Viewer(store, access=lambda request: Access(EVERYONE), **options))
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 @asynccontextmanager
@@ -38,13 +33,6 @@ async def command(*arguments):
     finally:
         process.terminate()
         await process.wait()
-
-
-async def loaded(picture):
-    """A picture's own size, once the browser has decoded it."""
-    await picture.scroll_into_view_if_needed()
-    script = "async img => (await img.decode(), [img.naturalWidth, img.naturalHeight])"
-    return tuple(await picture.evaluate(script))
 
 
 async def test_from_the_command_to_the_picture_that_a_call_received_by_keyboard(page, tmp_path):
@@ -66,8 +54,8 @@ async def test_from_the_command_to_the_picture_that_a_call_received_by_keyboard(
 
         await page.goto(address)
         await press("j", "Enter")
-        await expect(page.get_by_text("Make a cool-toned poster of this.")).to_be_visible()
-        await press("j", "Tab", "Enter")
+        await expect(page.locator(".turn")).to_contain_text("Make a cool-toned poster of this.")
+        await press("j", "Enter")
         await press(*"kkkkkk", "Enter")  # from the last call to the first that was answered
         await expect(page.locator(".card")).to_have_count(1)
 
@@ -89,8 +77,8 @@ async def test_from_the_command_to_the_picture_that_a_call_received_by_keyboard(
     assert all(url.startswith(address) for url in asked)
 
 
-def test_the_command_does_not_make_a_store_at_a_mistyped_path(tmp_path, capsys):
-    assert main(["view", str(tmp_path / "nothing")]) == 1
+async def test_the_command_does_not_make_a_store_at_a_mistyped_path(tmp_path, capsys):
+    assert await asyncio.to_thread(main, ["view", str(tmp_path / "nothing")]) == 1
     assert "There is no store" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
@@ -99,7 +87,7 @@ async def test_audio_and_video_play_and_seek_from_an_encrypted_store(page, tmp_p
     async with Store(tmp_path, encryption_key=bytes(32)) as store, viewing(store) as url:
         await recordings(store.session("inbox", user="bob"))
         await page.goto(url)
-        await page.get_by_role("link", name="inbox").click()
+        await page.get_by_role("link", name="Sum these up.").click()
         for kind in "audio", "video":
             player = page.locator(kind)
             await player.evaluate("player => player.play()")
@@ -156,10 +144,10 @@ async def test_markup_in_uploads_names_and_answers_stays_text(page):
         Media(svg(f'<rect width="99" height="99"/>{script}'), filename=f"{words[:14]}.svg"),
         Media(f"<!doctype html><p>Hello{script}".encode(), filename="page.html"),
     ]
-    reply = await Agent(model).run(words, *files, session=session)
+    await Agent(model).run(words, *files, session=session)
     async with viewing(store) as url:
         await page.goto(url)
-        for name in words, "Lineage", "Traces", reply.trace_id[:12]:
+        for name in words, "Lineage", "Traces", words:
             await page.locator("main").get_by_role("link", name=name).first.click()
             await expect(page.locator("main")).to_contain_text(words)
             assert await page.locator("#mine, main script").count() == 0

@@ -1,7 +1,9 @@
 """The viewer over HTTP, mounted in an application."""
 
+import logging
 import re
 import time
+import zipfile
 from dataclasses import replace
 from html import unescape
 from html.parser import HTMLParser
@@ -28,12 +30,13 @@ from multimodal_kit import (
 )
 from multimodal_kit.messages import View, media_part
 from multimodal_kit.testing import ScriptedModel, call
-from multimodal_kit.web.viewer import EVERYONE, Access, Viewer
+from multimodal_kit.tracing import dump_trace
+from multimodal_kit.web.viewer import EVERYONE, Access, Viewer, lists
 from multimodal_kit.web.viewer.html import tag
 from tests.media.fixtures import pdf
 from tests.pictures import picture, text_of
 from tests.storage.backends import Backend, backend_fixture
-from tests.viewer.scenes import UPLOAD, duotone, poster, receipt, recordings
+from tests.viewer.scenes import UPLOAD, duotone, poster, receipt, recordings, saying
 
 backend = backend_fixture(["encrypted folder", "servers"])
 
@@ -62,7 +65,7 @@ def sources(markup):
 
 
 def listed(page):
-    return re.findall(r'<th scope="row"><a [^>]+>(?:<code>)?([^<]+)', page)
+    return re.findall(r'<th scope="row">.*?<small><code>([^<]+)', page)
 
 
 @pytest.fixture
@@ -147,7 +150,7 @@ async def test_each_cause_of_a_missing_picture_is_told_apart(tmp_path):
         "private": ["not-permitted"],
     }
     assert "from an earlier turn" in side(page, "old", "Sent")
-    assert re.findall(r"(\w+)-name.png", page) == ["lost", "lost"]
+    assert set(re.findall(r"(\w+)-name.png", page)) == {"lost"}
     await backend.aclose()
 
 
@@ -221,7 +224,7 @@ async def test_a_trace_leads_back_to_its_turn_of_a_long_session(store, session):
     replies = [await agent.run(f"Question {n}.", session=session) for n in range(1, 46)]
     page = await read(client, "trace", id=replies[24].trace_id)
     replay = await read(client, re.search(r'<h1><a href="([^"#]+)', page)[1])
-    assert re.findall(r"Question (\d+)\.", replay) == [str(n) for n in range(21, 41)]
+    assert re.findall(r"Question (\d+)\.</p>", replay) == [str(n) for n in range(21, 41)]
     assert re.findall(r"trace\?id=(\w+)", replay) == [reply.trace_id for reply in replies[20:40]]
 
 
@@ -378,3 +381,117 @@ async def test_what_was_recalled_is_listed_as_text_with_its_reason(store, sessio
         page = (await client.get("trace", params={"id": turn.trace.id})).text
     assert "<h3>Recalled</h3>" in page
     assert "message 3</span> <span>matches &lt;b&gt;invoice" in page
+
+
+def sent_text(page):
+    """The text of the messages that a trace's page says were sent, piece by piece."""
+    request = re.search('<details class="request".*?</details>', page, re.DOTALL)[0]
+    return re.findall(
+        '<(?:p class="prose"|pre|code)[^>]*>(.*?)</(?:p|pre|code)>', request, re.DOTALL
+    )
+
+
+async def test_each_call_shows_the_text_that_it_got_whatever_became_of_the_session(store, session):
+    model = ScriptedModel("Seen.", repeat=True)
+    agent = Agent(model, context_policy=ContextPolicy(max_input_tokens=4000), builtin_tools=[])
+    first = await agent.run("The walrus has the locker code 4417.", session=session)
+    replies = [first]
+    for n in range(9):
+        prompt = f"Roll {n}. " + "Such a fine day. " * 150
+        replies.append(
+            await agent.run(prompt, picture((n * 25, 0, 0), (480, 360)), session=session)
+        )
+    replies.append(await agent.run(f"The walrus's locker code? And {UPLOAD}?", session=session))
+    assert {each.key for each in model.requests[-1].recalled} >= {None, UPLOAD}
+    await session.rewind((await session.messages())[6].id)
+    await agent.run("Something else", session=session)
+    client = visitor(store)
+    for reply, request in zip(replies, model.requests, strict=False):
+        got = [p.text.strip() for m in request.messages for p in m.parts if p.type == "text"]
+        assert sent_text(await read(client, "trace", id=reply.trace_id, all="yes")) == got
+
+
+async def test_an_outline_copies_no_message_and_loses_what_an_erased_file_gave(store, session):
+    async def stored():
+        return b"".join(map(dump_trace, await store.traces.list())).decode()
+
+    policy = ContextPolicy(max_input_tokens=600, summarizer=ScriptedModel("Otters.", repeat=True))
+    agent = saying("Seen.", instructions="The scan says QUINCE.", context_policy=policy)
+    scan = await session.assets.add(Media(picture(), filename="biopsy.png"))
+    unrelated = await agent.run("Hello", session=session)
+    await agent.run("Look", scan, session=session)
+    for _ in range(6):
+        last = await agent.run("A walrus. " * 50, session=session)
+    client, before = visitor(store), await stored()
+    assert "Otters." in await read(client, "trace", id=last.trace_id)
+    assert re.findall("biopsy|QUINCE", before)
+    assert not re.findall("walrus|Otters", before)
+    await session.assets.delete(scan.key)
+    assert not re.findall("biopsy|QUINCE", await stored())
+    assert "went with an erased file" in await read(client, "trace", id=unrelated.trace_id)
+    assert "Otters." not in await read(client, "trace", id=last.trace_id)
+
+
+async def test_an_erasing_rewind_takes_the_trace_of_a_turn_that_left_no_message(store, session):
+    (asked,) = await session.append(Message.user("Is it QUINCE?"))
+    with pytest.raises(ProviderError):
+        await saying(ProviderError("No", status=400), instructions="QUINCE").run(session=session)
+    await session.rewind(asked.id, erase=True)
+    assert await store.traces.list() == []
+
+
+async def test_instructions_reach_neither_the_user_nor_a_log(store, session, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "multimodal_kit")
+    agent = saying(call("missing"), "Done.", instructions="Never offer QUINCE.")
+    reply = await agent.run("Hi", session=session)
+    assert dump_trace(await store.traces.get(reply.trace_id)).count(b"QUINCE") == 1
+    rules = Access(EVERYONE), Access("alice", instructions=True), Access("alice")
+    pages = [
+        await read(visitor(store, lambda _, a=a: a), "trace", id=reply.trace_id) for a in rules
+    ]
+    assert ["QUINCE" in page for page in pages] == [True, True, False]
+    await store.maintenance.export(tmp_path / "alice.zip", user="alice")
+    with zipfile.ZipFile(tmp_path / "alice.zip") as archive:
+        assert b"QUINCE" not in b"".join(map(archive.read, archive.namelist()))
+    assert "QUINCE" not in repr([vars(record) for record in caplog.records])
+
+
+async def test_text_that_a_hook_changed_is_not_passed_off_as_sent(store, session):
+    def censor(event):
+        if isinstance(event, BeforeModel):
+            event.request = replace(event.request, messages=[Message.user("***")])
+
+    reply = await saying("Hm.", hooks=[censor]).run("My card is 4111", session=session)
+    assert "changed this request's messages" in await read(
+        visitor(store), "trace", id=reply.trace_id
+    )
+
+
+async def test_a_long_search_goes_on_where_it_stopped_and_keeps_to_its_user(store, monkeypatch):
+    monkeypatch.setattr(lists, "_SEARCH_SECONDS", 0)
+    for user in "alice", "Alice":
+        old = store.session(f"old-{user}", user=user)
+        await old.append(Message.user("Hi"), Message.assistant('Die Straße heißt "Süd".'))
+        reply = await saying("Fine.").run("Hi", session=old, request_id=f"of-{user}")
+    for number in range(55):
+        await store.session(f"s{number}", user="alice").append(Message.user("strasse"))
+    client = visitor(store, lambda request: Access("alice"))
+    first = await read(client, "", q='STRASSE "süd"', user="ALICE")
+    second = await read(client, re.search('href="([^"]+)" rel="next">Search further', first)[1])
+    assert (listed(first), listed(second)) == ([], ["old-alice"])
+    for foreign in reply.trace_id[:12], "of-Alice":
+        await read(client, "trace", 404, id=foreign)
+
+
+async def test_a_sorted_list_pages_without_a_gap_or_a_repeat(backend):
+    store = backend.open()
+    for number in range(7):
+        await saying("Fine.").run(
+            "Hi " * (number % 3 + 1), session=store.session(f"s{number}", user="a")
+        )
+    for order in "cost", "time", "tokens":
+        whole, paged, after = (await store.maintenance.sessions(order=order)).items, [], None
+        for _ in range(4):
+            page = await store.maintenance.sessions(order=order, limit=2, after=after)
+            paged, after = paged + page.items, page.next
+        assert (paged, after) == (whole, None)

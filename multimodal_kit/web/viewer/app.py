@@ -23,27 +23,36 @@ from multimodal_kit.limits import ADDRESS_SECONDS
 from multimodal_kit.sessions import Store
 from multimodal_kit.storage.namespaces import is_reserved
 from multimodal_kit.web.serving import Signer
-from multimodal_kit.web.viewer.context import Access, ErrorPage, HtmlPage, ViewerRequest, link
+from multimodal_kit.web.viewer.context import (
+    Access,
+    ErrorPage,
+    HtmlPage,
+    Redirect,
+    ViewerRequest,
+    link,
+)
 from multimodal_kit.web.viewer.gallery import serve_media
 from multimodal_kit.web.viewer.html import Html, bundled, tag
+from multimodal_kit.web.viewer.lineage import lineage_page
 from multimodal_kit.web.viewer.lists import sessions_page, traces_page
-from multimodal_kit.web.viewer.session import lineage_page, session_page
-from multimodal_kit.web.viewer.trace import trace_page
+from multimodal_kit.web.viewer.replay import replay_page
+from multimodal_kit.web.viewer.trace import find_page, trace_page
 
 with needs_extra("web", "The viewer"):
     from starlette.requests import Request
-    from starlette.responses import HTMLResponse, Response
+    from starlette.responses import HTMLResponse, RedirectResponse, Response
     from starlette.routing import Route, Router
     from starlette.types import Receive, Scope, Send
 
 AccessRule = Callable[[Request], Access | Awaitable[Access | None] | None]
-_View = Callable[[ViewerRequest], Awaitable[HtmlPage | Response]]
+_View = Callable[[ViewerRequest], Awaitable[HtmlPage | Redirect | Response]]
 _VIEWS: dict[str, _View] = {
     "/": sessions_page,
     "/traces": traces_page,
-    "/session": session_page,
+    "/session": replay_page,
     "/lineage": lineage_page,
     "/trace": trace_page,
+    "/find": find_page,
     "/media": serve_media,
 }
 _ZOOM_BUTTONS = {"+": "Zoom in", "-": "Zoom out", "0": "Fit", "1": "1:1", "Escape": "Close"}
@@ -81,6 +90,8 @@ class Viewer:
             failure = error if isinstance(error, ErrorPage) else _error_page(error)
             words = tag("div.panel.empty", tag("h1", failure.title), tag("p", failure.detail))
             return respond(HtmlPage(failure.title, words), failure.status)
+        if isinstance(answer, Redirect):
+            return RedirectResponse(answer.address, 303, _headers())
         return respond(answer) if isinstance(answer, HtmlPage) else answer
 
     async def _access(self, request: Request) -> Access:
@@ -125,13 +136,14 @@ def _top_bar(section: str) -> Html:
         tag("a", name.title(), href=link(page), aria_current=name == section and "page")
         for name, page in (("sessions", ""), ("traces", "traces"))
     )
-    finder = tag("input", name="id", placeholder="Trace id", aria_label="Trace id", required=True)
+    wanted = "Words, or a trace or request id"
+    finder = tag("input", name="q", placeholder=wanted, aria_label=wanted, required=True, size=28)
     return tag(
         "header.top",
         tag("b", "multimodal-kit"),
         tag("nav.tabs", places, aria_label="Lists"),
         tag("small.keys", tag("kbd", "j"), " ", tag("kbd", "k"), " move"),
-        tag("form", finder, action=link("trace")),
+        tag("form", finder, action=link("find")),
         tag("button", "◐", id="theme", aria_label="Switch between light and dark"),
     )
 
@@ -139,7 +151,15 @@ def _top_bar(section: str) -> Html:
 def _zoom_dialog() -> Html:
     buttons = (tag("button", words, value=key) for key, words in _ZOOM_BUTTONS.items())
     stage = tag("div.stage", tag("img", alt="", draggable="false"), tabindex=0, autofocus=True)
-    return tag("dialog", tag("header", tag("b"), tag("output"), buttons), stage, aria_label="Zoom")
+    pages = tag(
+        "span.pager",
+        tag("button", "←", value="PageUp", aria_label="Previous page"),
+        tag("input", type="number", min=1, aria_label="Page"),
+        tag("span"),
+        tag("button", "→", value="PageDown", aria_label="Next page"),
+    )
+    header = tag("header", tag("b"), tag("output"), pages, buttons)
+    return tag("dialog", header, stage, aria_label="Zoom")
 
 
 @cache

@@ -33,11 +33,13 @@ class Access:
     """The sessions and traces of one user, or of `EVERYONE`.
 
     An asset for which `media` is false shows as "not permitted", and so do its renditions.
-    Text that is in the messages themselves is still shown.
+    Text that is in the messages themselves is still shown. `instructions` says whether the
+    instructions that models were given are shown; by default they are only with `EVERYONE`.
     """
 
     user: str | _Everyone
     media: Callable[[Asset], bool] = lambda asset: True
+    instructions: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.user, str | _Everyone):
@@ -51,6 +53,10 @@ class Access:
         """The one user whose data may be seen, or `None` for everyone's."""
         return self.user if isinstance(self.user, str) else None
 
+    @property
+    def sees_instructions(self) -> bool:
+        return self.only is None if self.instructions is None else self.instructions
+
     def covers(self, user: str) -> bool:
         return self.only in (None, user)
 
@@ -61,6 +67,10 @@ class HtmlPage(NamedTuple):
     title: str
     body: Child
     section: str = ""
+
+
+class Redirect(NamedTuple):
+    address: str
 
 
 class ErrorPage(Exception):

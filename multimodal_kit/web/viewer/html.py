@@ -12,7 +12,8 @@ from html import escape
 from importlib.resources import files
 from typing import Any, Literal, TypeAlias
 
-from multimodal_kit.messages import AssetInfo, Attachment
+from multimodal_kit.context import labels
+from multimodal_kit.messages import AssetInfo, Attachment, View
 
 _VOID = ("img", "input", "meta", "link")
 
@@ -108,6 +109,17 @@ def measures(file: AssetInfo | Attachment) -> str:
         size(file.size if isinstance(file, AssetInfo) else len(file.data)),
     )
     return " · ".join(fact for fact in facts if fact)
+
+
+def piece_of(view: View | None) -> str | None:
+    """In words, the part of an asset that a view shows, unless that is all of it."""
+    if view and view.region:
+        return "the region from ({}, {}) to ({}, {})".format(*view.region)
+    if view and view.pages:
+        return f"page{'s' * (len(view.pages) > 1)} {labels.ranges(view.pages)}"
+    if view and view.seconds:
+        return " to ".join(map(labels.clock, view.seconds))
+    return None
 
 
 def caption(info: AssetInfo, more: Child = None) -> Html:

@@ -6,18 +6,31 @@ here needs the web extra.
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from multimodal_kit.agent import find_references
 from multimodal_kit.assets import AssetRegistry
-from multimodal_kit.messages import ContentPart, Message, ProviderToolPart
+from multimodal_kit.messages import ContentPart, Message, ProviderToolPart, View
+from multimodal_kit.storage.trace_sql import ERASED
 from multimodal_kit.tracing import Span, Trace
 from multimodal_kit.tracing.spans import plain_attributes
 from multimodal_kit.web.viewer.html import Child, Html, badge, duration, facts, tag, usage_facts
 
 SpanRow = Callable[[Span, Child], Html]
+BY_THE_LIBRARY = "library"
+_FLAGS = {  # the words and the tone of each badge
+    "running": ("running", "running"),
+    "waiting": ("waiting", "waiting"),
+    "died": ("died", "died"),
+    "failed turn": ("error", "error"),
+    "failed tool": ("failed tool", "error"),
+    "failed model": ("failed model", "error"),
+    "fallback": ("fallback", "route"),
+    "cancelled": ("cancelled", "cancelled"),
+    "rewound": ("rewound", "plain"),
+}
 
 
 # Messages.
@@ -27,8 +40,8 @@ SpanRow = Callable[[Span, Child], Html]
 class MessageRenderer:
     """Renders messages, with each asset shown where its key or a reference to it stands."""
 
-    show: Callable[[str], Awaitable[Html]]
-    """Gives the markup for a key."""
+    show: Callable[[str, View | None], Awaitable[Html]]
+    """Gives the markup for a key, or for the piece of its asset that the message shows."""
     assets: AssetRegistry | None
     """Where references in text are looked up."""
     max_characters: int | None = None
@@ -36,13 +49,25 @@ class MessageRenderer:
     async def messages(self, messages: Iterable[Message]) -> list[Html]:
         return [await self.message(message) for message in messages]
 
-    async def message(self, message: Message) -> Html:
-        marks = badge("interrupted", "cancelled") if message.interrupted else None
+    async def message(self, message: Message, note: str | None = None) -> Html:
+        return self.framed(message, [await self.part(part) for part in message.parts], note)
+
+    def framed(self, message: Message, parts: Child, note: str | None) -> Html:
+        """`parts` beside the message's role. `note` says what sets it apart, such as `rewound`.
+
+        The library's own prompts go to the model as the user's, but are never shown so.
+        """
+        role = BY_THE_LIBRARY if note == BY_THE_LIBRARY else message.role
+        marks = [
+            badge("interrupted", "cancelled") if message.interrupted else None,
+            badge(note) if note and note != role else None,
+        ]
         return tag(
             "article.message",
-            tag("header", message.role, " ", marks),
-            tag("div.parts", [await self.part(part) for part in message.parts]),
-            data_role=message.role,
+            tag("header", role, " ", marks),
+            tag("div.parts", parts),
+            data_role=role,
+            data_rewound=note == "rewound",
         )
 
     async def part(self, part: ContentPart) -> Child:
@@ -62,12 +87,15 @@ class MessageRenderer:
             summary = tag("summary", f"{part.name}, run by the provider")
             step = "\n".join(filter(None, (part.input, part.output)))
             return tag("details", summary, tag("pre.call", self._clipped(step)))
-        return await self.show(part.key)
+        return await self.show(part.key, part.view)
 
     async def text(self, text: str) -> list[Child]:
         pieces, done = list[Child](), 0
         for found in await find_references(text, self.assets) if self.assets else ():
-            pieces += [self._prose(text[done : found.start]), await self.show(found.asset.key)]
+            pieces += [
+                self._prose(text[done : found.start]),
+                await self.show(found.asset.key, None),
+            ]
             done = found.end
         return [*pieces, self._prose(text[done:])]
 
@@ -108,7 +136,7 @@ def _span_summary(span: Span) -> Child:
     marks: list[Child] = [
         None if span.status == "ok" else badge(str(failure), span.status),
         finish_badge(attributes.get("finish_reason")),
-        media_badges(attributes.get("media", [])),
+        media_badges(span),
         badge(f"→ {attributes['chosen']}", "route") if "chosen" in attributes else None,
     ]
     whole = root.seconds or 1
@@ -126,20 +154,38 @@ def _span_summary(span: Span) -> Child:
     ]
 
 
-def outcome(span: Span, *more: Child) -> Html:
-    """A span's status, time, tokens and cost."""
-    status = span.status if span.ended_at else "running"
+def error_text(span: Span) -> Html | None:
+    if not span.error:
+        return None
+    kind = span.attributes.get("error_type", "")
+    erased = f"{kind}: its text was erased along with a file that it may have quoted."
+    return tag("pre.error", erased if span.error == ERASED else span.error)
+
+
+def flag_badges(flags: Collection[str]) -> list[Html]:
+    # A model that failed is no news if the turn failed or fell back.
+    implied = {"failed model"} if "failed turn" in flags or "fallback" in flags else ()
+    return [badge(*look) for flag, look in _FLAGS.items() if flag in flags and flag not in implied]
+
+
+def outcome(span: Span, *more: Child, state: str | None = None) -> Html:
+    """A span's status, time, tokens and cost. A turn's present `state` replaces its status."""
+    status = state or (span.status if span.ended_at else "running")
     usage = usage_facts(plain_attributes(span).get("usage"))
     return facts([badge(status, status), duration(span.seconds), *usage, *more])
 
 
-def media_badges(sent_media: list[dict[str, Any]]) -> list[Html]:
-    """Counts of what a model call was sent, by kind, and of what it was not sent."""
+def media_badges(span: Span) -> list[Html]:
+    """Counts of what a model call was sent, by kind, and of what it got only a label for."""
+    if not (sent_media := plain_attributes(span).get("media")):
+        return []
+    read = {each.attributes.get("key") for each in span.trace.spans if each.kind == "convert"}
 
     def words(item: dict[str, Any]) -> tuple[str, str]:
-        if item["form"] == "label":
-            return "not sent", "plain"
-        return item["kind"] + " as text" * (item["form"] == "text"), item["kind"]
+        is_voice_note = item["kind"] == "audio" and item["key"] in read
+        if item["form"] == "label" and not is_voice_note:
+            return "label only", "plain"
+        return item["kind"] + " as text" * (item["form"] in ("text", "label")), item["kind"]
 
     counts = Counter(map(words, sorted(sent_media, key=lambda item: item["form"] == "label")))
     return [badge(text + f" ×{n}" * (n > 1), tone) for (text, tone), n in counts.items()]
@@ -152,7 +198,7 @@ def degradation_facts(step: Mapping[str, Any]) -> Html:
 
 def finish_badge(reason: str | None) -> Html | None:
     """A mark for an answer that did not end in the usual way."""
-    if reason in (None, "stop", "tool_calls", "approval"):
+    if reason in (None, "stop", "tool_calls", "approval", "deferred"):
         return None
     return badge(f"ended: {reason}", "error" if reason == "unknown" else "cancelled")
 

@@ -1,53 +1,77 @@
-"""The page of one trace: its call tree, its messages, and one span in full.
-
-For a model call, each original stands beside the very bytes and text that were sent. Those are read
-from the stored renditions that the span names, and are never made again for the page.
-"""
+"""The page of one trace: its call tree, its messages, and one span in full. Also finding a trace."""
 
 import json
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from itertools import pairwise
 from typing import Any
 
-from multimodal_kit.assets import Asset, Derived
-from multimodal_kit.context.convert.base import sent_items
-from multimodal_kit.messages import ContentPart, Message, SentMedia
+from multimodal_kit.messages import ContentPart, Message
+from multimodal_kit.sessions import Session
+from multimodal_kit.storage import turn_sql
+from multimodal_kit.storage.namespaces import owner_id
 from multimodal_kit.tracing import Span, Trace
-from multimodal_kit.web.viewer import html
-from multimodal_kit.web.viewer.context import ErrorPage, HtmlPage, ViewerRequest, link
+from multimodal_kit.web.viewer.context import ErrorPage, HtmlPage, Redirect, ViewerRequest, link
 from multimodal_kit.web.viewer.gallery import Gallery
-from multimodal_kit.web.viewer.html import Child, Html, absent, badge, counted, moment, tag
+from multimodal_kit.web.viewer.html import Child, Html, badge, moment, tag
 from multimodal_kit.web.viewer.rendering import (
     call_tree,
     degradation_facts,
+    error_text,
     outcome,
     recalled_items,
-    side_by_side,
 )
+from multimodal_kit.web.viewer.replay import LoggedTurn, title_of, turn_messages, turns_of
+from multimodal_kit.web.viewer.sent import SentRequest
 
 _SHOWN_APART = ("media", "media_altered", "degradations", "reason", "assets", "recalled")
-_MAX_LABELS = 20  # a long session has thousands
-_MAX_CAPTION = 40  # a shorter text before a file, such as a frame's time, is kept with it
-_FORMS = {
-    "original": "sent as it is",
-    "rendition": "sent as a rendition",
-    "text": "sent as text",
-    "label": "label only",
-}
+_START_OF_ID = re.compile("[0-9a-f]{8,32}")
+_REQUEST_ID = re.compile("[!-~]{1,200}")
 
 
-async def trace_page(request: ViewerRequest) -> HtmlPage:
-    trace = await request.store.traces.get(
-        (request.param("id") or "").strip(), user=request.access.only
-    )
-    if trace is None:
-        causes = "Its turn may still be running, traces may be off, or it was erased."
+# Finding a trace.
+
+
+async def find_page(request: ViewerRequest) -> Redirect:
+    """Go to what an id names. Anything else is taken for words to search for."""
+    text = (request.param("q") or "").strip()
+    return Redirect(await _address_of(request, text) or link("", q=text))
+
+
+async def _address_of(request: ViewerRequest, id: str) -> str | None:
+    """The page for a request id, or for a trace's id or the start of one."""
+    if not _REQUEST_ID.fullmatch(id):
+        return None
+    only, read = request.access.only, request.store.backend.db.read
+    page = await request.store.traces.summaries(limit=2, user=only, request_id=id)
+    if page.items:
+        is_one = len(page.items) == 1
+        return link("trace", id=page.items[0].id) if is_one else link("traces", request=id)
+    if not _START_OF_ID.fullmatch(start := id.lower()):
+        return None
+    owner = only and owner_id(only)
+    for turn in await read(turn_sql.open_turns, owner, None):
+        if turn.trace_id.startswith(start):
+            return link("session", user=turn.user, session=turn.session_id, trace=turn.trace_id)
+    found = await read(turn_sql.trace_starting_with, start, owner)
+    return found and link("trace", id=found)
+
+
+# The page.
+
+
+async def trace_page(request: ViewerRequest) -> HtmlPage | Redirect:
+    id = (request.param("id") or "").strip()
+    if (trace := await request.store.traces.get(id, user=request.access.only)) is None:
+        if address := await _address_of(request, id):
+            return Redirect(address)
+        causes = "No trace or request has this id. Traces may be off, or it was erased."
         raise ErrorPage(404, "No such trace", causes)
     session = request.store.session(trace.session_id, user=trace.user)
-    gallery = await Gallery.of(request, session, trace.id)
-    rows = [row for row in (await session.history()).rows if row.trace_id == trace.id]
-    messages, root = [row.message for row in rows], trace.spans[0]
+    gallery, info = await Gallery.of(request, session, trace.id), await session.info()
+    turns = await turns_of(session, info)
+    turn = next((each for each in turns if each.trace_id == trace.id), LoggedTurn(trace.id))
+    root = trace.spans[0]
     requested = next((span for span in trace.spans if span.id == request.param("span")), None)
     chosen = requested or _default_span(trace)
 
@@ -57,50 +81,76 @@ async def trace_page(request: ViewerRequest) -> HtmlPage:
             content,
             href=link("trace", id=trace.id, span=span.id),
             aria_current=span is chosen and "true",
-            autofocus=span is requested,
+            data_focus=span is requested,
             data_step=True,
         )
 
-    replay = link("session", session, turn=trace.id) + f"#turn-{trace.id}"
     about = (
+        badge("rewound") if turn.is_rewound else None,
         [moment(datetime.fromtimestamp(root.started_at, UTC)), " UTC"],
+        ["trace ", tag("code", trace.id)],
         ["request ", tag("code", trace.request_id)] if trace.request_id != trace.id else None,
     )
-    heading = tag("h1", tag("a", session.id, href=replay), " / trace ", tag("code", trace.id))
-    left = [
-        tag("div.panel", call_tree(trace, row)),
-        tag("div.panel", await gallery.renderer.messages(messages)) if messages else None,
+    title = tag("a", title_of(session, info), href=turn.address(session), dir="auto")
+    heading = tag("h1", title, f" / turn {turn.number}" if turn.number else f" / {root.name}")
+    state = tag("div", outcome(root, *about, state=turn.state), data_version=str(turn.state))
+    messages = await turn_messages(gallery, turn)
+    detail = await _detail(gallery, chosen, [each.message for each in turn.messages])
+    body = [
+        tag("div.heading", heading, _neighbours(session, turns, turn.number)),
+        tag("div", state, id="live", data_live=bool(turn.state)),
+        error_text(root),
+        tag(
+            "div.split.trace",
+            tag("div.panel.calls", call_tree(trace, row)),
+            tag("section.panel.detail", detail),
+            tag("div.panel", messages) if messages else None,
+        ),
     ]
-    detail = tag("section.panel.detail", await _detail(gallery, chosen, messages))
-    body = [heading, outcome(root, *about), tag("div.split", tag("div", left), detail)]
     return HtmlPage(f"Trace {trace.id[:12]}", body, "traces")
 
 
+def _neighbours(session: Session, turns: Sequence[LoggedTurn], number: int) -> Html:
+    def button(words: str, to: int) -> Html | None:
+        if not (number and 1 <= to <= len(turns)):
+            return None
+        turn = turns[to - 1]
+        address = link("trace", id=turn.trace_id) if turn.has_trace else turn.address(session)
+        return tag("a.button", words.format(to), href=address)
+
+    return tag("p.pager", button("← Turn {}", number - 1), button("Turn {} →", number + 1))
+
+
 def _default_span(trace: Trace) -> Span:
-    """The last model call, which saw the most, or else the turn itself."""
-    calls = [span for span in trace.spans if span.kind == "model"]
-    return calls[-1] if calls else trace.spans[0]
+    """The step where the turn failed, or else the last model call, which saw the most."""
+    root = trace.spans[0]
+    if root.status == "error":
+        return [span for span in trace.spans if span.error == root.error][-1]
+    return next((span for span in reversed(trace.spans) if span.kind == "model"), root)
 
 
 async def _detail(gallery: Gallery, span: Span, messages: Sequence[Message]) -> Child:
-    attributes = span.attributes
+    attributes, root = span.attributes, span.trace.spans[0]
     shown: list[Child] = [
-        tag("h2", tag("small", span.kind), " ", span.name),
-        outcome(span),
-        tag("pre.error", span.error) if span.error else None,
+        tag("h2", tag("small", span.kind) if span.kind != span.name else None, " ", span.name),
+        outcome(span) if span is not root or span.error else None,
+        error_text(span) if span.error != root.error else None,  # the turn's heads the page
         tag("p.prose", attributes["reason"]) if attributes.get("reason") else None,
         [degradation_facts(each) for each in attributes.get("degradations", ())],
     ]
+    answers = [message for message in messages if message.role == "assistant"]
+    if span is root and span.error and answers:
+        shown += [tag("h3", "The last answer"), await gallery.renderer.message(answers[-1])]
     if span.kind == "model":
-        shown += [recalled_items(attributes), await _what_was_sent(gallery, span)]
-    if keys := attributes.get("assets") or [*filter(None, [attributes.get("key")])]:
-        shown += [tag("h3", "Given"), tag("div.parts", [await gallery.show(key) for key in keys])]
+        shown += [recalled_items(attributes), await (await SentRequest.of(gallery, span)).shown()]
     if span.kind == "tool":
         shown.append(await _call(gallery, attributes.get("call_id"), messages))
+    if keys := attributes.get("assets") or [*filter(None, [attributes.get("key")])]:
+        shown += [tag("h3", "Given"), tag("div.parts", [await gallery.show(key) for key in keys])]
     rest = {name: value for name, value in attributes.items() if name not in _SHOWN_APART}
     if usage := rest.get("usage"):
         rest["usage"] = {name: count for name, count in usage.items() if count}
-    return [shown, tag("h3", "Details"), _value(rest)] if rest else shown
+    return [shown, tag("h3", "Details"), _value(rest)] if any(rest.values()) else shown
 
 
 async def _call(gallery: Gallery, call_id: str | None, messages: Sequence[Message]) -> Child:
@@ -121,70 +171,3 @@ def _value(value: Any) -> Child:
     if isinstance(value, list):
         return tag("ul", (tag("li", _value(item)) for item in value))
     return value if isinstance(value, str) else json.dumps(value)
-
-
-# What a model call was sent.
-
-
-async def _what_was_sent(gallery: Gallery, span: Span) -> Child:
-    sent_media = [SentMedia.model_validate(item) for item in span.attributes.get("media", ())]
-    sent_media.reverse()  # the newest is the likeliest to matter
-    labels = [item for item in sent_media if item.form == "label"]
-    listed = labels if gallery.request.param("labels") else labels[:_MAX_LABELS]
-    shown = [item for item in sent_media if item.form != "label"] + listed
-    altered = bool(span.attributes.get("media_altered"))
-    cards = [await _card(gallery, item, altered) for item in shown]
-    if altered:
-        cards.insert(0, html.altered_notice())
-    if older := len(labels) - len(listed):
-        everything = link("trace", id=span.trace.id, span=span.id, labels="all")
-        cards.append(
-            tag("h3", tag("a", f"Show {older:,} more that were not sent", href=everything))
-        )
-    return [tag("h3", "What the model saw"), cards or tag("p.quiet", "No media was in this call.")]
-
-
-async def _card(gallery: Gallery, item: SentMedia, altered: bool) -> Html:
-    found = await gallery.find(item.key)
-    if item.form == "label":
-        sent: Child = absent("not-sent", f"The model got only a label: {item.reason}.")
-    else:
-        sent = await _sent(gallery, found, item) if isinstance(found, Asset) else found
-    original = gallery.original(found) if isinstance(found, Asset) else found
-    cost = tag("small", f"about {counted(item.tokens, 'token')}") if item.tokens else None
-    form = badge(_FORMS[item.form], "plain" if item.form == "label" else item.kind)
-    reason = item.recalled
-    recalled = [badge("recalled", "route"), tag("small", reason), " "] if reason else None
-    return tag(
-        "section.card",
-        tag("header", tag("code", item.key), form, recalled, cost),
-        side_by_side(("Original", original), ("Prepared" if altered else "Sent", sent)),
-        data_key=item.key,
-    )
-
-
-async def _sent(gallery: Gallery, asset: Asset, item: SentMedia) -> Child:
-    if item.form == "original":
-        return gallery.original(asset)
-    shown: list[Child] = []
-    for name in item.renditions:
-        if kept := await asset.derived(name):
-            shown.append(await _rendition(gallery, asset, name, kept))
-        else:
-            shown.append(absent("not-captured", "It was sent, but the store has lost its copy."))
-    return shown or absent("not-captured", "It was sent, but no copy was kept.")
-
-
-async def _rendition(gallery: Gallery, asset: Asset, name: str, kept: Derived) -> Child:
-    """A rendition's text and files, in the order in which the model got them."""
-    files = [await gallery.piece(asset, name, *numbered) for numbered in enumerate(kept.pieces)]
-    remaining, shown, caption = iter(files), list[Child](), None
-    for item, following in pairwise([*sent_items(name, kept), ""]):
-        if item is None:
-            shown.append(tag("div.piece", caption, next(remaining)))
-            caption = None
-        elif following is None and len(item) < _MAX_CAPTION:
-            caption = tag("pre", item)
-        elif item:
-            shown.append(tag("pre", item))
-    return tag("div.parts.many", shown) if len(files) > 2 else shown
