@@ -1,100 +1,110 @@
-"""Importing a list of OpenAI Chat Completions messages into a session.
+"""OpenAI Chat Completions messages, into a session and out of it.
 
-It is for an application that moves here with histories of its own. Inline files become assets, and
-the whole list is checked first, so a list that is refused stores nothing.
+An application that keeps its own list and its own client syncs the list with a session, has the
+session prepare a request, and sends that in place of the list. One that moves here for good
+imports its lists once.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from base64 import b64encode
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-from pydantic_core import from_json
-
+from multimodal_kit.adapters.catalog import look_up
+from multimodal_kit.adapters.presets import PRESETS, split_prefix
 from multimodal_kit.assets import Media
-from multimodal_kit.errors import HistoryError
-from multimodal_kit.messages import AnyMediaPart, ImagePart, Message, ToolCallPart
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.events import StreamEvent
+from multimodal_kit.messages import Capabilities, GenerateRequest, GenerateResponse, Message
+from multimodal_kit.net import Base64
 from multimodal_kit.sessions import Session
+from multimodal_kit.sessions.posted import (
+    append_posted,
+    check_posted,
+    check_results,
+    line_up,
+    match,
+)
+from multimodal_kit.web.chat_completions import read_messages
 
-_Read = tuple[str, list[str | Media], list[ToolCallPart], str | None]
-"""A message's role, content and calls, and the call that it answers."""
+
+async def sync_openai_messages(session: Session, messages: Iterable[Any]) -> list[Message]:
+    """Make the session hold this list, and return the messages that were new to it.
+
+    What it has already is skipped. Where the list differs, as after an edit, it is rewound.
+    """
+    before = {message.id for message in await session.messages()}
+    found = await line_up(session, read_messages(messages))
+    return [message for message in found.stored.values() if message.id not in before]
 
 
-async def import_openai_messages(
-    session: Session, messages: Iterable[Mapping[str, Any]]
-) -> list[Message]:
-    """Append Chat Completions messages, with their images, audio and files stored under keys."""
-    try:
-        read = [
-            (message["role"], _content(message), _calls(message), message.get("tool_call_id"))
-            for message in messages
-        ]
-    except (KeyError, TypeError, AttributeError) as error:
-        raise HistoryError(
-            f"These are not Chat Completions messages ({error!r}). Pass dicts; for an SDK's object, "
-            "its model_dump()."
-        ) from error
-    _converted(read, lambda _: ImagePart(key="pending"))  # refuse the list before storing its files
-    files = [item for _, content, _, _ in read for item in content if isinstance(item, Media)]
+async def import_openai_messages(session: Session, messages: Iterable[Any]) -> list[Message]:
+    """Append Chat Completions messages, with their images, audio and files stored under keys.
+
+    Nothing is ever rewound. If the session began with this list, only what the list has gained
+    since is added. A list that is refused stores nothing.
+    """
+    posted = read_messages(messages)
+    found = await match(session, posted)
+    is_repeat = not found.lost_oldest and (found.known == len(posted) or found.cut is None)
+    start = found.known if is_repeat else 0
+    check_posted(posted)
+    check_results(posted, start)
+    files = [
+        file for message in posted[start:] for file in message.files if isinstance(file, Media)
+    ]
     assets = dict(zip(files, await session.assets.add_all(files), strict=True))
-    return await session.append(*_converted(read, lambda file: assets[file].part))
+    stored = await append_posted(session, posted, start, len(posted), assets=assets)
+    return list(stored.values())
 
 
-def _converted(read: list[_Read], stored: Callable[[Media], AnyMediaPart]) -> list[Message]:
-    made: dict[str, ToolCallPart] = {}
-    converted = []
-    for role, content, calls, call_id in read:
-        made |= {call.id: call for call in calls}
-        parts = [stored(item) if isinstance(item, Media) else item for item in content]
-        converted.append(_message(role, parts, calls, made.get(call_id or "")))
-    return converted
+def to_openai_messages(request: GenerateRequest) -> list[Any]:
+    """A prepared request as the `messages` of a Chat Completions call, with its media inline."""
+    from multimodal_kit.adapters.chat.encoder import Recipient
+    from multimodal_kit.adapters.openai_chat import ChatEncoder
 
-
-def _message(
-    role: str,
-    parts: list[str | AnyMediaPart],
-    calls: list[ToolCallPart],
-    answers: ToolCallPart | None,
-) -> Message:
-    if role in ("system", "developer"):
-        if not all(isinstance(part, str) for part in parts):
-            raise HistoryError(f"A {role} message cannot hold media. Move it to a user message.")
-        return Message.system("\n".join(map(str, parts)))
-    if role == "user":
-        return Message.user(*parts)
-    if role == "assistant":
-        return Message.assistant(*parts, *calls)
-    if role == "tool" and answers:
-        return Message.tool(answers, *parts or ["(empty)"])
-    raise HistoryError(
-        f"A {role!r} message cannot be imported: its role is unknown, or no call came before it."
+    target = Recipient(
+        "openai-chat",
+        "",
+        "",
+        PRESETS["openai"],
+        *look_up("openai", ""),
+        cache=False,
+        cite=False,
+        headers={},
     )
+    encoder = ChatEncoder(target, GenerateRequest(request.messages, request.media), {})
+    return [_plain(message) for message in encoder.encode(stream=False).json["messages"]]
 
 
-def _content(message: Mapping[str, Any]) -> list[str | Media]:
-    content = message.get("content") or message.get("refusal") or []
-    return [content] if isinstance(content, str) else list(map(_part, content))
+def _plain(value: Any) -> Any:
+    """The encoder leaves media as bytes, for its own transport to write."""
+    if isinstance(value, dict):
+        return {name: _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, Base64):
+        return value.prefix + b64encode(value.data).decode()
+    return value
 
 
-def _part(part: Mapping[str, Any]) -> str | Media:
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "image_url", "image_url": {"url": url}}:
-            return Media.from_url(url)
-        case {"type": "input_audio", "input_audio": {"data": data}}:
-            return Media.from_url(f"data:;base64,{data}")
-        case {"type": "file", "file": {"file_data": url} as file}:
-            return Media.from_url(url, filename=file.get("filename"))
-    raise HistoryError(
-        f"A {part.get('type')!r} part cannot be imported. Put a provider's file in as a data: URL."
-    )
+class ExternalModel:
+    """A model that your own client calls, described so that `Session.prepare` can fit a request to it.
 
+    `name` is `"provider:model"`, and the catalogue supplies `capabilities` unless you give them.
+    """
 
-def _calls(message: Mapping[str, Any]) -> list[ToolCallPart]:
-    return [_call(call["id"], **call["function"]) for call in message.get("tool_calls") or ()]
+    def __init__(self, name: str, capabilities: Capabilities | None = None) -> None:
+        provider, _, model = name.partition(":")
+        self.id = name
+        self.capabilities = capabilities or look_up(split_prefix(provider)[0], model or name)[0]
 
+    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+        raise self._not_callable()
 
-def _call(id: str, name: str, arguments: str, **_: object) -> ToolCallPart:
-    try:
-        return ToolCallPart(id=id, name=name, arguments=from_json(arguments or "{}"))
-    except ValueError:
-        return ToolCallPart(id=id, name=name, malformed=arguments)
+    def stream(self, request: GenerateRequest) -> AsyncIterator[StreamEvent]:
+        raise self._not_callable()
+
+    def _not_callable(self) -> ConfigurationError:
+        return ConfigurationError(
+            f"An ExternalModel only describes a model. To call it, use Agent({self.id!r})."
+        )
