@@ -60,6 +60,8 @@ class GatewayLimits:
 
     max_request_bytes: int = 32 * MB
     """A JSON body, with its base64."""
+    max_history_bytes: int = 128 * MB
+    """The body of a request to `/v1` or `/ai-sdk`, which holds a whole history and its files."""
     max_upload_bytes: int = 512 * MB
     max_parts: int = 50
     max_text: int = 200_000
@@ -72,6 +74,8 @@ class GatewayLimits:
     """Turns, uploads and calls that are under way."""
     link_seconds: float = 600
     """The life of a signed URL."""
+    history_link_seconds: float = 30 * 24 * 3600
+    """The life of a signed URL in an answer of `/v1` or `/ai-sdk`, which the client keeps."""
     keep_alive: float = 5
     """Seconds of silence after which a stream gets a space."""
     client_timeout: float = 60

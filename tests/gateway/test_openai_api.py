@@ -1,0 +1,195 @@
+"""`/v1`, through the `openai` package."""
+
+import asyncio
+import re
+from contextlib import asynccontextmanager
+
+import openai
+import pytest
+
+from multimodal_kit import Agent, ProviderError, RefusedError, Store
+from multimodal_kit.agent import BeforeInput
+from multimodal_kit.limits import GatewayLimits
+from multimodal_kit.testing import ScriptedModel, call
+from tests.gateway.hosting import UPLOAD, gateway, serving
+from tests.interop.hosting import invert
+from tests.interop.posting import answer, result, said, user
+from tests.pictures import last_result, numbered, picture, text_of
+
+BOTH = pytest.mark.parametrize("stream", [False, True])
+
+
+class Chat:
+    def __init__(self, http, store, stream):
+        self.http, self.store, self.stream = http, store, stream
+        self.client = openai.AsyncOpenAI(
+            base_url=f"{http.base_url}/v1", api_key="alice", max_retries=0
+        )
+
+    async def ask(self, *messages, **options):
+        """The answer, as the client would post it again."""
+        options = {"model": "any", "messages": messages, **options}
+        if self.stream:
+            usage = {"include_usage": True}
+            async with self.client.chat.completions.stream(
+                stream_options=usage, **options
+            ) as events:
+                self.last = await events.get_final_completion()
+        else:
+            self.last = await self.client.chat.completions.create(**options)
+        return self.last.choices[0].message.model_dump(include={"role", "content", "tool_calls"})
+
+    async def sessions(self):
+        page = await self.store.maintenance.sessions(user="alice")
+        return [self.store.session(summary.id, user="alice") for summary in page.items]
+
+
+@asynccontextmanager
+async def chatting(agent, stream=False, **options):
+    store = Store()
+    async with serving(gateway(agent, store, **options)) as http:
+        chat = Chat(http, store, stream)
+        async with chat.client:
+            yield chat
+
+
+@BOTH
+async def test_upload_follow_up_edit_and_regenerate(stream):
+    model = ScriptedModel("Red.", "Small.", "Title", "Plain.", "Very plain.", "Bye.")
+    async with chatting(Agent(model, instructions="Own."), stream) as chat:
+        first = [user("Colour?", picture())]
+        first.append(await chat.ask(*first))
+        assert chat.last.usage.prompt_tokens > 0
+        system = {"role": "system", "content": "Theirs."}
+        second = [*first, user("Size?"), await chat.ask(system, *first, user("Size?"))]
+        assert model.requests[-1].messages[0].text.startswith("Own.\n\nTheirs.")
+        (session,) = await chat.sessions()
+        await chat.ask(*second, user("Give this chat a title."))
+        assert (await chat.ask(*first, user("Pattern?")))["content"] == "Plain."
+        assert (await chat.ask(*first, user("Pattern?")))["content"] == "Very plain."
+        assert not re.search("Size|Plain", text_of(model.requests[-1]))
+        await chat.ask(*second, user("Thanks"))
+        assert "title" not in text_of(model.requests[-1])
+        assert (await said(session))[:4] == ["Colour?", "Red.", "Size?", "Small."]
+        assert all(list(request.media) == [UPLOAD] for request in model.requests)
+        assert [model.id async for model in chat.client.models.list()] == ["scripted:model"]
+
+
+async def test_a_named_conversation_is_rewound_but_not_by_a_side_request():
+    async with chatting(Agent(ScriptedModel("A", "B", "Title", "C"))) as chat:
+        named = {"extra_headers": {"x-conversation-id": "c"}}
+        first = [user("One"), await chat.ask(user("One"), **named)]
+        await chat.ask(*first, user("Two"), **named)
+        await chat.ask(user("A title, please"), **named)
+        await chat.ask(*first, user("Other"), **named)
+        assert await said(chat.store.session("c", user="alice")) == ["One", "A", "Other", "C"]
+
+
+async def test_old_pictures_stay_home_and_a_named_one_comes_back():
+    model = ScriptedModel("Seen.", repeat=True)
+    async with chatting(Agent(model)) as chat:
+        messages = []
+        for number in range(14):
+            messages.append(user(f"Number {number}", numbered(number, (1024, 768))))
+            messages.append(await chat.ask(*messages))
+        assert UPLOAD not in model.requests[-1].media
+        await chat.ask(*messages[4:], user("And the first picture?"))
+        assert UPLOAD in model.requests[-1].media
+        assert len(await chat.sessions()) == 1
+
+
+@BOTH
+async def test_made_pictures_are_links_which_tell_equal_answers_apart(stream):
+    edit = call("invert", image=UPLOAD)
+    model = ScriptedModel(
+        edit, "Here.", edit, "Here.", "As in ![it](asset:gen_v1_invert) [sic]", "Ok"
+    )
+    async with chatting(Agent(model, tools=[invert]), stream) as chat:
+        asked = user("Invert it", picture())
+        kept = await chat.ask(asked)
+        (session,) = await chat.sessions()
+        await chat.ask(asked)
+        url = re.fullmatch(r"Here\.\n\n!\[gen_v1_invert\]\((.*)\)", kept["content"])[1]
+        assert (await chat.http.get(url)).headers["content-type"] == "image/png"
+        named = await chat.ask(asked, kept, user("Again?"))
+        assert re.fullmatch(r"As in !\[it\]\(http://\S+\) \[sic\]", named["content"])
+        await chat.ask(asked, kept, user("Again?"), named, user("Good"))
+        assert (await said(session))[-2:] == ["Good", "Ok"]
+
+
+@BOTH
+async def test_the_clients_tools_pass_through_beside_the_servers(stream):
+    calls = [call("weather", city="Oslo"), call("invert", image=UPLOAD)]
+    model = ScriptedModel(calls, "Cold.", "Bye.")
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    async with chatting(Agent(model, tools=[invert]), stream) as chat:
+        messages = [user("Weather?", picture())]
+        messages.append(await chat.ask(*messages, tools=tools))
+        (made,) = messages[-1]["tool_calls"]
+        assert chat.last.choices[0].finish_reason == "tool_calls"
+        assert made["function"]["arguments"] == '{"city":"Oslo"}'
+        messages.append(result(made["id"], "-5"))
+        messages.append(await chat.ask(*messages, tools=tools))
+        assert last_result(model.requests[-1]).text == "-5"
+        await chat.ask(*messages, user("Thanks"), tools=tools)
+        assert len(await chat.sessions()) == 1
+        with pytest.raises(openai.BadRequestError, match="tool of the server's"):
+            await chat.ask(user("Hi"), answer(None, "x", tool="invert"), result("x", "Done"))
+
+
+async def test_hooks_screen_earlier_messages_too():
+    def guard(event):
+        if isinstance(event, BeforeInput):
+            if "bad" in event.text:
+                raise RefusedError("No.")
+            event.inputs = [event.text.replace("1234", "****")]
+
+    model = ScriptedModel("Ok.", repeat=True)
+    async with chatting(Agent(model, hooks=[guard])) as chat:
+        messages = [user("bad"), user("PIN 1234"), answer("Noted."), user("Again 1234")]
+        await chat.ask(*messages, await chat.ask(*messages), user("More"))
+        (session,) = await chat.sessions()
+        assert await said(session) == ["PIN ****", "Noted.", "Again ****", "Ok.", "More", "Ok."]
+
+
+@BOTH
+async def test_errors_have_openais_form(stream):
+    model = ScriptedModel(ProviderError("At /srv/private."))
+    async with chatting(Agent(model), stream, limits=GatewayLimits(max_history_bytes=2000)) as chat:
+        for messages, status, code in [
+            ([user("Hi")], 502, "provider"),
+            ([user("x" * 3000)], 413, "too_large"),
+            ([user("Hi"), answer("Hello")], 400, "bad_request"),
+            ([{"role": "narrator"}], 400, "bad_request"),
+            ([user("Look", picture()[:40])], 422, "media"),
+        ]:
+            with pytest.raises(openai.APIStatusError) as caught:
+                await chat.ask(*messages)
+            assert (caught.value.status_code, caught.value.code) == (status, code)
+            assert "private" not in caught.value.message
+        response = await chat.http.get("/v1/models", headers={"authorization": ""})
+        assert response.json()["error"]["type"] == "authentication_error"
+
+
+async def test_a_slow_stream_is_kept_alive():
+    async def slowly(request):
+        await asyncio.sleep(0.1)
+        return "Late."
+
+    limits = GatewayLimits(keep_alive=0.01)
+    async with chatting(Agent(ScriptedModel(slowly)), True, limits=limits) as chat:
+        assert (await chat.ask(user("Hi")))["content"] == "Late."
+
+
+@pytest.mark.model
+async def test_with_the_real_local_model():
+    async with Agent("local") as agent, chatting(agent, True) as chat:
+        ask = user("What colour is this picture?", picture("red", (256, 256)))
+        options = {"temperature": 0, "max_tokens": 40}
+        chat.stream = False
+        first = await chat.ask(ask, **options)
+        assert "red" in first["content"].lower()
+        for text in ("Is it bright?", "Is it dark?", "Is it dark?"):
+            assert (await chat.ask(ask, first, user(text), **options))["content"]
+        sessions = await chat.sessions()
+        assert [len(await session.messages()) for session in sessions] == [4, 4, 4]
