@@ -25,7 +25,7 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.sessions import Store
 from multimodal_kit.web.admission import Admission, Authenticate, RequestRefused, failure_response
-from multimodal_kit.web.gateway import calls, records, turns
+from multimodal_kit.web.gateway import ai_sdk, calls, openai_api, records, turns
 from multimodal_kit.web.gateway.context import REQUEST_ID, ChooseAgent, GatewayRequest, GatewayState
 from multimodal_kit.web.serving import Signer
 
@@ -38,6 +38,10 @@ _ROUTES: dict[str, ForUser] = {
     "POST /stream": turns.stream,
     "POST /retry": turns.retry,
     "POST /resume": turns.resume,
+    "GET /v1/models": openai_api.models,
+    "POST /v1/chat/completions": openai_api.completions,
+    "POST /ai-sdk": ai_sdk.chat,
+    "GET /ai-sdk/{conversation}/stream": ai_sdk.nothing_to_resume,
     "GET /user": records.user,
     "DELETE /user": records.delete_user,
     "GET /conversations": records.conversations,
@@ -109,7 +113,7 @@ class Gateway(GatewayState):
                 allow_methods=("GET", "POST", "PATCH", "DELETE"),
                 allow_headers=("*",),
                 allow_credentials=True,
-                expose_headers=("x-request-id", "retry-after"),
+                expose_headers=("x-request-id", "retry-after", "x-conversation-id"),
             )
 
     def media_path(self, asset: Asset, seconds: float | None = None) -> str:
@@ -147,7 +151,9 @@ class Gateway(GatewayState):
         except Exception as error:
             if started:
                 raise  # the server then breaks the connection, so no file looks complete
-            await failure_response(error, scope[REQUEST_ID])(scope, receive, send_with_id)
+            is_openai = scope["path"].removeprefix(scope.get("root_path", "")).startswith("/v1/")
+            failure = openai_api.failure_response if is_openai else failure_response
+            await failure(error, scope[REQUEST_ID])(scope, receive, send_with_id)
 
     def _routes(self, page: bool) -> list[BaseRoute]:
         def for_user(handle: ForUser) -> "_Endpoint":
