@@ -59,7 +59,6 @@ gateway = Gateway(
     store,
     authenticate=current_user,
     secret=secrets.token_bytes(32),  # with several workers, give each the same one
-    finish_turns=True,
     voice=VoiceSession,
     page=True,
 )

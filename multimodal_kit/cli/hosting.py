@@ -73,7 +73,6 @@ def _gateway(agent: "Agent", store: "Store", user: str, token: str) -> "Gateway"
         store,
         authenticate=authenticate,
         secret=secrets.token_bytes(32),
-        finish_turns=True,
         voice=VoiceSession if find_spec("piper") and find_spec("faster_whisper") else None,
         page=True,
     )

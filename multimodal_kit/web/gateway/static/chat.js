@@ -1,203 +1,301 @@
-// The page's controls. It shows one conversation, whose id is in the address as ?c=...
+// The page's state beyond one conversation: the user, the list, the address, dialogs and sound.
+//
+// All that is on screen is drawn from this one object by `view.js`. An action changes the state and
+// calls `redraw`. The open conversation's id is in the address as ?c=...
 
-import { events, json, newId } from "./api.js";
-import { Log, element } from "./log.js";
+import { Problem, json, newId, storageName, takeToken } from "./api.js";
+import { Conversation, expected } from "./conversation.js";
+import { patch } from "./dom.js";
 import { Player, call } from "./sound.js";
+import { page } from "./view.js";
 
-const $ = (id) => document.getElementById(id);
-const conversation = new URLSearchParams(location.search).get("c") ?? newId();
-const address = (id) => `?c=${encodeURIComponent(id)}`;
-const here = `conversations/${encodeURIComponent(conversation)}`;
-const unfinished = `unfinished ${conversation}`;
-const log = new Log($("log"), (key) => json("GET", `${here}/assets/${key}`), attach);
-const attached = new Map();
-const STATES = { idle: "Listening", listening: "Hearing you…", processing: "Thinking…", speaking: "Speaking" };
-let player, line, heard, callState, working = false, uploads = 0;
-// A message that is sent before the history has come would be taken for one left by a reload.
-let markShown;
-const shown = new Promise((resolve) => (markShown = resolve));
+const WATCH_EVERY = 1000; // ms
+const otherTabs = new BroadcastChannel(storageName("changes"));
 
-const reporting = (action) => async (...given) => {
-  try {
-    await action(...given);
-  } catch (error) {
-    log.note(error.message, "error");
+class Chat {
+  user = null;
+  features = {};
+  problem = null;
+  listed = [];
+  nextListed = null;
+  current = null;
+  isListOpen = false; // on a narrow screen
+  newTitle = null;
+  viewing = null; // {asset, url, page, isZoomed}
+  library = null;
+  readsAloud = false;
+  callState = null;
+
+  #opened = new Map();
+  #listedPages = 1;
+  #listings = 0;
+  #player = null;
+  #isSilenced = false;
+  #frame = null;
+
+  redraw() {
+    this.#frame ??= requestAnimationFrame(() => this.draw());
   }
-};
 
-function refresh() {
-  $("send").disabled = working || uploads > 0;
-  $("stop").hidden = !working;
-  $("talk").disabled = working;
-  $("talk").ariaPressed = Boolean(line);
-  $("talk").textContent = line ? "Hang up" : "Talk";
-  $("status").textContent = uploads ? "Uploading…" : working ? "Working…" : line ? STATES[callState] : "";
-  const chip = ({ key, filename }) => {
-    const onclick = () => attached.delete(key) && refresh();
-    return element("button", { type: "button", title: "Remove", onclick }, `${filename ?? key} ×`);
-  };
-  $("attached").replaceChildren(...[...attached.values()].map(chip));
-}
-
-function attach(asset) {
-  attached.set(asset.key, asset);
-  refresh();
-}
-
-async function upload(files) {
-  uploads += files.length;
-  refresh();
-  for (const file of files) {
-    const path = `${here}/assets?filename=${encodeURIComponent(file.name)}`;
-    await json("POST", path, { body: file }).then(
-      ({ asset }) => attach(asset),
-      (error) => log.note(`${file.name}: ${error.message}`, "error"),
-    );
-    uploads -= 1;
-    refresh();
+  draw() {
+    cancelAnimationFrame(this.#frame);
+    this.#frame = null;
+    const focused = document.activeElement;
+    const usedKeyboard = focused.matches(":focus-visible");
+    patch(document.body, page(this));
+    // When the control in use goes away, the keyboard carries on from the message box.
+    if (usedKeyboard && document.activeElement === document.body) document.getElementById("text").focus();
+    const title = this.current.info?.title;
+    document.title = title ? `${title} · multimodal-kit` : "multimodal-kit";
   }
-}
 
-// The request is remembered until it ends. After a reload it is sent again, and its idempotency
-// key makes the gateway give that turn's result.
-async function run(path, form, onEvent = showEvent) {
-  sessionStorage[unfinished] = JSON.stringify([path, form]);
-  working = true;
-  refresh();
-  try {
-    for await (const event of events(path, form)) {
-      if (event.type === "turn_end" || event.type === "turn_error") sessionStorage.removeItem(unfinished);
-      onEvent(event);
+  set(changes) {
+    Object.assign(this, changes);
+    this.draw();
+  }
+
+  // Loading, and keeping up with other tabs.
+
+  async load() {
+    try {
+      const { user, ...features } = await json("GET", "user");
+      if (this.user && user !== this.user) return location.reload();
+      const isFirst = !this.user;
+      Object.assign(this, { user, features, problem: null });
+      if (isFirst) this.#opened.forEach((conversation) => conversation.adopt());
+      await Promise.all([this.current.refresh(), this.#list()]);
+    } catch (problem) {
+      this.problem = expected(problem);
     }
-  } catch (error) {
-    // Anything but a refusal is the connection breaking, as it does in a reload.
-    if (error.refused) sessionStorage.removeItem(unfinished);
-    throw error;
-  } finally {
-    working = false;
-    refresh();
+    this.redraw();
   }
-  await listConversations();
-}
 
-function turn(path, fields) {
-  const output_modalities = $("aloud").checked ? ["text", "audio"] : ["text"];
-  if ($("aloud").checked) player ??= new Player();
-  return run(path, { conversation_id: conversation, idempotency_key: newId(), output_modalities, ...fields });
-}
+  async #list() {
+    const number = (this.#listings += 1);
+    const listed = [];
+    let next = null;
+    for (let count = 0; count < this.#listedPages && (next || !count); count += 1) {
+      const found = await json("GET", `conversations${next ? `?after=${encodeURIComponent(next)}` : ""}`);
+      listed.push(...found.conversations);
+      next = found.next;
+    }
+    if (number === this.#listings) Object.assign(this, { listed, nextListed: next });
+    this.redraw();
+  }
 
-function showEvent(event) {
-  if (event.type === "turn_start") log.dropQuestions();
-  log.event(event);
-  if (event.type === "audio_delta") player?.play(event);
-  if (event.type === "turn_end") approve(event.pending);
-}
+  listMore() {
+    this.#listedPages += 1;
+    return this.current.attempt(() => this.#list());
+  }
 
-const approve = reporting(async (calls) => {
-  if (!calls.length) return;
-  const decisions = await log.ask(calls);
-  await (line ? line.send({ type: "resume", decisions }) : turn("resume", { decisions }));
-});
+  // Conversations that exist only as something typed in this browser.
+  get drafts() {
+    const prefix = storageName("draft", this.user).slice(0, -1) + ",";
+    return Object.keys(localStorage).filter((name) => name.startsWith(prefix)).sort().flatMap((name) => {
+      const id = JSON.parse(name).at(-1);
+      const { draft, outbox } = JSON.parse(localStorage.getItem(name));
+      return this.listed.some((other) => other.id === id) ? [] : { id, title: (outbox[0] ?? draft).text.slice(0, 80) };
+    });
+  }
 
-async function send() {
-  await shown;
-  const text = $("text").value.trim();
-  const keys = [...attached.keys()];
-  if ($("send").disabled || !(text || keys.length)) return;
-  const parts = [...keys.map((key) => ({ type: "key", key })), { type: "text", text }];
-  log.message("user", text, keys);
-  $("scroller").scrollTop = 0;
-  $("text").value = "";
-  attached.clear();
-  player?.stop();
-  refresh();
-  await (line ? line.send({ type: "send", parts }) : turn("stream", { parts }));
-}
+  announce(id) {
+    otherTabs.postMessage(id);
+    this.redraw();
+    this.#list().catch(expected); // the conversation itself reports a server that is away
+  }
 
-function showCallEvent(event) {
-  if (event.type === "state_changed") callState = event.state;
-  else if (event.type === "speech_started" && attached.size) {
-    const keys = [...attached.keys()];
-    line.send({ type: "attach", parts: keys.map((key) => ({ type: "key", key })) });
-    log.message("user", "", keys);
-    attached.clear();
-  } else if (event.type === "transcript") {
-    if (event.text || heard) (heard ??= log.message("user", "")).textContent = event.text;
-    if (event.final) heard = null;
-  } else return showEvent(event);
-  refresh();
-}
+  changedElsewhere(id) {
+    if (id === this.current.id) this.current.refresh();
+    this.#list().catch(expected);
+  }
 
-async function talk() {
-  if (line) return line.hangUp();
-  const ticket = async () => (await json("POST", `${here}/voice`)).ticket;
-  const ended = reporting(async () => {
-    line = heard = null;
-    refresh();
-    await listConversations();
-  });
-  $("talk").disabled = true;
-  try {
-    line = await call((player ??= new Player()), ticket, showCallEvent, ended);
-    callState = "idle";
-  } finally {
-    refresh();
+  storedElsewhere(name) {
+    if (name === storageName("token")) return this.load();
+    for (const conversation of this.#opened.values()) if (conversation.storageName === name) conversation.restore();
+    this.redraw();
+  }
+
+  async watch() {
+    const problem = this.problem ?? this.current.loadProblem;
+    if (!document.hidden && problem?.code !== "unauthenticated") {
+      if (problem) await this.load();
+      else if (this.current.needsWatching) await this.current.refresh();
+    }
+    if (this.current.outbox.length) this.redraw();
+    setTimeout(() => this.watch(), WATCH_EVERY);
+  }
+
+  // Conversations.
+
+  show(id) {
+    this.current?.line?.hangUp();
+    this.silence();
+    if (!this.#opened.has(id)) {
+      this.#opened.set(id, new Conversation(id, this));
+      if (this.user) this.#opened.get(id).restore();
+    }
+    this.set({ current: this.#opened.get(id), isListOpen: false, newTitle: null, viewing: null });
+    if (this.user) this.current.refresh();
+  }
+
+  address(id) {
+    return `?c=${encodeURIComponent(id)}`;
+  }
+
+  open(id = newId()) {
+    if (id !== this.current.id) history.pushState(null, "", this.address(id));
+    this.show(id);
+  }
+
+  send() {
+    if (this.current.canSend) this.silence();
+    this.current.send();
+    this.draw();
+    document.getElementById("scroller").scrollTop = 0;
+  }
+
+  stop() {
+    this.silence();
+    const { current } = this;
+    if (current.line) return current.line.send({ type: "interrupt" });
+    return current.attempt(() => json("POST", `${current.path}/abort`));
+  }
+
+  rename() {
+    const { current, newTitle } = this;
+    const title = newTitle?.trim();
+    this.set({ newTitle: null });
+    if (!title || title === current.info?.title) return;
+    return current.attempt(async () => {
+      await json("PATCH", current.path, { title });
+      await current.refresh();
+      this.announce(current.id);
+    });
+  }
+
+  // Go on in a copy that ends before this message, or in a whole one.
+  branch(before) {
+    const { current } = this;
+    return current.attempt(async () => {
+      const { id } = await json("POST", `${current.path}/fork`, { id: newId(), before: before?.id });
+      this.open(id);
+      this.announce(id);
+    });
+  }
+
+  delete() {
+    const { current } = this;
+    if (!confirm("Delete this conversation and its files?")) return;
+    return current.attempt(async () => {
+      await json("DELETE", current.path);
+      this.open();
+      this.#opened.delete(current.id);
+      localStorage.removeItem(current.storageName);
+      this.announce(current.id);
+    });
+  }
+
+  // Files.
+
+  view(key, page = 1) {
+    return this.current.attempt(async () => {
+      this.viewing = { ...(await this.current.freshLink(key)), page, isZoomed: false };
+    });
+  }
+
+  openLibrary() {
+    return this.current.attempt(async () => {
+      const links = [];
+      for (let after = 0; after !== null; ) {
+        const { assets, next } = await json("GET", `library?after=${after}`);
+        links.push(...assets);
+        after = next;
+      }
+      this.library = links;
+    });
+  }
+
+  // Sound.
+
+  get player() {
+    return (this.#player ??= new Player(() => this.redraw()));
+  }
+
+  get isReadingAloud() {
+    return !this.current.line && this.#player?.isPlaying;
+  }
+
+  // Asked as a turn begins. That is in a click, the only time when a browser lets sound start.
+  outputModalities() {
+    this.#isSilenced = !this.readsAloud;
+    if (!this.readsAloud) return ["text"];
+    this.player.context.resume();
+    return ["text", "audio"];
+  }
+
+  play(audio) {
+    if (!this.#isSilenced) this.player.play(audio);
+  }
+
+  // The rest of this turn's speech is dropped too.
+  silence() {
+    this.#isSilenced = true;
+    this.#player?.stop();
+    this.redraw();
+  }
+
+  talk() {
+    const { current } = this;
+    if (current.line) return current.line.hangUp();
+    const ticket = async () => (await json("POST", `${current.path}/voice`)).ticket;
+    const onEvent = (event) => {
+      if (event.type === "state_changed") this.set({ callState: event.state });
+      current.hear(event);
+    };
+    const onClose = (wasClean) => {
+      this.callState = null;
+      if (!wasClean) current.failedAction ??= { problem: { code: "offline" } };
+      current.hungUp();
+    };
+    return current.attempt(async () => {
+      this.silence();
+      this.set({ callState: "calling" });
+      try {
+        current.line = await call(this.player, ticket, onEvent, onClose);
+      } catch (error) {
+        throw error instanceof DOMException ? new Problem({ code: "microphone" }) : error;
+      } finally {
+        this.callState = current.line && "idle";
+      }
+      if (current !== this.current) current.line.hangUp();
+    });
   }
 }
 
-async function listConversations() {
-  const entry = ({ id, created_at, turns }) => {
-    const begun = new Date(created_at).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-    const length = element("small", {}, turns === 1 ? "1 turn" : `${turns} turns`);
-    return element("a", { href: address(id), ariaCurrent: id === conversation ? "page" : null }, begun, length);
-  };
-  $("conversations").replaceChildren(...(await json("GET", "conversations")).conversations.map(entry));
+const chat = new Chat();
+
+function followAddress() {
+  takeToken();
+  const id = new URLSearchParams(location.search).get("c") ?? newId();
+  history.replaceState(null, "", chat.address(id));
+  if (id !== chat.current?.id) chat.show(id);
+  chat.load();
 }
 
-async function start() {
-  history.replaceState(null, "", address(conversation));
-  const { user, voice } = await json("GET", "user");
-  $("user").textContent = user;
-  $("talk").hidden = !(voice && navigator.mediaDevices);
-  await listConversations();
-  let record = await json("GET", here);
-  log.show(record);
-  markShown();
-  if (sessionStorage[unfinished]) {
-    let last;
-    await run(...JSON.parse(sessionStorage[unfinished]), (event) => (last = event));
-    log.show((record = await json("GET", here)));
-    if (last?.type === "turn_error" || (last?.type === "turn_end" && last.finish_reason !== "abort")) log.event(last);
-  }
-  approve(record.pending);
-}
-
-$("composer").onsubmit = (event) => {
+function attachFrom(event, { files }) {
+  if (!files.length) return;
   event.preventDefault();
-  reporting(send)();
-};
-$("text").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-};
-$("attach").onclick = () => $("files").click();
-$("files").onchange = ({ target }) => {
-  upload([...target.files]);
-  target.value = "";
-};
-document.onpaste = (event) => upload([...event.clipboardData.files]);
+  chat.current.attach([...files]);
+}
+
+window.onpopstate = followAddress;
+window.ononline = () => chat.load();
+window.onstorage = ({ key }) => chat.storedElsewhere(key);
+otherTabs.onmessage = ({ data }) => chat.changedElsewhere(data);
+document.onvisibilitychange = () => document.hidden || chat.load();
+// Copied text often comes with a picture of itself.
+document.onpaste = (event) => event.clipboardData.getData("text") || attachFrom(event, event.clipboardData);
 document.ondragover = (event) => event.preventDefault();
-document.ondrop = (event) => {
-  if (event.dataTransfer.files.length) event.preventDefault();
-  upload([...event.dataTransfer.files]);
-};
-$("talk").onclick = reporting(talk);
-$("stop").onclick = reporting(() => json("POST", `${here}/abort`));
-$("new").onclick = () => location.assign(address(newId()));
-$("delete").onclick = reporting(async () => {
-  if (!confirm("Delete this conversation and its files?")) return;
-  await json("DELETE", here);
-  $("new").click();
-});
-reporting(start)().finally(markShown);
+document.ondrop = (event) => attachFrom(event, event.dataTransfer);
+followAddress();
+setTimeout(() => chat.watch(), WATCH_EVERY);

@@ -4,6 +4,15 @@ export class Player {
   context = new AudioContext();
   queue = [];
 
+  // `onChange` is called when it starts to play, and when it has played all that it has.
+  constructor(onChange) {
+    this.onChange = onChange;
+  }
+
+  get isPlaying() {
+    return this.queue.length > 0;
+  }
+
   // `onPlayed` is told how many seconds of this chunk were left: 0, unless it is stopped.
   play({ data, sample_rate }, onPlayed = () => {}) {
     const bytes = Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0));
@@ -14,10 +23,11 @@ export class Player {
     const source = new AudioBufferSourceNode(this.context, { buffer });
     const start = Math.max(this.context.currentTime, this.queue.at(-1)?.end ?? 0);
     const chunk = { source, onPlayed, end: start + buffer.duration };
-    this.queue.push(chunk);
+    if (this.queue.push(chunk) === 1) this.onChange();
     source.onended = () => {
       this.queue = this.queue.filter((other) => other !== chunk);
       onPlayed(0);
+      if (!this.isPlaying) this.onChange();
     };
     source.connect(this.context.destination);
     source.start(start);
@@ -44,6 +54,7 @@ export async function call(player, getTicket, onEvent, onClose) {
     throw error;
   });
   const socket = new WebSocket(new URL("voice", location).href.replace(/^http/, "ws"));
+  let hasHungUp = false;
   const transmit = (data) => socket.readyState === WebSocket.OPEN && socket.send(data);
   const send = (command) => transmit(JSON.stringify(command));
   const source = context.createMediaStreamSource(microphone);
@@ -61,13 +72,14 @@ export async function call(player, getTicket, onEvent, onClose) {
     else if (type === "stop_playback") player.stop();
     else onEvent(event);
   };
-  socket.onclose = () => {
+  socket.onclose = ({ wasClean }) => {
     release();
     source.disconnect();
     player.stop();
-    onClose();
+    onClose(wasClean || hasHungUp);
   };
   const hangUp = () => {
+    hasHungUp = true;
     player.stop();
     socket.close();
   };
