@@ -42,7 +42,7 @@ class Limits:
     turn_lease: float = 30
     """Seconds after which a dead worker's hold on a session lapses."""
     storage_wait: float = 60
-    """Seconds that a transaction waits for a locked or restarting database."""
+    """Seconds to wait for a database or a bucket that is locked, restarting or silent."""
     database_connections: int = 8
     """The most that one store opens to PostgreSQL."""
     max_user_bytes: int | None = None
@@ -88,6 +88,9 @@ class GatewayLimits:
             if not (isinstance(value, int | float) and value > 0):
                 raise ConfigurationError(f"GatewayLimits.{name} must be above 0, not {value!r}.")
 
+
+# Of what history stores.
+MAX_JSON_DEPTH = 100  # objects and lists inside one another; the parser gives up near 200
 
 # Settings of `Agent`.
 MAX_ROUNDS = 25

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 from pydantic import Field
 
 from multimodal_kit._value import Value
+from multimodal_kit.limits import MAX_JSON_DEPTH
 
 
 class Echo(Value):
@@ -117,6 +118,17 @@ class ToolCallPart(Value):
     malformed: str | None = None
     """What the model wrote, when that was not a JSON object; `arguments` is then empty."""
     echo: Echo | None = None
+
+
+def nests_too_deeply(value: object) -> bool:
+    """Whether a JSON value has more levels than history stores."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        holders = [it for it in level if isinstance(it, dict | list | tuple)]
+        if not holders:
+            return False
+        level = [inner for it in holders for inner in (it.values() if isinstance(it, dict) else it)]
+    return True
 
 
 class ProviderToolPart(Value):

@@ -6,7 +6,6 @@ every process then reads it from the start.
 """
 
 import asyncio
-import threading
 import weakref
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
@@ -15,11 +14,15 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import PydanticSerializationError, ValidationError
 
+from multimodal_kit._tasks import fork_safe_lock
 from multimodal_kit.assets import AssetRegistry, StorageBackend
 from multimodal_kit.context import History
 from multimodal_kit.context.entries import Entry, load_entry
 from multimodal_kit.context.history import gives_title
-from multimodal_kit.errors import HistoryError, StorageError
+from multimodal_kit.errors import HistoryError
+from multimodal_kit.limits import MAX_JSON_DEPTH
+from multimodal_kit.messages import Message
+from multimodal_kit.messages.message import nests_too_deeply
 from multimodal_kit.storage import Namespace, erasure, session_sql
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.session_sql import NewEntry, Position, Tail
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from multimodal_kit.context.index import SessionIndex
 
 _MANY_ENTRIES = 200  # more would keep the event loop busy for too long
+_lock = fork_safe_lock()  # event loops in several threads may share a store
 
 
 class SessionLog:
@@ -36,7 +40,6 @@ class SessionLog:
 
     def __init__(self, backend: StorageBackend, namespace: Namespace) -> None:
         self._db, self._derived, self._namespace = backend.db, backend.derived, namespace
-        self._lock = threading.Lock()  # event loops in several threads may share a store
         self.forget()
 
     def forget(self) -> None:
@@ -70,7 +73,7 @@ class SessionLog:
             return self.history
         tail = await self._db.read(session_sql.read_tail, self._namespace, Position())
         history = await asyncio.to_thread(_applied, History(), tail, ())
-        with self._lock:
+        with _lock:
             if tail.end == self._position:
                 self.history = history
         return history
@@ -110,14 +113,14 @@ class SessionLog:
         if missed is None or not self._catch_up(missed, entries):
             await self.refresh()
         elif entries[-1].type == "window":
-            with self._lock:
+            with _lock:
                 self.history.evict_old_rows()
 
     def _catch_up(
         self, tail: Tail, own: Sequence[Entry] = (), built: History | None = None
     ) -> bool:
         """False if another task moved the position while the tail was read."""
-        with self._lock:
+        with _lock:
             if tail.start != self._position:
                 if tail.start.next_seq or tail.start.revision == self._position.revision:
                     return False
@@ -149,11 +152,10 @@ class ScratchLog(SessionLog):
 def _loaded(tail: Tail) -> list[tuple[int, Entry]]:
     try:
         return list(zip(tail.seqs, map(load_entry, tail.entries), strict=True))
-    except ValidationError:  # it would quote the entry
-        raise StorageError(
-            "An entry of this session's history cannot be read. If a later release wrote it, "
-            "upgrade multimodal-kit; if not, restore the database from a backup."
-        ) from None
+    except ValidationError:
+        from multimodal_kit.sessions._damage import salvaged
+
+        return salvaged(tail)
 
 
 def _applied(history: History, tail: Tail, own: Sequence[Entry]) -> History:
@@ -184,6 +186,8 @@ def new_row(
         raise HistoryError(
             f"The message cannot be stored: {error}. Use valid Unicode text and JSON values."
         ) from error
+    if entry.type == "message" and data.count(b"{") + data.count(b"[") > MAX_JSON_DEPTH:
+        _check_nesting(entry.message)
     if entry.type == "summary":
         return NewEntry(entry.type, data, [(assets.home_of(k).namespace, k) for k in entry.keys])
     if entry.type == "message" and (unattached or history.rewound):
@@ -191,6 +195,18 @@ def new_row(
         keeps = [key for key in keys if key in unattached]
         return NewEntry(entry.type, data, keeps=keeps, attaches=keys if history.rewound else ())
     return NewEntry(entry.type, data)
+
+
+def _check_nesting(message: Message) -> None:
+    """What is written must be readable, and the writer goes deeper than the parser."""
+    inner = [part for result in message.tool_results for part in result.content]
+    echoes = [getattr(part, "echo", None) for part in (*message.parts, *inner)]
+    values = [*(call.arguments for call in message.tool_calls), *(e.data for e in echoes if e)]
+    if any(map(nests_too_deeply, values)):
+        raise HistoryError(
+            f"The message cannot be stored: it holds JSON that is nested over {MAX_JSON_DEPTH} "
+            "levels deep. Flatten it, or pass it as a string."
+        )
 
 
 class LogCache:

@@ -37,6 +37,7 @@ class Tail(NamedTuple):
     entries: list[bytes]
     seqs: Sequence[int] = ()
     """The number of each entry. Erasure leaves gaps."""
+    kinds: Sequence[str] = ()
 
 
 class NewEntry(NamedTuple):
@@ -63,10 +64,10 @@ def _tail(db: Connection, namespace: Namespace, known: Position, end: Position) 
         return Tail(known, end, [])
     start = known if known.revision == end.revision else Position(end.revision, 0)
     rows = db.execute(
-        "SELECT data, seq FROM entries WHERE space = ? AND seq >= ? AND seq < ? ORDER BY seq",
+        "SELECT data, seq, kind FROM entries WHERE space = ? AND seq >= ? AND seq < ? ORDER BY seq",
         (namespace.id, start.next_seq, end.next_seq),
     ).fetchall()
-    return Tail(start, end, [data for data, _ in rows], [seq for _, seq in rows])
+    return Tail(start, end, [r[0] for r in rows], [r[1] for r in rows], [r[2] for r in rows])
 
 
 def append(

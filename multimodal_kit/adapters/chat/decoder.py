@@ -43,6 +43,7 @@ from multimodal_kit.messages.deltas import (
     ReasoningDelta,
     TextDelta,
 )
+from multimodal_kit.messages.message import nests_too_deeply
 from multimodal_kit.net import Response, Service, SseParser
 from multimodal_kit.net.calls import SHAPE_ERRORS
 from multimodal_kit.usage import Usage
@@ -254,7 +255,7 @@ def _call(block: DraftPart, text: str, echo: Echo | None, taken: set[str]) -> To
             arguments = from_json(text, allow_inf_nan=False)
         except ValueError:
             arguments = text
-    if arguments is None or isinstance(arguments, dict):
+    if arguments is None or (isinstance(arguments, dict) and not nests_too_deeply(arguments)):
         return ToolCallPart(id=unique, name=block.name, arguments=arguments or {}, echo=echo)
     return ToolCallPart(id=unique, name=block.name, malformed=text or str(arguments), echo=echo)
 
