@@ -82,12 +82,17 @@ class UnpinEntry(Value):
 
 
 class RefusalEntry(Value):
-    """What a provider would not take, so that it is not sent again."""
+    """What a provider would not take, so that it is not sent for a while. See `corrections.py`."""
 
     type: Literal["refusal"] = "refusal"
     model: str
     keys: tuple[str, ...] = ()
     max_input_tokens: int | None = None
+    max_request_bytes: int | None = None
+    turns: int | None = None
+    """For how many more turns it holds even if no answer bears it out."""
+    suspected: bool | None = None
+    """The provider did not say that media was the cause."""
     cleared: tuple[str, ...] | None = None
     """Keys that an earlier entry blamed, and that turned out not to be the cause."""
 

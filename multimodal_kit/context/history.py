@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from multimodal_kit.context.corrections import Corrections
 from multimodal_kit.context.entries import (
     Entry,
     HeardEntry,
@@ -29,6 +30,8 @@ from multimodal_kit.usage import Usage
 _FIRST_RECALLED = 1_000_000  # numbers recalled media apart from a message's own
 _MAX_NAMED = 8
 _EVICTION_BATCH = 1000
+_MAX_ESTIMATE_ERROR = 3
+_ODD_BILL = 1.5  # times the next one, for each estimated token
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,7 @@ class HistoryView(Protocol):
 
     @property
     def refused(self) -> Mapping[str, Set[str]]:
-        """By model id, the keys of the media that its provider would not take."""
+        """By model id, the keys of the media that its provider would not take lately."""
 
     def has_received(self, idempotency_key: str) -> bool:
         """Whether a turn with this key has stored its input, however it went on."""
@@ -134,7 +137,7 @@ class History:
         self.evicted_until = 0
         """Rows before this one may be blanks, to save memory. `SessionLog.whole` reloads them."""
         self.system_rows: list[int] = []
-        self.turn_start = 0
+        self.turn_start = self._turns = 0
         self.last_answer_index = -1
         self.open_calls: dict[str, ToolCallPart] = {}
         self.awaiting_approval: tuple[str, ...] = ()
@@ -168,13 +171,16 @@ class History:
         self.usages: list[Usage] = []
         # By model:
         self.windows: dict[str, WindowEntry] = {}
-        self.refused: dict[str, set[str]] = {}
-        self.learned_input_limits: dict[str, int] = {}
+        self.corrections: dict[str, Corrections] = {}
         self.bills: dict[str, tuple[int, int]] = {}
         """The last request's estimated and billed input tokens."""
 
     def has_received(self, idempotency_key: str) -> bool:
         return idempotency_key in self.receipts or idempotency_key in self.rewound_turns
+
+    @property
+    def refused(self) -> Mapping[str, Set[str]]:
+        return {model: learned.refused.keys() for model, learned in self.corrections.items()}
 
     @property
     def pending(self) -> list[ToolCallPart]:
@@ -188,7 +194,11 @@ class History:
             case "message":
                 self._add(entry, seq)
             case "window":
-                self.windows[entry.model] = entry
+                # A message that was damaged in storage has lost its media.
+                kept = tuple(at for at in entry.carried if at[1] < len(self.rows[at[0]].refs))
+                is_whole = kept == entry.carried
+                window = entry if is_whole else entry.model_copy(update={"carried": kept})
+                self.windows[entry.model] = window
             case "summary":
                 self.summary = entry
             case "pin":
@@ -198,10 +208,7 @@ class History:
             case "unpin":
                 self.pins.pop(entry.key, None)
             case "refusal":
-                self.refused.setdefault(entry.model, set()).update(entry.keys)
-                self.refused[entry.model].difference_update(entry.cleared or ())
-                if entry.max_input_tokens:
-                    self.learned_input_limits[entry.model] = entry.max_input_tokens
+                self.corrections.setdefault(entry.model, Corrections()).apply(entry, self._turns)
             case "approval":
                 self.awaiting_approval, self.paused_by = entry.call_ids, None
                 self.deferred = dict(entry.deferred or {})
@@ -260,12 +267,15 @@ class History:
         """What to multiply token estimates by, judging from this model's last bill.
 
         The error in a small request is mostly fixed overhead, so it is given less weight. A bill far
-        below the estimate is ignored, because such a provider leaves cached tokens out of it.
+        below the estimate is ignored, because such a provider leaves cached tokens out of it. So is
+        one far above it, which counts something other than the request.
         """
         estimated, billed = self.bills.get(model, (0, 0))
         if billed < estimated / 2:
             return 1
         error = (billed - estimated) / max(estimated, budget / 4)
+        if error > _MAX_ESTIMATE_ERROR:
+            return 1
         return 1 + (error if error > 0 else error / 2)  # the next text may not be so cheap
 
     def _add(self, entry: MessageEntry, seq: int) -> None:
@@ -274,7 +284,10 @@ class History:
             entry = _from_version_1(entry, index)
         message = entry.message
         if entry.starts_turn:
-            self.turn_start = index
+            self.turn_start, self._turns = index, self._turns + 1
+            for model, learned in self.corrections.items():
+                if learned.start_turn(self._turns):
+                    self.windows.pop(model, None)  # what the limit pushed out comes back
         if entry.idempotency_key:
             self.receipts[entry.idempotency_key] = index
         prompt = ""
@@ -305,8 +318,19 @@ class History:
             self.awaiting_approval = ()
         if usage := entry.usage:
             self._count(usage)
-            if entry.model and entry.estimated_tokens and usage.input_tokens:
-                self.bills[entry.model] = entry.estimated_tokens, usage.input_tokens
+            if entry.model:
+                self._note_answer(entry.model, entry.estimated_tokens, usage.input_tokens)
+
+    def _note_answer(self, model: str, estimated: int | None, billed: int | None) -> None:
+        if learned := self.corrections.get(model):
+            learned.answered(self._turns)
+        if not estimated:
+            return
+        last, billed = self.bills.get(model), billed or estimated
+        self.bills[model] = estimated, billed
+        was_odd = last and last[1] / last[0] > _ODD_BILL * max(billed / estimated, 1)
+        if was_odd and (window := self.windows.get(model)) and window.start:
+            del self.windows[model]  # what that bill pushed out comes back
 
     def _note_media(self, row: HistoryMessage) -> None:
         for ref in row.refs:

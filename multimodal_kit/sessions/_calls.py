@@ -2,12 +2,15 @@
 
 A provider does not say which part of a request it objects to. So the suspects are left out one
 group at a time, the least needed first, and a group that turns out to be innocent is put back.
+`context/corrections.py` says how long each lesson holds.
 """
 
+import re
 import time
 from typing import NamedTuple
 
 from multimodal_kit.context import History, Prepared
+from multimodal_kit.context.corrections import Corrections
 from multimodal_kit.context.entries import Entry, RefusalEntry, WithdrawalEntry
 from multimodal_kit.errors import MediaRejectedError, ProviderError, ProviderOverflowError
 from multimodal_kit.messages import GenerateRequest, GenerateResponse
@@ -16,6 +19,7 @@ from multimodal_kit.tracing import Span
 from multimodal_kit.tracing.outline import Outline
 
 _SHRINK = 0.7
+_SHRINK_BYTES = 0.5  # a picture's bytes fall much faster than its sides
 _BAD_REQUEST = (400, 415, 422)
 _MAY_BE_THE_MEDIA = (403, 500)  # from a firewall, or from a decoder that crashed
 
@@ -101,6 +105,8 @@ class Failures:
     def __init__(self) -> None:
         self._undo: Entry | None = None
         """Puts back what the last request left out on suspicion."""
+        self._tried: dict[str, set[str]] = {}
+        """By model id, the keys that this turn has already left out on suspicion."""
 
     def answered(self) -> None:
         """What was left out was the cause, and stays out."""
@@ -110,24 +116,34 @@ class Failures:
         self, error: ProviderError, history: History, call: PreparedCall, will_retry: bool
     ) -> Lesson:
         undo, self._undo = self._undo, None
-        undone, request = [undo] if undo else [], call.prepared.request
-        if isinstance(error, ProviderOverflowError):
-            tokens = max(int(request.estimated_tokens * _SHRINK), 1)
-            return Lesson([*undone, RefusalEntry(model=call.model, max_input_tokens=tokens)], True)
-        attached = {s.key for s in request.sightings if s.form in ("original", "rendition")}
-        unanswered = [r for row in history.rows[history.last_answer_index + 1 :] for r in row.refs]
-        is_sure, suspects = isinstance(error, MediaRejectedError), set[str]()
-        if is_sure:
-            recalled = attached & {s.key for s in request.sightings if s.recalled}
-            suspects = attached & {ref.key for ref in unanswered} or recalled or attached
-        elif not undo and error.status in _BAD_REQUEST + _MAY_BE_THE_MEDIA * will_retry:
+        undone, model = [undo] if undo else [], call.model
+        learned = history.corrections.get(model) or Corrections()
+        turns = 0 if will_retry else 1  # without a retry, it is the next turn that tries the lesson
+        is_overflow = isinstance(error, ProviderOverflowError)
+        over_bytes = is_overflow and _is_about_bytes(error)
+        suspects = _suspects(history, call.prepared.request, learned)
+        if isinstance(error, MediaRejectedError):
+            group = suspects.blamed or suspects.unanswered or suspects.recalled or suspects.attached
+            keys = tuple(sorted(group - learned.refused.keys()))
+            entries = [RefusalEntry(model=model, keys=keys, turns=turns)] if keys else []
+            return Lesson([*undone, *entries], bool(keys))
+        groups = []
+        if over_bytes or error.status in _BAD_REQUEST + _MAY_BE_THE_MEDIA * will_retry:
             # The cause may lie elsewhere, so blame only media that has already failed in a past turn.
-            suspects = attached & {ref.key for ref in unanswered if ref.row < history.turn_start}
-        if not (keys := tuple(sorted(suspects - history.refused.get(call.model, set())))):
-            return Lesson(undone, False)
-        if not is_sure:
-            self._undo = RefusalEntry(model=call.model, cleared=keys)
-        return Lesson([*undone, RefusalEntry(model=call.model, keys=keys)], True)
+            groups = [suspects.blamed, suspects.blamed | (suspects.unanswered & suspects.earlier)]
+            if not is_overflow and _last_turn_failed(history):
+                groups.append(suspects.earlier)
+        tried = self._tried.setdefault(model, set())
+        for group in groups if over_bytes or not is_overflow else ():
+            if group - tried:
+                tried |= group
+                keys = tuple(sorted(group))
+                self._undo = RefusalEntry(model=model, cleared=keys)
+                blame = RefusalEntry(model=model, keys=keys, turns=turns, suspected=True)
+                return Lesson([*undone, blame], True)
+        if is_overflow:
+            return Lesson([*undone, _lower_limit(call, learned, over_bytes, turns)], True)
+        return Lesson(undone, False)
 
     def after_refusal(self, history: History, call: PreparedCall, will_retry: bool) -> Lesson:
         """Moderation or a hook has refused the request's content."""
@@ -140,6 +156,58 @@ class Failures:
             self._undo = WithdrawalEntry(restored=earlier)
             return Lesson([WithdrawalEntry(rows=earlier)], True)
         return Lesson([*undone, WithdrawalEntry(rows=rows)] if rows else undone, False)
+
+
+class _Suspects(NamedTuple):
+    """The keys of a request's media, and some groups among them."""
+
+    attached: set[str]
+    earlier: set[str]
+    """Not of this turn."""
+    blamed: set[str]
+    """Those of the earlier ones that were left out once, and have been let back in."""
+    unanswered: set[str]
+    recalled: set[str]
+
+
+def _suspects(history: History, request: GenerateRequest, learned: Corrections) -> _Suspects:
+    def keys_from(start: int) -> set[str]:
+        return {ref.key for row in history.rows[start:] for ref in row.refs}
+
+    attached = {s.key for s in request.sightings if s.form in ("original", "rendition")}
+    earlier = attached - keys_from(history.turn_start)
+    return _Suspects(
+        attached,
+        earlier,
+        blamed=earlier & learned.blamed.keys(),
+        unanswered=attached & keys_from(history.last_answer_index + 1),
+        recalled=attached & {s.key for s in request.sightings if s.recalled},
+    )
+
+
+def _last_turn_failed(history: History) -> bool:
+    return history.last_answer_index < history.turn_start - 1
+
+
+def _is_about_bytes(error: ProviderError) -> bool:
+    """Groq's 413 is about tokens, and Gemini's limit on bytes comes as a 400."""
+    words = str(error).lower()
+    says_bytes = re.search(r"bytes|payload|request[_ ]too[_ ]large", words) is not None
+    return (error.status == 413 or says_bytes) and "token" not in words
+
+
+def _lower_limit(
+    call: PreparedCall, learned: Corrections, over_bytes: bool, turns: int
+) -> RefusalEntry:
+    """A body that is mostly text can only be made smaller by sending fewer tokens."""
+    prepared = call.prepared
+    if over_bytes and prepared.inline_bytes > prepared.text_bytes / 2:
+        size = prepared.text_bytes + int(prepared.inline_bytes * _SHRINK_BYTES)
+        size = min(size, learned.bytes.lapsed or size)
+        return RefusalEntry(model=call.model, max_request_bytes=size, turns=turns)
+    tokens = max(int(prepared.request.estimated_tokens * _SHRINK), 1)
+    tokens = min(tokens, learned.tokens.lapsed or tokens)
+    return RefusalEntry(model=call.model, max_input_tokens=tokens, turns=turns)
 
 
 def is_blocked(response: GenerateResponse) -> bool:

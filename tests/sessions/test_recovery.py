@@ -1,0 +1,132 @@
+"""No failure, odd bill or damaged entry ends a session, and what it teaches wears off."""
+
+import io
+import json
+import random
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+from PIL import Image
+
+from multimodal_kit import Agent, Capabilities, Message, Store, errors
+from multimodal_kit.messages import GenerateResponse
+from multimodal_kit.testing import ScriptedModel, call
+from multimodal_kit.usage import Usage
+
+
+def photo(side=32):
+    noise = random.Random(side).randbytes(side * side * 3)
+    Image.frombytes("RGB", (side, side), noise).save(out := io.BytesIO(), "JPEG")
+    return out.getvalue()
+
+
+def text_of(request):
+    return " ".join(message.text for message in request.messages)
+
+
+async def say(session, *prompt, script=("ok",)):
+    model = ScriptedModel(*script, repeat=True, capabilities=Capabilities(context_tokens=32_000))
+    return await Agent(model).run(*prompt, session=session), model.requests
+
+
+def faults():
+    overflow = errors.ProviderOverflowError
+    yield from (overflow("too large", status=status) for status in (400, 413))
+    yield from (errors.ProviderError("no", status=status) for status in (400, 404, 500, 503))
+    yield from (errors.AuthenticationError("no", status=status) for status in (401, 403))
+    yield errors.MediaRejectedError("bad image", status=400)
+    yield errors.ContentFilterError("flagged", status=400)
+    yield errors.RateLimitError("slow down", status=429)
+    yield errors.ProviderTimeoutError("silent")
+    yield errors.ProviderConnectionError("reset")
+    for billed in (None, 0, 1, 20_000, 10**9):
+        yield GenerateResponse(Message.assistant("ok"), usage=Usage(input_tokens=billed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_hello_sees_the_whole_conversation_after_any_faults(seed):
+    chance, session = random.Random(seed), Store().session("s", user="u")
+    facts, thrown = [], list(faults())
+    chance.shuffle(thrown)
+    for number, fault in enumerate(thrown):
+        prompt = [f"fact-{number}. " + "word " * 60, *[photo()] * (chance.random() < 0.2)]
+        with suppress(errors.ProviderError):
+            await say(session, *prompt, script=[fault] * chance.choice([1, 2, 9]) + ["ok"])
+            facts.append(f"fact-{number}.")
+        for _ in range(9):  # a limit that an answer bore out has to wear off
+            _, requests = await say(session, "hello")
+            if "left out" not in text_of(requests[-1]) and all(
+                fact in text_of(requests[-1]) for fact in facts
+            ):
+                break
+        else:
+            pytest.fail(f"The session did not recover from {fault!r}")
+
+
+async def test_a_limit_that_never_helped_is_gone_in_the_next_turn():
+    session = Store().session("s", user="u")
+    for number in range(8):
+        await say(session, f"fact-{number} " + "word " * 300)
+    with pytest.raises(errors.ProviderOverflowError):
+        await say(session, "q", script=[errors.ProviderOverflowError("too long", status=400)])
+    reply, requests = await say(session, "q")
+    assert (len(requests[0].messages), reply.degradations) == (18, [])
+
+
+async def test_a_limit_on_bytes_shrinks_media_keeps_text_and_wears_off():
+    def proxy(request):
+        size = sum(len(media.data) for media in request.media.values())
+        return errors.ProviderOverflowError("too large", status=413) if size > 300_000 else "ok"
+
+    session = Store().session("s", user="u")
+    reply, first = await say(session, "ZEBRA", photo(900), script=[proxy])
+    assert "provider refused a larger request" in reply.degradations[-1].reason
+    for _ in range(5):
+        _, requests = await say(session, "word " * 600)
+        assert "ZEBRA" in requests[0].messages[0].text
+    assert requests[0].media == first[0].media
+
+
+@pytest.mark.parametrize("status", [400, 403, 413, 500])
+async def test_media_that_always_fails_costs_one_turn_and_comes_back_once_mended(status):
+    def picky(request):
+        kind = errors.ProviderOverflowError if status == 413 else errors.ProviderError
+        return kind("no", status=status) if request.media else "ok"
+
+    session = Store().session("s", user="u")
+    with pytest.raises(errors.ProviderError):
+        await say(session, "See", photo(), script=[picky])
+    for _ in range(6):
+        reply, _ = await say(session, "hello", script=[picky])
+        assert "user_upload_001" in [it.key for it in reply.degradations]
+    await say(session, "hello")
+    assert (await say(session, "hello"))[1][0].media
+
+
+def nested(depth):
+    return json.loads('{"a":' * depth + "1" + "}" * depth)
+
+
+async def test_arguments_that_are_nested_too_deeply_are_not_written():
+    session = Store().session("s", user="u")
+    await session.append(Message.user("Go"), Message.assistant(call("f", **nested(100))))
+    with pytest.raises(errors.HistoryError, match="100 levels"):
+        await session.append(Message.assistant(call("f", **nested(101))))
+
+
+@pytest.mark.parametrize("lost", range(4))
+async def test_a_damaged_message_costs_only_itself(tmp_path, lost):
+    async with Store(tmp_path) as store:
+        made = call("f")
+        said = [Message.user("Go"), Message.assistant(made), Message.tool(made, "1")]
+        await store.session("s", user="u").append(*said, Message.assistant("Done"))
+    (file,) = (p for p in tmp_path.iterdir() if p.is_file() and p.read_bytes()[:6] == b"SQLite")
+    with closing(sqlite3.connect(file)) as db, db:
+        db.execute("UPDATE entries SET data = ? WHERE seq = ?", (b"\xff{", lost))
+    async with Store(tmp_path) as store:
+        _, (request,) = await say(store.session("s", user="u"), "hello")
+        assert [m.role for m in request.messages[:4]] == ["user", "assistant", "tool", "assistant"]
+        assert [n for n, m in enumerate(request.messages) if "damaged" in m.text] == [lost]
+        await store.maintenance.export(tmp_path / "u.zip", user="u")
+        assert len(await store.maintenance.check()) == 1
