@@ -10,6 +10,7 @@ from multimodal_kit.messages import AssetInfo
 # Reasons for a bare label that the model is told, since asking to look would not help.
 TOOLS_ONLY = "only tools can use this type"
 UNSHOWABLE = "it cannot be sent to this model"
+REFUSED = "refused by the provider"
 REPEATED = "it appears again below"
 
 _MAX_FILENAME = 80

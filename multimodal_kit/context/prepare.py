@@ -13,6 +13,7 @@ Nothing here changes the session. The steps that were taken come back as entries
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -66,6 +67,10 @@ class Prepared:
     uncorrected_tokens: int
     assets: Mapping[str, Asset]
     """Those that the request names."""
+    inline_bytes: int = 0
+    """Of the media that travels in the request's body."""
+    text_bytes: int = 0
+    """What was allowed for the rest of a body that has media."""
 
 
 async def prepare(
@@ -78,12 +83,39 @@ async def prepare(
     """`base` holds the instructions, tools and settings, to which history and media are added."""
     if target.capabilities.coordinates == "thousandths":
         base = in_thousandths(base)
-    if (learned := history.learned_input_limits.get(target.model, target.budget)) < target.budget:
-        # That limit is a guess from an overflow. What cannot fit it is left for the provider to judge.
+    # Lowered limits and corrected estimates are guesses. What cannot fit them is left for the
+    # provider to judge, since only its answer can put a wrong guess right.
+    correction = history.estimate_correction(target.model, target.budget)
+    attempt = partial(_Preparation, history, index, registry, base)
+    if (lowered := _lowered(history, target)) is not target:
         with suppress(ContextOverflowError):
-            smaller = replace(target, budget=learned)
-            return await _Preparation(history, index, registry, smaller, base).run()
-    return await _Preparation(history, index, registry, target, base).run()
+            return _with_cause(await attempt(lowered, correction).run())
+    if correction > 1:
+        with suppress(ContextOverflowError):
+            return await attempt(target, correction).run()
+    return await attempt(target, min(correction, 1)).run()
+
+
+def _lowered(history: History, target: Target) -> Target:
+    """The target under the limits that its provider's errors have taught, if any are in force."""
+    if learned := history.corrections.get(target.model):
+        if (tokens := learned.tokens.value) and tokens < target.budget:
+            target = replace(target, budget=tokens)
+        if (size := learned.bytes.value) and size < target.capabilities.max_request_bytes:
+            smaller = replace(target.capabilities, max_request_bytes=size)
+            target = replace(target, capabilities=smaller)
+    return target
+
+
+def _with_cause(prepared: Prepared) -> Prepared:
+    cause = " The limit is lowered for some turns, because the provider refused a larger request."
+    degradations = [
+        it.model_copy(update={"reason": it.reason + cause})
+        if it.kind in ("trimmed", "shrunk") or "request was over" in it.reason
+        else it
+        for it in prepared.request.degradations
+    ]
+    return replace(prepared, request=replace(prepared.request, degradations=degradations))
 
 
 class _Preparation:
@@ -92,8 +124,9 @@ class _Preparation:
         history: History,
         index: Callable[[], "SessionIndex"],
         registry: AssetRegistry,
-        target: Target,
         base: GenerateRequest,
+        target: Target,
+        correction: float,
     ) -> None:
         self._history, self._registry, self._target, self._base = history, registry, target, base
         self._index = index
@@ -102,7 +135,7 @@ class _Preparation:
         self._window = (
             stored if stored and is_current else WindowEntry(model=target.model, budgets=budgets)
         )
-        self._correction = history.estimate_correction(target.model, target.budget)
+        self._correction, self._text_bytes = correction, 0
         self._fixed = self._fixed_tokens()
         self._room = int(target.budget / self._correction) - self._fixed
         self._summary = history.summary if target.policy.summarizer else None
@@ -165,7 +198,9 @@ class _Preparation:
             from multimodal_kit.context.sandbox import with_sandbox_files
 
             request = await with_sandbox_files(request, history, self._assets, self._target)
-        return Prepared(request, self._entries, self._fixed + tokens, self._assets)
+        converted = self._fitting.converted.values() if self._fitting else ()
+        sizes = sum(each.cost.inline_bytes for each in converted), self._text_bytes
+        return Prepared(request, self._entries, self._fixed + tokens, self._assets, *sizes)
 
     def _plain_text(self) -> Prepared | None:
         """The request for a conversation of text that fits whole, which needs none of the steps."""
@@ -186,6 +221,12 @@ class _Preparation:
 
     def _all_degradations(self, first: WindowEntry) -> list[Degradation]:
         found = [*self._degradations, *(self._fitting.degradations if self._fitting else ())]
+        reason = "The provider refused it lately, so it is left out for some turns."
+        found += [
+            Degradation(kind="omitted", reason=reason, key=ref.key, model=self._target.model)
+            for ref, why in self._selection.reasons.items()
+            if why == labels.REFUSED
+        ]
         if (start := self._window.start) > first.start:
             reason = f"The first {start} messages no longer fit, and are left out from now on."
             found.append(Degradation(kind="trimmed", reason=reason, model=self._target.model))
@@ -226,7 +267,8 @@ class _Preparation:
 
         if self._fitting is None:
             text = self._fixed + min(self._room, sum(row.tokens for row in self._rows))
-            inline_bytes = self._target.capabilities.max_request_bytes - _BYTES_PER_TOKEN * text
+            self._text_bytes = _BYTES_PER_TOKEN * text
+            inline_bytes = self._target.capabilities.max_request_bytes - self._text_bytes
             self._fitting = Fitting(
                 self._history,
                 self._selection,

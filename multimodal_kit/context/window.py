@@ -142,7 +142,7 @@ class MediaWindow:
         """Why media that the model has been offered before is now only a label, if it is."""
         current = self._is_current(ref)
         if not current and ref.key in self._history.refused.get(self._target.model, ()):
-            return "refused by the provider"
+            return labels.REFUSED
         if self._is_pinned(ref):
             return None
         if self._is_label_only(ref):
