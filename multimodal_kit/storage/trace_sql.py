@@ -102,7 +102,9 @@ def insert(
         data = scrubbed(data, live.__contains__)
     head = ending.trace_id, namespace.id, namespace.owner_id, library, ending.request_id, db.now()
     columns = f"id, space, owner, library, request_id, ended_at, {_FIGURES}"
-    more = ending.flags, ending.models, ending.entries.start, ending.entries.stop, data
+    # A turn that wrote nothing has left the session waiting, but is not the one that waits.
+    flags = ending.flags if ending.entries else ending.flags & ~FLAG_BITS["waiting"]
+    more = flags, ending.models, ending.entries.start, ending.entries.stop, data
     columns += ", flags, models, first_seq, end_seq, data"
     insert_row(db, "traces", columns, (*head, *ending.figures, *more))
     if ending.keep_newest is not None:

@@ -23,10 +23,14 @@ from multimodal_kit.testing import ScriptedModel
 from tests.viewer.scenes import poster
 
 TURNS_EACH = 10
+COPY_MESSAGES = (
+    "INSERT INTO entries SELECT ?, seq, kind, data FROM entries"
+    " WHERE space = ? AND kind = 'message' ORDER BY seq LIMIT ?"
+)
 
 
 async def fill(folder, traces):
-    """One real session of 1,000 turns; copies of its first trace's rows make up the number."""
+    """One real session of 1,000 turns; copies of its first trace and first messages make up the number."""
     async with Store(folder) as store:
         session = store.session("long", user="alice")
         reply, _ = await poster(session)
@@ -41,6 +45,7 @@ async def fill(folder, traces):
             name, at = f"copy-{number // TURNS_EACH}", trace["ended_at"] - number
             if number % TURNS_EACH == 0:
                 insert(db, "spaces", space | {"id": name, "name": name, "updated_at": at})
+                db.execute(COPY_MESSAGES, [name, space["id"], 2 * TURNS_EACH])
             insert(
                 db, "traces", trace | {"id": os.urandom(16).hex(), "space": name, "ended_at": at}
             )
@@ -49,6 +54,11 @@ async def fill(folder, traces):
 
 def insert(db, table, row):
     db.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", [*row.values()])
+
+
+def elapsed(response):
+    assert not response.is_error, response.text
+    return response.elapsed.total_seconds()
 
 
 def pages(folder, trace_id):
@@ -67,11 +77,16 @@ def pages(folder, trace_id):
                     "the next page": f"traces?after={older}",
                     "a filter that nothing matches": "traces?status=error",
                     "the same within one user": "traces?status=error&user=alice",
+                    "sessions by cost": "?order=cost",
+                    "sessions that called a model": "?model=SCRIPTED:first",
+                    "a search of all sessions": "?q=zeppelin",
+                    "a request id that is not there": "find?q=req-7",
+                    "a short id that is not there": "find?q=0123456789ab",
                     "replay of 1,000 turns, first opened": "session?user=alice&session=long",
                     "a trace": f"trace?id={trace_id}",
                     "lineage": "lineage?user=alice&session=long",
                 }.items():
-                    times[name] = client.get(base + path).raise_for_status().elapsed.total_seconds()
+                    times[name] = elapsed(client.get(base + path))
             finally:
                 server.terminate()
     return times

@@ -9,6 +9,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
+from multimodal_kit import HistoryError
 from multimodal_kit.testing import call
 from tests.storage.backends import Backend
 from tests.viewer.looking import loaded, pixel, viewing
@@ -234,15 +235,20 @@ async def test_a_turn_shows_that_it_runs_waits_and_died_without_a_reload(page, s
     (waiting,) = (await first).pending
     await expect(page.locator("#turn-1 .badge").first).to_have_text("waiting for approval")
     assert await states() == [["waiting"], ["waiting"]]
+    with pytest.raises(HistoryError):
+        await saying("No.").resume(session, {"mistyped": True})
+    assert await states() == [["waiting", "error"], ["error", "waiting"]]
 
     second = asyncio.create_task(saying(slowly, tools=[pay]).resume(session, {waiting.id: True}))
     await called.wait()
     site.backend.sql("UPDATE spaces SET held_until = 1 WHERE holder IS NOT NULL")
-    await expect(page.locator(".turn .facts > :first-child")).to_have_text(["ok", "died"])
+    await expect(page.locator(".turn .facts > :first-child")).to_have_text(["ok", "error", "died"])
     await saying("Here.").run("Are you there?", session=store.session("live", user="dave"))
     second.cancel()
     await asyncio.gather(second, return_exceptions=True)
     await page.reload()
-    await expect(page.locator(".turn .facts > :first-child")).to_have_text(["ok", "died", "ok"])
-    assert (await states())[0] == ["died"]
+    await expect(page.locator(".turn .facts > :first-child")).to_have_text(
+        ["ok", "error", "died", "ok"]
+    )
+    assert (await states())[0] == ["died", "error"]
     await session.delete()
