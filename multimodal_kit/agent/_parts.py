@@ -45,7 +45,7 @@ async def result_parts(
     max_characters: int,
 ) -> tuple[list[ResultPart], list[Asset]]:
     """The result's parts, with each piece of media in it stored under a key, and the new assets."""
-    found = {id(item): as_media(item) for item in _media_in(value, 0)}
+    found = {id(item): as_media(item) for item in media_in(value, 0)}
     items = [
         replace(item, replaces=replaces) if replaces is not None and item.replaces is True else item
         for item in found.values()
@@ -103,7 +103,7 @@ def _limited(part: ResultPart, limit: int) -> ResultPart:
     return TextPart(text=text)
 
 
-def _media_in(value: object, depth: int) -> list[Any]:
+def media_in(value: object, depth: int) -> list[Any]:
     if value is None or isinstance(value, str | int | float):
         return []
     if is_media(value):
@@ -111,13 +111,13 @@ def _media_in(value: object, depth: int) -> list[Any]:
     if depth > _MAX_DEPTH:
         raise ToolError(f"The result is nested over {_MAX_DEPTH} deep, or in a circle.")
     inside = _public_fields(value).values() if isinstance(value, BaseModel) else children(value)
-    return [item for child in inside for item in _media_in(child, depth + 1)]
+    return [item for child in inside for item in media_in(child, depth + 1)]
 
 
 def _swapped(value: Any, stored: Mapping[int, AnyMediaPart]) -> Any:
     if id(value) in stored:
         return stored[id(value)].key
-    if not _media_in(value, 0):
+    if not media_in(value, 0):
         return value
     if isinstance(value, BaseModel):
         value = _public_fields(value)

@@ -65,7 +65,7 @@ class Schema:
     def __init__(self, annotation: Any) -> None:
         self._adapter = TypeAdapter[Any](annotation)
         self.schema = self._adapter.json_schema(schema_generator=_NoTitles)
-        kinds = _explain_keys(self.schema)
+        kinds = explain_keys(self.schema)
         self.asset_kinds = frozenset(get_args(Kind) if "asset" in kinds else kinds)
         """Of the assets that a value can hold."""
 
@@ -104,7 +104,7 @@ def record(name: str, annotations: Mapping[str, Any]) -> Any:
     return with_config(ConfigDict(extra="forbid"))(make(name, annotations))
 
 
-def _explain_keys(schema: object) -> set[str]:
+def explain_keys(schema: object) -> set[str]:
     """Say that a string is a key, after any words of the application's own. Returns the kinds."""
     kinds = set[str]()
     if isinstance(schema, dict) and isinstance(schema.get(KIND_KEYWORD), str):
@@ -113,7 +113,7 @@ def _explain_keys(schema: object) -> set[str]:
         schema["description"] = (
             f"{schema['description']} ({words})" if "description" in schema else words
         )
-    return kinds.union(*map(_explain_keys, children(schema)))
+    return kinds.union(*map(explain_keys, children(schema)))
 
 
 def children(value: object) -> Sequence[Any]:
