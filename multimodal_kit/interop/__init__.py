@@ -1,4 +1,4 @@
-"""MCP and A2A, as client and as server on their official SDKs, and OpenAI-style message lists."""
+"""Working with other software: MCP, A2A, OpenAI-style message lists, pydantic-ai and LangChain."""
 
 import lazy_loader
 
