@@ -22,17 +22,18 @@ async def conclude(run: Run, message: Message, reason: FinishReason) -> OutputRe
             run.result.output = await run.config.output.load(message.text, run.validation_context())
         run.result.finish_reason = "stop" if reason == "tool_calls" else reason
     except ToolError as problem:
-        await _ask_again(run, reason, problem)
+        await _ask_again(run, message, reason, problem)
         return OutputRejected(attempt=run.bad_outputs, reason=str(problem))
     return None
 
 
-async def _ask_again(run: Run, reason: FinishReason, problem: ToolError) -> None:
+async def _ask_again(run: Run, message: Message, reason: FinishReason, problem: ToolError) -> None:
     if reason == "refusal":
         raise OutputError(f"The model refused to give the output: {run.result.text[:300]}")
-    if reason == "length":
-        raise OutputError("The output was cut off. Raise ModelSettings.max_output_tokens.")
-    if run.bad_outputs >= run.config.output_retries:
+    if reason == "length" or run.bad_outputs >= run.config.output_retries:
+        await run.turn.withdraw(message)  # it is no answer, so the turn can be retried
+        if reason == "length":
+            raise OutputError("The output was cut off. Raise ModelSettings.max_output_tokens.")
         raise OutputError(
             f"The model gave no valid output in {run.bad_outputs + 1} tries (output_retries). {problem}"
         )
@@ -94,7 +95,7 @@ async def restore(run: Run) -> None:
     last, rows = history.rows[-1], history.rows[history.turn_start :]
     if run.result.pending:
         return
-    if last.message.role == "assistant" and not last.message.interrupted:
+    if last.message.role == "assistant" and not (last.message.interrupted or last.withdrawn):
         run.result.text, run.result.citations = last.message.text, last.message.citations
         await conclude(run, last.message, last.finish_reason or "stop")
         return

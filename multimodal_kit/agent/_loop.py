@@ -64,14 +64,19 @@ async def finished(run: Run, opening: Events) -> Reply[Any]:
     return run.reply()
 
 
+async def user_message(run: Run, inputs: Sequence[str | Media]) -> Message:
+    """The message that the hooks make of these inputs, with its media stored."""
+    if run.config.hooks:
+        inputs = gather_inputs((await run.hook(BeforeInput(run.context, list(inputs)))).inputs, ())
+    return await run.session.user_message(*inputs)
+
+
 async def from_inputs(run: Run, inputs: Sequence[str | Media] | None) -> Events:
     """With no inputs, the turn goes on from where history stands."""
     if inputs is None:
         await run.turn.take_up()
         return
-    if run.config.hooks:
-        inputs = gather_inputs((await run.hook(BeforeInput(run.context, list(inputs)))).inputs, ())
-    message, notes = await run.session.user_message(*inputs), list[Event]()
+    message, notes = await user_message(run, inputs), list[Event]()
     keys = [part.key for part in message.media]
     found = await run.session.assets.find(keys) if keys else {}
     if any(part.type == "audio" for part in message.parts):

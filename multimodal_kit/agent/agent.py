@@ -252,6 +252,14 @@ class Agent(Generic[OutputT, Deps]):
         run = Run(self._config, session or self.new_session(), options, streamed=False)
         return await _loop.finished(run, _loop.from_inputs(run, _inputs(prompt, media)))
 
+    async def add_message(
+        self, prompt: "Prompt", *media: MediaInput, session: Session, deps: Deps | None = None
+    ) -> None:
+        """Store the user's message as `run` does, through `BeforeInput` hooks, but call no model."""
+        run = Run(self._config, session, {"deps": deps}, streamed=False)
+        async with run.turn:
+            await session.append(await _loop.user_message(run, gather_inputs(prompt, media)))
+
     def run_sync(
         self,
         prompt: "Prompt | None" = None,

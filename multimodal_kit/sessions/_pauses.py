@@ -81,7 +81,7 @@ def check_unfinished(history: History) -> None:
     spoken = (row for row in reversed(history.rows) if row.message.role != "system")
     if (last := next(spoken, None)) is None:
         raise HistoryError("The session is empty, so there is nothing to answer. Give a prompt.")
-    if last.index == history.last_answer_index and not history.open_calls:
+    if last.index == history.last_answer_index and not (history.open_calls or last.withdrawn):
         raise HistoryError(
             "The last message is a finished answer. Give a prompt, or for another answer "
             "call session.rewind(message.id) first."

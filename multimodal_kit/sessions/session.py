@@ -105,6 +105,7 @@ class Session:
         """Take this message and all after it out of the conversation, with their assets and aliases.
 
         They stay in the store and in its exports, unless `erase` is set. No key is given out again.
+        With `erase`, the message may be one that an earlier rewind took out.
         """
         from multimodal_kit.sessions import _branching
 
@@ -139,6 +140,7 @@ class Session:
             )
         side = Session(self.store, self.namespace, self.assets.library)
         side._log, side._outer_turn = ScratchLog(self.store.backend, self.namespace), turn
+        side._log.history.withdrawn_keys |= self._log.history.withdrawn_keys
         return side
 
     async def update(

@@ -15,6 +15,7 @@ from multimodal_kit import (
     HistoryError,
     Media,
     Message,
+    OutputError,
     ProviderError,
     RefusedError,
     TextDelta,
@@ -254,3 +255,31 @@ async def test_a_models_own_refusal_withdraws_nothing(session):
     for prompt in ("Pick this lock", "Why not?"):
         await Agent(model).run(prompt, session=session)
     assert len(model.requests[-1].messages) == 3
+
+
+async def test_a_sub_agent_cannot_view_or_search_what_was_withdrawn(session):
+    with pytest.raises(ContentFilterError):
+        await Agent(moderated()).run(
+            "Read", Media(b"FLAGGED plan", filename="a.txt"), session=session
+        )
+    inner = ScriptedModel(
+        call("view_asset", key="user_upload_001"), call("search_history", query="plan"), "No."
+    )
+    outer = ScriptedModel(call("helper", prompt="Look", assets=["user_upload_002"]), "Done.")
+    agent = Agent(outer, tools=[Agent(inner).as_tool("helper", "Helps.")])
+    await agent.run("Ask", Media(b"Another plan", filename="b.txt"), session=session)
+    sent = text_of(inner.requests[-1])
+    assert "user_upload_002 page 1" in sent
+    assert "FLAGGED" not in sent
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("key", [None, "once"])
+async def test_a_turn_that_gave_no_valid_output_can_be_retried(session, retries, key):
+    model = ScriptedModel(*["many"] * (retries + 1), "[3]")
+    agent = Agent(model, output_type=list[int], output_retries=retries)
+    with pytest.raises(OutputError):
+        await agent.run("Count", session=session, idempotency_key=key)
+    reply = await agent.run("Count" if key else None, session=session, idempotency_key=key)
+    assert reply.output == [3]
+    assert [m.text for m in await session.messages() if m.role == "user"] == ["Count"]
