@@ -15,7 +15,7 @@ from multimodal_kit.messages import Message, ToolCallPart
 from multimodal_kit.sessions._rules import INTERRUPTED, is_closing, with_id
 from multimodal_kit.sessions.log import SessionLog, new_row
 from multimodal_kit.storage import Namespace, branch_sql
-from multimodal_kit.storage.branch_sql import LogCut, ToErase
+from multimodal_kit.storage.branch_sql import LogCut, RewoundStretch, ToErase
 from multimodal_kit.storage.session_sql import NewEntry
 from multimodal_kit.usage import Usage
 
@@ -24,7 +24,10 @@ async def rewind(
     log: SessionLog, assets: AssetRegistry, holder: str, message_id: str, erase: bool
 ) -> Erasure:
     """The caller holds the session's lease, as `holder`."""
-    history, index = await _find(log, str(message_id))  # a missing id must not mean the end
+    message_id = str(message_id)  # a missing id must not mean the end
+    if erase and (erased := await _erase_rewound(log, assets, holder, message_id)) is not None:
+        return erased
+    history, index = await _find(log, message_id)
     cut = _cut_before(history, index)
     # An erasure takes the earlier tries at this message along, since nothing else could erase them.
     previous = history.rows[index - 1].seq if index else -1
@@ -50,6 +53,32 @@ async def rewind(
     return done
 
 
+async def _erase_rewound(
+    log: SessionLog, assets: AssetRegistry, holder: str, message_id: str
+) -> Erasure | None:
+    """Erase a message that has been rewound, up to that rewind. `None` if it is no such message."""
+    if not (gaps := (await log.refresh()).rewound):
+        return None
+    messages = {seq: it for seq, it in await log.entries_from(0) if it.type == "message"}
+    start = next((seq for seq, it in messages.items() if it.message.id == message_id), -1)
+    if (end := next((gap.stop for gap in gaps if start in gap), None)) is None:
+        return None
+    earlier = [it for seq, it in messages.items() if seq < start]
+    removed = [it for seq, it in messages.items() if start <= seq < end]
+    stretch = RewoundStretch(
+        seqs=range(start, end),
+        attached=_keys_in(removed) - _keys_in(earlier),
+        traces=[it.trace_id for it in removed if it.trace_id],
+    )
+    done = await assets.backend.erase(branch_sql.erase_rewound, assets.namespace, holder, stretch)
+    await log.refresh()
+    return done
+
+
+def _keys_in(entries: Sequence[MessageEntry]) -> set[str]:
+    return {part.key for entry in entries for part in entry.message.media}
+
+
 async def fork(
     log: SessionLog, assets: AssetRegistry, target: Namespace, before: str | None
 ) -> None:
@@ -57,8 +86,9 @@ async def fork(
     while True:
         history, index = await _find(log, before)
         known = log.position
-        if not known.revision:
-            return  # the source was never written to
+        if not known.revision:  # the source was never written to, so there is nothing to copy
+            await assets.backend.db.read(branch_sql.check_unused, target)
+            return
         cut = _cut_before(history, index, known.next_seq)
         rows = _rows(ForkEntry(), history, index, assets)
         arguments = assets.namespace, target, known, cut, history.rewound, rows

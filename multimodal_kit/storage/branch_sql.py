@@ -16,6 +16,8 @@ from multimodal_kit.storage.namespaces import INSERT_NAMESPACE, Namespace, claim
 from multimodal_kit.storage.session_sql import NewEntry, Position
 from multimodal_kit.storage.sql import Connection, marks, one
 
+_UNUSED = "entries = 0 AND assets = 0 AND held_until < ?"  # as a turn that failed early leaves it
+
 
 class LogCut(NamedTuple):
     seq: int
@@ -33,6 +35,15 @@ class LogCut(NamedTuple):
 class ToErase(NamedTuple):
     start: int
     """The first entry. It lies before the cut if earlier tries at that message were rewound."""
+    traces: Sequence[str]
+
+
+class RewoundStretch(NamedTuple):
+    """A part of the log that has left the conversation, which may have gone on since."""
+
+    seqs: range
+    attached: Set[str]
+    """The keys that its messages hold, and no earlier one does."""
     traces: Sequence[str]
 
 
@@ -76,6 +87,27 @@ def rewind(
     session_sql.append(
         db, namespace, holder, Position(*one(db, sql, new_id(), namespace.id)), entries
     )
+    return erased
+
+
+def erase_rewound(
+    db: Connection, namespace: Namespace, holder: str, stretch: RewoundStretch
+) -> Erased:
+    """Erase what an earlier rewind set aside. An asset that has been attached again stays."""
+    claim(db, namespace, holder)
+    start, end = stretch.seqs.start, stretch.seqs.stop
+    sql = "SELECT key, seq FROM assets WHERE space = ? AND rewound = 1"
+    keys = [
+        key
+        for key, seq in db.execute(sql, (namespace.id,)).fetchall()
+        if key in stretch.attached or start < (seq or 0) <= end
+    ]
+    erased = erasure.erase_from(db, namespace.id, start, keys, end)
+    sql = "DELETE FROM traces WHERE space = ? AND end_seq > ? AND end_seq <= ?"
+    db.execute(sql, (namespace.id, start, end))
+    for id in stretch.traces:  # those that version 1 saved do not say where they are in the log
+        db.execute("DELETE FROM traces WHERE space = ? AND id = ?", (namespace.id, id))
+    db.execute("UPDATE spaces SET revision = ? WHERE id = ?", (new_id(), namespace.id))
     return erased
 
 
@@ -124,11 +156,19 @@ def fork(
     return True
 
 
-def _create(db: Connection, target: Namespace, values: Sequence[object]) -> Position:
-    unused = (
-        "entries = 0 AND assets = 0 AND held_until < ?"  # as a turn that failed early leaves it
+def check_unused(db: Connection, target: Namespace) -> None:
+    if one(db, f"SELECT 1 FROM spaces WHERE id = ? AND NOT ({_UNUSED})", target.id, db.now()):
+        raise _in_use(target)
+
+
+def _in_use(target: Namespace) -> HistoryError:
+    return HistoryError(
+        f"The user has a session {target.name!r} already. Fork to a new id, or delete that one."
     )
-    db.execute(f"DELETE FROM spaces WHERE id = ? AND {unused}", (target.id, db.now()))
+
+
+def _create(db: Connection, target: Namespace, values: Sequence[object]) -> Position:
+    db.execute(f"DELETE FROM spaces WHERE id = ? AND {_UNUSED}", (target.id, db.now()))
     row = *target.new_row(db.now()), *values
     sql = (
         f"{INSERT_NAMESPACE}, entries, forked_from, family, assets, uploads, results, kinds, title,"
@@ -136,9 +176,7 @@ def _create(db: Connection, target: Namespace, values: Sequence[object]) -> Posi
         " RETURNING revision, entries"
     )
     if (made := one(db, sql, *row)) is None:
-        raise HistoryError(
-            f"The user has a session {target.name!r} already. Fork to a new id, or delete that one."
-        )
+        raise _in_use(target)
     return Position(*made)
 
 

@@ -47,14 +47,19 @@ def erase_turn_media(db: Connection, namespace_id: str, holder: str) -> Erased:
     return erased
 
 
-def erase_from(db: Connection, namespace_id: str, seq: int, keys: Sequence[str]) -> Erased:
-    """Erase the conversation from the entry `seq` on, with these assets and its search vectors."""
+_END_OF_LOG = 2**31 - 1
+
+
+def erase_from(
+    db: Connection, namespace_id: str, seq: int, keys: Sequence[str], end: int = _END_OF_LOG
+) -> Erased:
+    """Erase the entries from `seq` up to `end`, with these assets and the search vectors."""
     erased = Erased(db, namespace_id[:OWNER_DIGITS])
-    erased.forks = _forks_holding(db, namespace_id, keys, seq)
-    later, kept = "space = ? AND seq >= ?", session_sql.OUTLAST_REWINDS
+    erased.forks = _forks_holding(db, namespace_id, keys, seq, end)
+    later, kept = "space = ? AND seq >= ? AND seq < ?", session_sql.OUTLAST_REWINDS
     sql = f"DELETE FROM entries WHERE {later} AND kind NOT IN ({marks(kept)})"
-    db.execute(sql, (namespace_id, seq, *kept))
-    db.execute(f"DELETE FROM citations WHERE {later}", (namespace_id, seq))
+    db.execute(sql, (namespace_id, seq, end, *kept))
+    db.execute(f"DELETE FROM citations WHERE {later}", (namespace_id, seq, end))
     _erase_keys(db, namespace_id, keys, erased)
     _erase_derived(db, namespace_id, erased)
     return erased
@@ -126,9 +131,13 @@ def _erase_lapsed(db: Connection, namespace: str, keys: Sequence[str], erased: E
 
 
 def _forks_holding(
-    db: Connection, namespace: str, keys: Sequence[str] | None, seq: int | None
+    db: Connection,
+    namespace: str,
+    keys: Sequence[str] | None,
+    seq: int | None,
+    end: int = _END_OF_LOG,
 ) -> list[str]:
-    """The sessions of this one's family that have one of its files, or its messages from `seq` on.
+    """The sessions of this one's family that have one of its files, or a message from `seq` to `end`.
 
     `keys` limits the files. A fork holds a prefix of its source, so one message decides.
     """
@@ -146,7 +155,7 @@ def _forks_holding(
 
     def holds(fork: str) -> bool:
         theirs = seq is not None and one(db, sql, fork, seq, "message")
-        if theirs and one(db, sql, namespace, theirs[0], "message") == theirs:
+        if theirs and theirs[0] < end and one(db, sql, namespace, theirs[0], "message") == theirs:
             return True
         files = {key for (key,) in db.execute(shared, (namespace, fork)).fetchall()}
         return bool(files if keys is None else files.intersection(keys))

@@ -327,3 +327,40 @@ async def test_a_turn_can_rewind_only_before_its_input():
         with pytest.raises(SessionBusyError):
             await session.rewind(stored.id)
     assert await texts(session) == ["two"]
+
+
+async def test_what_was_undone_can_be_erased_after_the_conversation_has_gone_on(store, tmp_path):
+    session, agent = store.session("chat", user="alice"), Agent(ScriptedModel("Ok.", repeat=True))
+    first = await agent.run("One", session=session)
+    secret = Media(b"ZEBRA file", filename="a.txt")
+    undone = await agent.run("ZEBRA", secret, picture(), session=session, idempotency_key="k")
+    message = (await session.messages())[2]
+    await session.fork("before")
+    await session.rewind(message.id)
+    last = await agent.run("Three", await session.assets.get(SECOND), session=session)
+    after, usage = await session.fork("after"), await session.usage()
+
+    erased = await session.rewind(message.id, erase=True)
+
+    assert (erased.assets, erased.forks) == (1, ["before"])
+    assert await session.messages() == await after.messages()
+    assert [asset.key for asset in await session.assets.list()] == [SECOND]
+    assert await session.usage() == usage
+    traces = await store.traces.summaries(user="alice")
+    assert {first.trace_id, last.trace_id, undone.trace_id} - {it.id for it in traces.items} == {
+        undone.trace_id
+    }
+    await store.maintenance.export(tmp_path / "all.zip", user="alice", session="chat")
+    with ZipFile(tmp_path / "all.zip") as archive:
+        assert not any(b"ZEBRA" in archive.read(name) for name in archive.namelist())
+    assert (await agent.run("Four", session=session)).text == "Ok."
+    with pytest.raises(HistoryError):
+        await session.rewind(message.id, erase=True)
+
+
+async def test_a_fork_of_an_empty_session_never_gives_another_conversation(store):
+    await store.session("taken", user="alice").append(Message.user("Mine"))
+    empty = store.session("empty", user="alice")
+    assert await (await empty.fork("free")).messages() == []
+    with pytest.raises(HistoryError, match="already"):
+        await empty.fork("taken")
