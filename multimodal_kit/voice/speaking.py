@@ -19,7 +19,6 @@ from multimodal_kit.assets import Media
 from multimodal_kit.events import AudioDelta, Event, TextDelta, ToolStarted, TurnEnd, TurnStart
 from multimodal_kit.limits import MAX_AUDIO_AHEAD
 from multimodal_kit.protocols import Priced, Speaker, with_price
-from multimodal_kit.sessions import Session
 from multimodal_kit.usage import Usage
 from multimodal_kit.voice._tasks import EventQueue, Signal, error_event
 from multimodal_kit.voice.clauses import Clause, ClauseSplitter, Playback
@@ -213,7 +212,7 @@ class SpokenReply:
     def __init__(
         self,
         number: int,
-        session: Session,
+        setup: VoiceSetup,
         inputs: Sequence[str | Media],
         stream: TurnStream,
         narration: Narration,
@@ -224,7 +223,7 @@ class SpokenReply:
         self.number, self.playback, self.narration = number, playback, narration
         self.skip_last_report = asyncio.Event()
         """Set it to stop waiting for the player's last report."""
-        self._session, self._inputs, self._stream = session, inputs, stream
+        self._setup, self._inputs, self._stream = setup, inputs, stream
         self._exchange, self._events = exchange, events
         self._speaking: asyncio.Task[None] | None = None
         self._stopped = False
@@ -283,7 +282,7 @@ class SpokenReply:
         """Make history agree with what the user said and heard."""
         if not self._exchange.in_history:
             # It was stopped before it had written the user's words, which must not be lost.
-            await save_unanswered(self._session, self._inputs)
+            await save_unanswered(self._setup, self._inputs)
             self._exchange.in_history = bool(self._inputs)
             return
         if self.playback.made:
@@ -293,10 +292,10 @@ class SpokenReply:
         heard = self.narration.heard()
         self._exchange.root.attributes |= {"played": self.playback.position, "heard": heard}
         if heard < self.narration.characters and not await self._exchange.erased():
-            await self._session.mark_heard(self._stream.turn.trace.id, heard)
+            await self._setup.session.mark_heard(self._stream.turn.trace.id, heard)
 
 
-async def save_unanswered(session: Session, inputs: Sequence[str | Media]) -> None:
+async def save_unanswered(setup: VoiceSetup, inputs: Sequence[str | Media]) -> None:
     """Add the user's input to history when no turn will answer it."""
     if inputs:
-        await session.append(await session.user_message(*inputs))
+        await setup.agent.add_message(inputs, session=setup.session, deps=setup.options.get("deps"))

@@ -112,7 +112,7 @@ class TurnController:
         self._end_exchange()
         await self.wait_idle()
         if self.pending.has_request:
-            self.background.start(save_unanswered(self.setup.session, self.pending.take()))
+            self.background.start(save_unanswered(self.setup, self.pending.take()))
             await self.wait_idle()
         self.events.close()
 
@@ -182,7 +182,7 @@ class TurnController:
         if before:
             before.skip_last_report.set()
         self._reply = reply = SpokenReply(
-            number, setup.session, inputs, stream, narration, playback, exchange, self.events
+            number, setup, inputs, stream, narration, playback, exchange, self.events
         )
         self._reply_task = self.background.start(reply.run(self._reply_task, self._reply_done))
         self._reply_task.add_done_callback(lambda _: self.background.start(self._save(exchange)))

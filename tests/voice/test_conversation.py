@@ -13,6 +13,7 @@ from multimodal_kit.errors import (
     MediaError,
     ProviderConnectionError,
     ProviderError,
+    RefusedError,
 )
 from multimodal_kit.messages import Reading
 from multimodal_kit.testing import ScriptedModel, call
@@ -492,3 +493,23 @@ async def test_a_reply_that_ends_for_an_unknown_reason_is_spoken_and_traced_as_f
         await rig.idle()
     assert rig.speaker.spoken == ["The total is"]
     assert [t.spans[0].status for t in await rig.session.store.traces.list()] == ["error"] * 2
+
+
+@pytest.mark.parametrize(("typed", "kept"), [("Pin 1234", ["Pin ####"]), ("Secret", [])])
+async def test_input_that_no_turn_answers_passes_through_the_hooks(typed, kept):
+    def screen(event):
+        if "Secret" in event.text:
+            raise RefusedError("No secrets.")
+        event.inputs = [event.text.replace("1234", "####")]
+
+    session = Store().session("call", user="alice")
+    async with VoiceSession(
+        Agent(ScriptedModel(), hooks=[screen]),
+        session=session,
+        recognizer=ScriptedRecognizer("Lost"),
+        speaker=ScriptedSpeaker(),
+        detector=ScriptedDetector(),
+    ) as voice:
+        await voice.feed(sound(1))
+        await voice.send(typed)
+    assert [message.text for message in await session.messages()] == kept
