@@ -52,6 +52,7 @@ _STATES = {  # by finish reason; any other is a failure
     "stop": TaskState.TASK_STATE_COMPLETED,
     "length": TaskState.TASK_STATE_COMPLETED,
     "approval": TaskState.TASK_STATE_INPUT_REQUIRED,
+    "deferred": TaskState.TASK_STATE_INPUT_REQUIRED,  # WORKING would have a client poll for ever
     "refusal": TaskState.TASK_STATE_REJECTED,
 }
 _SEND_METHODS = ("SendMessage", "SendStreamingMessage", "message/send", "message/stream")
@@ -169,7 +170,7 @@ class _Executor(AgentExecutor):
         files = await a2a_parts.file_parts(assets, exchange.OutgoingFiles())
         if parts := [*self._words(reply), *files]:
             await task.add_artifact(parts, name="answer", last_chunk=True)
-        note = _note(reply)
+        note = await _note(reply)
         await task.update_status(
             _STATES.get(reply.finish_reason, TaskState.TASK_STATE_FAILED),
             task.new_agent_message([types.Part(text=note)]) if note else None,
@@ -197,16 +198,20 @@ async def _uploads(session: Session) -> list[str]:
     return list(await session.assets.find(keys))
 
 
-def _note(reply: Reply[Any]) -> str:
+async def _note(reply: Reply[Any]) -> str:
     """What the caller would not learn from the answer itself."""
     notes = [degradation.reason for degradation in reply.degradations]
     if reply.finish_reason == "length":
         notes.append("The answer was cut off at its length limit.")
     elif reply.finish_reason == "unknown":
         notes.append("The model stopped for an unknown reason, so its answer may be incomplete.")
-    if reply.pending:
-        names = ", ".join(call.name for call in reply.pending)
+    deferred = await reply.session.deferred() if reply.pending else {}
+    if names := ", ".join(call.name for call in reply.pending if call.id not in deferred):
         notes.append(f"{names} waits for approval in the application. A new message declines it.")
+    if names := ", ".join(call.name for call in reply.pending if call.id in deferred):
+        notes.append(
+            f"{names} will give its result later. A new message before then interrupts it."
+        )
     return " ".join(notes)
 
 

@@ -21,6 +21,7 @@ from starlette.routing import Mount
 from multimodal_kit import (
     Agent,
     ConfigurationError,
+    Deferred,
     GenerateResponse,
     Message,
     ProviderError,
@@ -199,6 +200,17 @@ async def test_a_caller_cannot_approve_a_tool():
         assert task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED
         task = await send(client, Part(text="Approved"), task_id=task.id)
     assert (task.status.state, ran) == (TaskState.TASK_STATE_COMPLETED, [])
+
+
+async def test_a_result_that_comes_later_is_no_failure():
+    def render() -> str:
+        raise Deferred("job-81")
+
+    model = ScriptedModel(call("render"))
+    async with served(model, tools=[render]) as url, sdk_client(url, ALICE) as client:
+        task = await send(client, Part(text="Render"))
+    assert task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED
+    assert task.status.message.parts[0].text.startswith("render will give its result later.")
 
 
 async def test_our_tool_and_server_map_keys_and_keep_sessions_apart():
