@@ -116,6 +116,8 @@ class WithdrawalEntry(Value):
     restored: tuple[int, ...] = ()
     recalled: bool = False
     """What was recalled is withdrawn, and this turn recalls nothing more."""
+    keys: tuple[str, ...] | None = None
+    """Of assets that no message holds, which were refused in a sub-agent's conversation."""
 
 
 class RewindEntry(Value):

@@ -347,6 +347,7 @@ class History:
         for index in entry.rows:
             refs, self.rows[index] = self.rows[index].refs, self.rows[index].changed(withdrawn=True)
             self.withdrawn_keys.update(ref.key for ref in refs if not self._is_held(ref.key))
+        self.withdrawn_keys.update(entry.keys or ())
         self.withdrawals += 1
         if entry.restored:
             self.turn_without_recall = -1
