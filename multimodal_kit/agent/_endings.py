@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from multimodal_kit._tasks import shielded
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent._tool_calls import note_pause
+from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.errors import OutputError, ToolError
 from multimodal_kit.events import OutputRejected, Reply
 from multimodal_kit.messages import FinishReason, Message
@@ -41,6 +43,15 @@ async def _ask_again(run: Run, message: Message, reason: FinishReason, problem: 
     await run.session.append(
         Message.user(f"{problem} Answer again, with JSON alone."), internal=True
     )
+
+
+async def pass_on_withdrawals(run: Run, caller: RunContext) -> list[str]:
+    """Withdraw from the caller too what a sub-agent made and had refused. Returns those keys."""
+    if not (new := run.turn.history.withdrawn_keys - caller.turn.history.withdrawn_keys):
+        return []
+    with shielded():
+        found = await run.session.assets.find(sorted(new))
+        return await caller.turn.withdraw_assets([key for key in found if found[key].info.tool])
 
 
 # A turn with an idempotency key runs once.

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from multimodal_kit import adapters, limits
 from multimodal_kit._tasks import run_sync
-from multimodal_kit.agent import _loop
+from multimodal_kit.agent import _endings, _loop
 from multimodal_kit.agent._builtin_tools import Builtins
 from multimodal_kit.agent._parts import Delegated, Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig, Instructions, Run, RunOptions
@@ -227,7 +227,10 @@ class Agent(Generic[OutputT, Deps]):
 
     async def _answer_for(self, caller: RunContext, inputs: Sequence[str | Media]) -> Delegated:
         run = Run(self._config, caller.session.aside(), {"deps": caller.deps}, False, caller)
-        reply = await _loop.finished(run, _loop.from_inputs(run, inputs))
+        try:
+            reply = await _loop.finished(run, _loop.from_inputs(run, inputs))
+        finally:
+            refused = await _endings.pass_on_withdrawals(run, caller)
         for degradation in reply.degradations:
             caller.report(degradation)
         if reply.finish_reason == "deferred":
@@ -235,7 +238,7 @@ class Agent(Generic[OutputT, Deps]):
         answer = to_json(plain(reply.output)).decode() if self._config.output else reply.text
         if reply.finish_reason != "stop":
             answer += f"\n[The helper's answer ended with the reason {reply.finish_reason!r}.]"
-        return Delegated(answer, reply.assets)
+        return Delegated(answer, [asset for asset in reply.assets if asset.key not in refused])
 
     async def run(
         self,

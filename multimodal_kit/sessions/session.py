@@ -22,7 +22,7 @@ from multimodal_kit.context.entries import (
     UnpinEntry,
     UsageEntry,
 )
-from multimodal_kit.errors import ConfigurationError, SessionBusyError
+from multimodal_kit.errors import ConfigurationError, HistoryError, SessionBusyError
 from multimodal_kit.messages import (
     Capabilities,
     GenerateRequest,
@@ -110,6 +110,11 @@ class Session:
         from multimodal_kit.sessions import _branching
 
         self._check_is_stored()
+        await self._log.refresh()
+        if not self._log.position.revision:  # a turn would create the session
+            raise HistoryError(
+                f"The conversation has no message {str(message_id)[:100]!r}: it is empty."
+            )
         async with self._some_turn() as turn:
             if turn.has_input:
                 raise SessionBusyError(

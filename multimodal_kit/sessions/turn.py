@@ -189,6 +189,12 @@ class Turn:
         if found := tuple(row.index for row in rows if row.message.id == message.id):
             await self._record(WithdrawalEntry(rows=found))
 
+    async def withdraw_assets(self, keys: Sequence[str]) -> list[str]:
+        """Let no model name or find those of these assets that no message holds, and return them."""
+        if unheld := [key for key in keys if key not in self._log.history.first_rows]:
+            await self._record(WithdrawalEntry(keys=tuple(unheld)))
+        return unheld
+
     async def take_up(self) -> None:
         """Make this turn go on from where history stands, with no new message of the user's.
 

@@ -283,3 +283,19 @@ async def test_a_turn_that_gave_no_valid_output_can_be_retried(session, retries,
     reply = await agent.run("Count" if key else None, session=session, idempotency_key=key)
     assert reply.output == [3]
     assert [m.text for m in await session.messages() if m.role == "user"] == ["Count"]
+
+
+async def test_what_was_refused_in_a_sub_agent_is_withdrawn_from_its_caller(session):
+    def draft() -> Media:
+        return Media(b"FLAGGED plan", filename="a.txt")
+
+    helper = Agent(moderated(call("draft")), tools=[draft]).as_tool("helper", "Helps.")
+    model = ScriptedModel(
+        call("helper", prompt="Draft"),
+        [call("search_history", query="plan"), call("view_asset", key="gen_v1_draft")],
+        "It failed.",
+    )
+    notes = Media(b"Notes", filename="b.txt")
+    await Agent(model, tools=[helper]).run("Ask", notes, session=session)
+    assert "gen_v1_draft was refused" in text_of(model.requests[-1])
+    assert "FLAGGED" not in text_of(model.requests[-1])

@@ -17,6 +17,7 @@ from multimodal_kit import (
     LimitError,
     Media,
     Message,
+    ProviderError,
     SessionBusyError,
     Store,
     media,
@@ -364,3 +365,23 @@ async def test_a_fork_of_an_empty_session_never_gives_another_conversation(store
     assert await (await empty.fork("free")).messages() == []
     with pytest.raises(HistoryError, match="already"):
         await empty.fork("taken")
+
+
+async def test_an_erasure_in_a_fork_takes_the_traces_of_its_failed_retries(store):
+    session = store.session("chat", user="alice")
+    agent = Agent(ScriptedModel(ProviderError("Cannot parse ZEBRA"), repeat=True))
+    with pytest.raises(ProviderError):
+        await agent.run("ZEBRA", session=session)
+    fork = await session.fork("draft")
+    with pytest.raises(ProviderError):
+        await agent.run(session=fork)
+    await fork.rewind((await fork.messages())[0].id, erase=True)
+    assert not (await store.traces.summaries(session=fork)).items
+    assert len((await store.traces.summaries(session=session)).items) == 1
+
+
+async def test_a_rewind_of_no_session_creates_none(store):
+    session = store.session("unknown", user="alice")
+    with pytest.raises(HistoryError, match="no message"):
+        await session.rewind("abc")
+    assert await session.info() is None
