@@ -113,6 +113,8 @@ class Match:
     """The stored form of each known message. Of an answer in several rounds, it is the last."""
     answers: int = 0
     """How many of the known messages are answers."""
+    has_withdrawn: bool = False
+    """Whether one of them was refused, which only this session knows."""
     lost_oldest: bool = False
     rows: int = 0
     """From `line_up`: how many messages the session had when it was let go."""
@@ -234,6 +236,7 @@ class _Comparison:
                 at, row = ends
             elif message.role != "assistant" and self._same(message, stored):
                 found.stored[message] = stored.message
+                found.has_withdrawn |= stored.withdrawn
                 at, row = at + 1, row + 1
             elif _is_blank(message) or self._was_refused(at):
                 at += 1
@@ -260,8 +263,7 @@ class _Comparison:
             return False
         if (mark := self.marks.get(_mark_name(stored))) and mark == message.fingerprint:
             return True
-        texts = (text.split() or [_EMPTY] for text in (message.text, stored.text))
-        if next(texts) != next(texts):
+        if (message.text.strip() or _EMPTY) != (stored.text.strip() or _EMPTY):
             return False
         keys = [part.key for part in stored.media]
         members = {m for key in keys if key in self.assets for m in self.assets[key].info.members}

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import openai
 import pytest
 
-from multimodal_kit import Agent, ProviderError, RefusedError, Store
+from multimodal_kit import Agent, ContentFilterError, ProviderError, RefusedError, Store
 from multimodal_kit.agent import BeforeInput
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.testing import ScriptedModel, call
@@ -137,6 +137,27 @@ async def test_the_clients_tools_pass_through_beside_the_servers(stream):
             await chat.ask(user("Hi"), answer(None, "x", tool="invert"), result("x", "Done"))
 
 
+async def test_a_picture_from_the_clients_tool_descends_from_the_key_that_it_was_given():
+    model = ScriptedModel(call("paint", image=UPLOAD), "Done.")
+    tools = [{"type": "function", "function": {"name": "paint"}}]
+    async with chatting(Agent(model)) as chat:
+        asked = user("Paint it", picture())
+        calling = await chat.ask(asked, tools=tools)
+        painted = result(calling["tool_calls"][0]["id"], user("Here", picture("blue"))["content"])
+        await chat.ask(asked, calling, painted, tools=tools)
+        (session,) = await chat.sessions()
+        assert (await session.assets.get("gen_v1_paint")).info.parents == (UPLOAD,)
+
+
+async def test_a_refused_first_message_does_not_end_the_chat():
+    model = ScriptedModel(ContentFilterError("No."), "Fine.")
+    async with chatting(Agent(model)) as chat:
+        with pytest.raises(openai.UnprocessableEntityError):
+            await chat.ask(user("Bad"))
+        await chat.ask(user("Bad"), user("Good"))
+    assert text_of(model.requests[-1]) == "Good"
+
+
 async def test_hooks_screen_earlier_messages_too():
     def guard(event):
         if isinstance(event, BeforeInput):
@@ -186,7 +207,6 @@ async def test_with_the_real_local_model():
     async with Agent("local") as agent, chatting(agent, True) as chat:
         ask = user("What colour is this picture?", picture("red", (256, 256)))
         options = {"temperature": 0, "max_tokens": 40}
-        chat.stream = False
         first = await chat.ask(ask, **options)
         assert "red" in first["content"].lower()
         for text in ("Is it bright?", "Is it dark?", "Is it dark?"):

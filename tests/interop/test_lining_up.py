@@ -46,6 +46,12 @@ async def test_an_edit_rewinds_to_the_message_that_differs(session):
     assert await asset.read() == picture("blue")
 
 
+async def test_a_change_of_indentation_is_an_edit(session):
+    for code in ("if a:\nb()", "if a:\n    b()"):
+        await sync_openai_messages(session, [user(code)])
+        assert await said(session) == [code]
+
+
 async def test_a_list_that_lost_its_oldest_messages_still_matches(session):
     await sync_openai_messages(session, CHAT)
     await sync_openai_messages(session, [SYSTEM, *CHAT[3:], answer("3"), user("Four")])

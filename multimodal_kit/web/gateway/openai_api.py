@@ -30,7 +30,7 @@ from multimodal_kit.agent import (
     TurnStream,
 )
 from multimodal_kit.agent._run import Instructions
-from multimodal_kit.agent._schemas import ValidationContext
+from multimodal_kit.agent._schemas import ValidationContext, strings_in
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError, Deferred, HistoryError
@@ -165,11 +165,12 @@ async def _session_for(
     opening = sha256(posted[0].text.encode(errors="replace")).hexdigest()[:12]
     new = f"{_PREFIX}{opening}-{new_id()[:16]}"
     best: tuple[Session, Match] | None = None
-    if any(message.role == "assistant" for message in posted):
+    if len(posted) > 1:
         async with aclosing(_candidates(request, opening)) as names:
             async for name in names:
                 found = await match(session := await request.session(name), posted)
-                if found.answers and (best is None or _rank(found) > _rank(best[1])):
+                is_this_chat = found.answers or found.has_withdrawn
+                if is_this_chat and (best is None or _rank(found) > _rank(best[1])):
                     best = session, found
                 if best and not best[1].cut and _has_every_answer(best[1], posted):
                     break
@@ -225,7 +226,9 @@ class _ClientTool(Tool):
     async def parse(
         self, arguments: Mapping[str, Any], seen: ValidationContext
     ) -> tuple[dict[str, Any], list[Asset]]:
-        return dict(arguments), []
+        """The assets that it names become the parents of any media in the client's result."""
+        found = await seen.assets.find(strings_in(arguments))
+        return dict(arguments), [found[key] for key in strings_in(arguments) if key in found]
 
     async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
         raise Deferred(CLIENT_CALL)
