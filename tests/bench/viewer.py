@@ -19,6 +19,7 @@ from pathlib import Path
 import httpx
 
 from multimodal_kit import Agent, Store
+from multimodal_kit.storage import Namespace
 from multimodal_kit.testing import ScriptedModel
 from tests.viewer.scenes import poster
 
@@ -43,12 +44,11 @@ async def fill(folder, traces):
         trace = dict(db.execute("SELECT * FROM traces WHERE id = ?", [reply.trace_id]).fetchone())
         for number in range(traces - 1000):
             name, at = f"copy-{number // TURNS_EACH}", trace["ended_at"] - number
+            id = Namespace("alice", name).id
             if number % TURNS_EACH == 0:
-                insert(db, "spaces", space | {"id": name, "name": name, "updated_at": at})
-                db.execute(COPY_MESSAGES, [name, space["id"], 2 * TURNS_EACH])
-            insert(
-                db, "traces", trace | {"id": os.urandom(16).hex(), "space": name, "ended_at": at}
-            )
+                insert(db, "spaces", space | {"id": id, "name": name, "updated_at": at})
+                db.execute(COPY_MESSAGES, [id, space["id"], 2 * TURNS_EACH])
+            insert(db, "traces", trace | {"id": os.urandom(16).hex(), "space": id, "ended_at": at})
     return reply.trace_id
 
 
@@ -57,7 +57,7 @@ def insert(db, table, row):
 
 
 def elapsed(response):
-    assert not response.is_error, response.text
+    assert not response.is_error, response.url
     return response.elapsed.total_seconds()
 
 
