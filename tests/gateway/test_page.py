@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -15,9 +16,10 @@ from playwright.async_api import expect
 
 from multimodal_kit import Agent, GenerateResponse, Message, RunContext, Store, media, tool
 from multimodal_kit.errors import Deferred, ProviderError
-from multimodal_kit.messages import Citation, TextPart
+from multimodal_kit.messages import Citation, Degradation, TextPart
 from multimodal_kit.testing import ScriptedModel, call
-from multimodal_kit.testing.voice import ScriptedSpeaker
+from multimodal_kit.testing.voice import ScriptedDetector, ScriptedRecognizer, ScriptedSpeaker
+from multimodal_kit.voice import VoiceSession
 from tests.browser import chromium
 from tests.gateway.hosting import LOGO, MEDIA, UPLOAD, authenticate, form, gateway, serving
 from tests.gateway.test_turns import Paused
@@ -256,6 +258,36 @@ async def test_an_answer_that_is_not_whole_says_so_after_a_reload_and_is_tried_a
             await button(page, "Retry").click()
         await reads(page, "Total?", "The total is 9.")
         await expect(page.locator(".error")).to_have_count(0)
+
+
+async def test_a_stopped_answer_is_marked_and_what_the_model_lacked_is_told(page):
+    def read_notes(run: RunContext) -> str:
+        """Read them."""
+        run.report(Degradation(kind="omitted", reason="pip install it", key=UPLOAD))
+        return "Half of them."
+
+    model = Paused()
+    agents = [Agent(model), scripted(call("read_notes"), "Whole", tools=[read_notes])]
+    async with chatting(page, choose_agent=lambda request, session: agents.pop(0)):
+        await ask(page, "Hi", PHOTO)
+        await reads(page, "Hi", "First")
+        await page.click("#stop")
+        await expect(page.locator(".stopped")).to_be_visible()
+        await page.reload()
+        await button(page.locator(".stopped"), "Retry").click()
+        await reads(page, "Hi", "Whole")
+        await expect(page.locator(".note")).to_have_text(
+            "The model did not get all of landscape.jpg."
+        )
+
+
+async def test_a_picture_whose_link_has_expired_is_fetched_again(page):
+    await page.route("**/media/*", lambda route: route.fulfill(status=403), times=1)
+    store = Store()
+    session = store.session("c", user="alice")
+    await session.append(Message.user("Look", await session.assets.add(PHOTO)))
+    async with chatting(page, store=store):
+        await shown(page, "#log img", 1)
 
 
 async def test_a_new_tab_goes_on_and_after_a_restart_the_page_says_what_to_open(page):
@@ -571,6 +603,49 @@ async def test_a_reply_is_read_aloud_until_it_is_stopped(page):
         await page.click("#hush")
         await expect(page.locator("#hush")).to_be_hidden()
         assert await page.evaluate("seconds") < 20  # all that is left is what had been played
+
+
+async def test_a_call_takes_speech_files_typing_and_decisions(page):
+    await page.add_init_script("""
+        navigator.mediaDevices.getUserMedia = async () => {
+            const context = new AudioContext(), microphone = context.createMediaStreamDestination();
+            window.speak = () => {
+                const tone = new OscillatorNode(context);
+                tone.connect(microphone);
+                tone.start();
+                tone.stop(context.currentTime + 0.6);
+            };
+            return microphone.stream;
+        };""")
+
+    @tool(needs_approval=True)
+    def publish() -> str:
+        """Publish it."""
+        return "published"
+
+    voice = partial(
+        VoiceSession,
+        recognizer=ScriptedRecognizer("What is this?", partials=True),
+        speaker=ScriptedSpeaker(seconds_per_character=0.01),
+        detector=ScriptedDetector(),
+    )
+    model = ScriptedModel("A lake.", call("publish"), "Published.")
+    async with chatting(page, Agent(model, tools=[publish]), voice=voice):
+        await attach(page, PHOTO)
+        await page.click("#talk")
+        await expect(page.locator("#status")).to_have_text("Listening")
+        await page.evaluate("speak()")
+        await reads(page, "What is this?", "A lake.")
+        await expect(page.locator("#status")).to_have_text("Listening")
+        await ask(page, "Publish it")
+        await button(page, "Allow").click()
+        await reads(page, "What is this?", "A lake.", "Publish it", "Published.")
+        await expect(page.locator("#status")).to_have_text("Listening")
+        await page.click("#talk")
+        await expect(page.locator("#talk")).to_have_text("Talk")
+        await shown(page, "body img", 1)
+        await expect(page.locator(".error")).to_have_count(0)
+    assert len(model.requests[0].media) == 1
 
 
 # Real models.

@@ -5,6 +5,7 @@ import { button, h } from "./dom.js";
 import { embeddedKeys, externalLink, markdown, withMarks } from "./markdown.js";
 import { ENDINGS, degradationNotice, explain, fileSize } from "./words.js";
 
+const STOPPED = "The answer was stopped before it was finished.";
 const PROVIDER_STEPS = { web_search: "Searched the web", code_execution: "Ran code" };
 
 export const nameOf = (asset) => asset.filename ?? asset.key;
@@ -242,7 +243,7 @@ function shortfall(current, { question, answers }, next) {
   if (!next && current.failure) return explain(current.failure);
   if (question?.withdrawn) return "This message was refused, and the model no longer sees it.";
   if (response?.finish_reason in ENDINGS) return ENDINGS[response.finish_reason];
-  if (visible.at(-1)?.interrupted) return "The answer was stopped before it was finished.";
+  if (visible.at(-1)?.interrupted) return STOPPED;
   const isContinued = next && !visible.length && next.question?.trace_id === question?.trace_id;
   if (visible.at(-1)?.role === "assistant" || isContinued) return null;
   return "This was left without an answer.";
@@ -257,7 +258,9 @@ function endingView(chat, turn, next) {
   const last = turn.answers.at(-1);
   const from = last?.role === "assistant" && !last.withdrawn ? last : null;
   const reference = current.failure && h("small", {}, `Reference: ${current.failure.request_id}`);
-  return alert(words, !current.failedAction && button("Retry", () => current.answerAgain(from)), reference);
+  const retry = !current.failedAction?.isUnsent && button("Retry", () => current.answerAgain(from));
+  if (words === STOPPED) return h("div", { key: "ending", class: "note stopped" }, words, retry); // by the user
+  return alert(words, retry, reference);
 }
 
 function answerActions(chat, { question, answers }, next) {
