@@ -1,4 +1,4 @@
-"""What every adapter of an HTTP service shares: its address, its key, and its price.
+"""What every adapter of an HTTP service shares: its address, its key, its price and its files.
 
 A key from the environment is sent only to its provider's own address. Otherwise a `base_url` that
 points at a proxy, or at a mistyped host, would be handed a key that was never meant for it.
@@ -9,13 +9,14 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 from multimodal_kit._tasks import maybe_await
 from multimodal_kit.adapters.presets import PRESETS, Preset
@@ -25,7 +26,9 @@ from multimodal_kit.errors import (
     MultimodalKitError,
     ProviderError,
 )
-from multimodal_kit.net import Service
+from multimodal_kit.messages import Attachment
+from multimodal_kit.net import Call, Service
+from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
@@ -259,3 +262,56 @@ def spending() -> Iterator[list[Usage]]:
     except ProviderError as error:
         error.usage = Usage.sum(used) if used else None
         raise
+
+
+class FileHostAdapter(HostedAdapter):
+    """An adapter whose provider may have a Files API, in which it makes and erases copies."""
+
+    @property
+    def has_files_api(self) -> bool:
+        return self.preset.files
+
+    @property
+    def uploads_for_code(self) -> bool:
+        """Whether the sandbox's files go through the Files API, and not inside the request."""
+        return True
+
+    def can_upload(self, mime_type: str) -> bool:
+        """Whether a request can name a file of this type in the Files API."""
+        return False
+
+    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile:
+        """Copy media to the Files API. Needed only where `can_upload` says yes."""
+        raise NotImplementedError
+
+    async def post_file(
+        self, attachment: Attachment, form: Mapping[str, object], lifetime: timedelta
+    ) -> ProviderFile:
+        """Upload as a multipart form, under its name or else one that says only what type it is."""
+        expires_at = datetime.now(UTC) + lifetime
+        name = attachment.filename or f"file.{attachment.mime_type.rpartition('/')[2]}"
+        file = replace(attachment, filename=name)
+        response = await self.service.send(Call("files", form=form, files=[("file", file)]))
+        with response.reading() as data:
+            return ProviderFile(account=self.account, id=data["id"], expires_at=expires_at)
+
+    async def delete_file(self, file: ProviderFile) -> None:
+        """Remove a copy from the Files API. One that is already gone is no error."""
+        path = f"files/{quote(file.id.removeprefix('files/'), safe='')}"
+        try:
+            await self.service.send(Call(path, "DELETE"))
+        except ProviderError as error:
+            # Gemini answers 403 for a file that it no longer has.
+            if error.status != 404 and "may not exist" not in str(error):
+                raise
+
+    @cached_property
+    def account(self) -> str:
+        """The provider's name and a hash of its address and key."""
+        from hashlib import sha256
+
+        key = self.endpoint.key
+        if callable(key):  # its keys change, so it is known by its name
+            key = getattr(key, "__qualname__", type(key).__qualname__)
+        identity = f"{self.endpoint.base_url.rstrip('/')} {key} {self.extra_headers}"
+        return f"{self.preset.name}:{sha256(identity.encode()).hexdigest()[:24]}"

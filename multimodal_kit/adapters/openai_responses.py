@@ -44,7 +44,6 @@ from multimodal_kit.usage import Usage
 # A response's status or, if that is "incomplete", the reason for it.
 _REASONS: dict[str, FinishReason] = {
     "completed": "stop",
-    "incomplete": "length",
     "max_output_tokens": "length",
     "max_tokens": "length",
     "content_filter": "refusal",

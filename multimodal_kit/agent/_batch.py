@@ -6,9 +6,6 @@ row is not repeated if the instructions now give another text, or if it no longe
 """
 
 import asyncio
-import hashlib
-import io
-import os
 import time
 from collections.abc import (
     AsyncIterator,
@@ -16,43 +13,33 @@ from collections.abc import (
     Callable,
     Iterable,
     Iterator,
-    Mapping,
     Sequence,
-    Set,
     Sized,
 )
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from datetime import date
 from decimal import Decimal
-from enum import Enum
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import ismethod
-from numbers import Number
-from pathlib import PurePath
-from types import FunctionType, NoneType
 from typing import Any, Literal, TypedDict
-from uuid import UUID
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._tasks import gather_or_cancel
 from multimodal_kit._value import check_options
+from multimodal_kit.agent._batch_identity import hashed, input_id, name_of, task_id
+from multimodal_kit.agent._batch_ledger import has_uncollected
 from multimodal_kit.agent._parts import Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig
-from multimodal_kit.agent._schemas import children
 from multimodal_kit.agent.run_context import RunContext
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.assets.references import Reference
 from multimodal_kit.assets.source import Url, is_picture
 from multimodal_kit.errors import (
     AuthenticationError,
     ConfigurationError,
     HistoryError,
     LimitError,
-    MediaError,
     MissingExtraError,
     MultimodalKitError,
     OutputError,
@@ -100,104 +87,6 @@ def _columns(name: str | None, usage: Usage) -> Row:
         "cost": None if usage.cost is None else float(usage.cost),
         "degradations": [],
     }
-
-
-_DATA = (NoneType, str, bytes, Number, Enum, date, UUID, PurePath)
-
-
-def task_id(config: AgentConfig, prompt: Sequence[str | Media], deps: object) -> str:
-    """Blocks. It covers all that an answer depends on, apart from the input."""
-    router, tools = config.router, [tool.spec for tool in config.tools.values()]
-    engines = [engine and engine.id for engine in (*router.models, router.ocr, router.transcriber)]
-    schema = config.output and config.output.schema
-    setup = [
-        engines,
-        # A function's text may differ for each input, so it is compared with each stored row's.
-        ["a function"] if callable(config.instructions) else config.instructions,
-        config.settings,
-        config.context_policy,
-        tools,
-        schema,
-        deps,
-        *config.provider_tools,
-    ]
-    return _hashed([_described(setup, {}), input_id(prompt)])[:12]
-
-
-def input_id(items: Sequence[str | Media]) -> str:
-    """Blocks. It covers names and bytes, so a file that was changed is asked about again."""
-    return _hashed([item if isinstance(item, str) else _facts(item) for item in items])[:32]
-
-
-def name_of(items: Sequence[str | Media]) -> str | None:
-    """What a row calls its input: the first file that has a name, or else the first text."""
-    files = (_name(item) for item in items if isinstance(item, Media))
-    return next(filter(None, files), None) or next((x for x in items if isinstance(x, str)), None)
-
-
-def _hashed(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
-
-
-def _described(value: Any, seen: dict[int, object]) -> object:
-    """Data by its value, a function by its name and words, and any other object by its type."""
-    if isinstance(value, _DATA):
-        return value
-    if id(value) in seen:
-        return "again"
-    seen[id(value)] = value  # kept, so that its id is not given to another
-    if isinstance(function := value.__func__ if ismethod(value) else value, FunctionType):
-        code = function.__code__
-        return code.co_qualname, [word for word in code.co_consts if isinstance(word, str)]
-    inside = children(value)
-    if isinstance(value, partial):
-        inside = value.func, value.args, value.keywords
-    elif isinstance(value, Mapping):
-        inside = list(value.items())
-    described = [_described(child, seen) for child in inside]
-    if isinstance(value, Set):  # its order differs between processes
-        described.sort(key=ascii)
-    return type(value).__qualname__, described
-
-
-def _facts(item: Media) -> tuple[object, ...]:
-    return _name(item), item.filename, item.description, item.view, _digest(item.source)
-
-
-def _name(item: Media) -> str | None:
-    source = item.source
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    if isinstance(source, Reference):
-        return source.location
-    if isinstance(source, Url) and not source.address.startswith("data:"):
-        return redact(source.address)
-    name = item.filename or getattr(source, "filename", None) or getattr(source, "name", None)
-    return name if isinstance(name, str) and name else getattr(source, "key", None)
-
-
-def _digest(source: Any) -> str:
-    """What lives elsewhere is known by its address, so that resuming downloads nothing."""
-    if isinstance(source, Asset):
-        return source.digest
-    if isinstance(source, Url):
-        return _hashed(source.address)
-    if isinstance(source, Reference):
-        return source.location if "://" in source.location else _digest(source.location)
-    if is_picture(source):
-        pixels = hashlib.sha256(source.tobytes()).hexdigest()
-        return _hashed([pixels, source.mode, source.size, source.getpalette()])
-    try:
-        if isinstance(source, str | os.PathLike):
-            with open(os.path.expanduser(source), "rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        opened = source if hasattr(source, "read") else io.BytesIO(source)
-        opened.seek(0)
-        return hashlib.file_digest(opened, "sha256").hexdigest()
-    except (OSError, ValueError, AttributeError) as error:
-        raise MediaError(
-            f"Cannot read the input: {error}. Pass a path, bytes or a seekable file."
-        ) from error
 
 
 _FIRST_PAUSE = 0.5
@@ -329,6 +218,11 @@ class MapJob:
         return [done[index] for index in range(len(done))]
 
     async def _rows(self, inputs: Iterable[object], total: int | None) -> dict[int, Row]:
+        if self._store and await has_uncollected(self._batch_records()):
+            raise ConfigurationError(
+                "This job has batches at its provider, so its inputs would be paid for twice. Run "
+                'it with batch=True to collect them, or once with batch="cancel" to stop them.'
+            )
         done: dict[int, Row] = {}
         waiting, starting = enumerate(inputs), asyncio.Lock()
 
@@ -343,6 +237,11 @@ class MapJob:
             await gather_or_cancel(work(advance) for _ in range(self._workers))
         return done
 
+    def _batch_records(self) -> Session:
+        """The session in which runs with `batch=True` keep track of this task's batches."""
+        assert self._store is not None
+        return self._store.session(f"{self._task}-batches", user=self._user)
+
     async def _begin(self) -> None:
         self._prompt = [await _read_once(item) for item in self._prompt]
         if self._store is None:
@@ -350,7 +249,7 @@ class MapJob:
         deps = self._options.get("deps")
         self._task = await asyncio.to_thread(task_id, self._config, self._prompt, deps)
         if self._user != self._job:  # jobs that a user's tools start all have one owner
-            self._task = _hashed([self._job, self._task])[:12]
+            self._task = hashed([self._job, self._task])[:12]
         if self._throttle.money_left is not None:
             # Now, because new inputs may come before those that have been paid for.
             self._counted = await _costs(self._store, self._user, self._task)
@@ -410,7 +309,7 @@ class MapJob:
             return None
         async with session.turn() as turn:
             context = RunContext(session, self._options.get("deps"), turn)
-            now = _hashed(await call_off_loop(instructions, context))[:12]
+            now = hashed(await call_off_loop(instructions, context))[:12]
         return None if now == then else now
 
     async def _answer_in(
@@ -480,7 +379,7 @@ async def _recorded(
     """Call the instructions, and keep the hash of the first text that they gave in this session."""
     text: str = await call_off_loop(instructions, run)
     if not await run.session.get_state(_INSTRUCTIONS):
-        await run.session.set_state(_INSTRUCTIONS, _hashed(text)[:12])
+        await run.session.set_state(_INSTRUCTIONS, hashed(text)[:12])
     return text
 
 

@@ -47,6 +47,15 @@ class BatchRecord:
 _RECORDS = TypeAdapter(list[BatchRecord])
 
 
+async def has_uncollected(session: Session) -> bool:
+    """Whether a ledger has a batch that no run has seen to its end."""
+    return not all(record.is_reported for record in await _stored_records(session))
+
+
+async def _stored_records(session: Session) -> list[BatchRecord]:
+    return _RECORDS.validate_json(await session.get_state(_LIST) or "[]")
+
+
 class _Queued(NamedTuple):
     path: str
     start: int
@@ -174,7 +183,7 @@ class BatchLedger:
         if not self._final_states:
             return
         async with self._session.turn():
-            self._records = await self._stored()
+            self._records = await _stored_records(self._session)
             ended = [record for record in self._records if record.label in self._final_states]
             for record in ended:
                 record.is_reported = True
@@ -187,16 +196,15 @@ class BatchLedger:
     def _running(self) -> list[BatchRecord]:
         return [record for record in self._records if record.label not in self._final_states]
 
-    async def _stored(self) -> list[BatchRecord]:
-        return _RECORDS.validate_json(await self._session.get_state(_LIST) or "[]")
-
     async def _save(self) -> None:
         listed = _RECORDS.dump_json(self._records).decode() if self._records else None
         await self._session.set_state(_LIST, listed)
 
     async def _load(self, *, forget_unknown: bool = False) -> None:
         known = {record.label: record for record in self._records}  # another run may have closed it
-        self._records = list((known | {r.label: r for r in await self._stored()}).values())
+        self._records = list(
+            (known | {r.label: r for r in await _stored_records(self._session)}).values()
+        )
         for record in list(self._records):
             if record.id is None:
                 try:
@@ -224,6 +232,11 @@ class BatchLedger:
             was_refused = error.status in (*range(400, 408), *range(409, 500), 529)
             if was_refused or not error.sent:
                 await self._remove(record)
+            else:
+                error.add_note(
+                    "The batch may have started all the same. Run the job again, which will not "
+                    "submit it twice."
+                )
             raise
         await self._save()
         self._note(record, ids)

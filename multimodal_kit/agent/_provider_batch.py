@@ -109,14 +109,14 @@ class ProviderBatchJob(MapJob):
             )
         self._cancelling = options.get("batch") == "cancel"
         self._progress: dict[str, int] = {}
-        """By `_name` of a session, how many messages it had when its turn last ran."""
+        """By `_name` of a session, its `_place` when its turn last ran."""
+        self._paused_in: dict[int, Session | None] = {}
+        """By an input's index, the session in which its turn has paused."""
         self._errors = defaultdict[str, list[ProviderError]](list)
         """By request id, those that its adapter has raised."""
 
     async def _rows(self, inputs: Iterable[object], total: int | None) -> dict[int, Row]:
-        assert self._store is not None
-        session = self._store.session(f"{self._task}-batches", user=self._user)
-        self._ledger = ledger = BatchLedger(session, self._client)
+        self._ledger = ledger = BatchLedger(self._batch_records(), self._client)
         await ledger.open(forget_unknown=self._cancelling)
         if self._cancelling:
             await ledger.cancel()
@@ -143,18 +143,33 @@ class ProviderBatchJob(MapJob):
 
         async def work() -> None:
             for index, item in remaining:
-                token = _current.set(current := _Input())
+                token = _current.set(current := _Input(self._paused_in.pop(index, None)))
                 try:
                     rows[index] = await self._row(item)
                 finally:
                     _current.reset(token)
                 if current.waits_for:
-                    paused[index] = current.waits_for
+                    paused[index], self._paused_in[index] = current.waits_for, current.session
                 else:
                     advance()
 
         await gather_or_cancel(work() for _ in range(self._workers))
         return paused
+
+    async def _answer(self, own: Sequence[str | Media]) -> Reply[Any]:
+        """A paused input goes on in its session, and is not looked up again.
+
+        Its file may have changed during the wait, or the instructions may tell the time. It would
+        then count as a new input after every batch, and be submitted without end.
+        """
+        if session := _current.get().session:
+            return await self._answer_in(session, own, await session.has_finished(KEY))
+        if any(isinstance(item, Media) and item.this_turn_only for item in (*self._prompt, *own)):
+            raise ConfigurationError(
+                "Media with this_turn_only cannot go in a batch, which the provider keeps for up to "
+                "a day. Leave out this_turn_only or batch=True."
+            )
+        return await super()._answer(own)
 
     async def _answer_in(
         self, session: Session, own: Sequence[str | Media], is_stored: bool
@@ -178,7 +193,7 @@ class ProviderBatchJob(MapJob):
 
     async def _note_progress(self, session: Session) -> Usage:
         usage = await session.usage()
-        self._progress[_name(session)] = len((await session.history()).rows)
+        self._progress[_name(session)] = await _place(session)
         self._counted[session.id] = usage.cost or Decimal(0)
         return usage
 
@@ -192,7 +207,7 @@ class ProviderBatchJob(MapJob):
         current = _current.get()
         assert current.session is not None
         # A call is known by its place in the conversation, which is the same in any process.
-        id = f"{_name(current.session)}-{len((await current.session.history()).rows)}"
+        id = f"{_name(current.session)}-{await _place(current.session)}"
         results, retries = self._ledger.results[id], self._client.adapter.service.max_retries
         if len(self._errors[id]) > max(_MAX_SHRINKS, retries):
             raise self._errors[id][-1]
@@ -274,6 +289,15 @@ class ProviderBatchJob(MapJob):
 def _name(session: Session) -> str:
     """A name for an input that every provider takes in a request's id."""
     return sha256(session.id.encode()).hexdigest()[:32]
+
+
+async def _place(session: Session) -> int:
+    """How far a turn has come.
+
+    The input's own message does not count, since it is stored again if its media has expired.
+    """
+    rows = (await session.history()).rows
+    return sum(row.message.role != "user" or row.is_internal for row in rows)
 
 
 def _worth_playing(results: Sequence[Result], retries: int) -> Iterator[Result]:

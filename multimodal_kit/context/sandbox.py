@@ -7,16 +7,18 @@ application attached with a restriction.
 
 import mimetypes
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
 from multimodal_kit.context.history import EvictedRowsError, History
 from multimodal_kit.context.policy import Target
 from multimodal_kit.errors import UnsupportedMediaError
-from multimodal_kit.messages import Attachment, Degradation, GenerateRequest
+from multimodal_kit.messages import Attachment, Degradation, GenerateRequest, Message
+from multimodal_kit.messages.message import with_provider_tools_as_text
 
 _NOT_FOR_THE_MODEL = (labels.TOOLS_ONLY, labels.UNSHOWABLE)  # but code may well read them
 
@@ -55,7 +57,35 @@ async def with_sandbox_files(
             )
     # That the model cannot read a file is no loss if its code can.
     kept = [step for step in request.degradations if not (step.key in unread and step.key in files)]
-    return replace(request, sandbox_files=files, degradations=[*kept, *left_behind])
+    messages = _without_stale_sandboxes(request.messages, history, assets)
+    return replace(
+        request, messages=messages, sandbox_files=files, degradations=[*kept, *left_behind]
+    )
+
+
+def _without_stale_sandboxes(
+    messages: Sequence[Message], history: History, assets: Mapping[str, Asset]
+) -> list[Message]:
+    """Leave any sandbox that holds a file which is erased or has left the conversation.
+
+    Its code could still read the file. With its steps as text, the provider starts a new one.
+    """
+    stale = {
+        sandbox["id"]
+        for row in history.rows
+        if (sandbox := _sandbox_of(row.message))
+        and not all(key in assets for key in (*sandbox["keys"], *(ref.key for ref in row.refs)))
+    }
+    return [
+        with_provider_tools_as_text(message) if _sandbox_of(message).get("id") in stale else message
+        for message in messages
+    ]
+
+
+def _sandbox_of(message: Message) -> dict[str, Any]:
+    """The `id` of the sandbox that an answer used and the `keys` that it was given, if it had one."""
+    echoes = (part.echo for part in message.parts if part.type == "provider_tool" and part.echo)
+    return next((echo.data["sandbox"] for echo in echoes if "sandbox" in echo.data), {})
 
 
 def _restricted(keys: set[str], history: History, assets: Mapping[str, Asset]) -> set[str]:

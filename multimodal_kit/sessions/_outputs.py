@@ -5,12 +5,13 @@ here is the file's key known, so this is where such a link becomes `asset:KEY`.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote
 
 from multimodal_kit.assets import Asset, AssetRegistry, Media
-from multimodal_kit.errors import LimitError, MediaError
+from multimodal_kit.errors import LimitError, MediaError, ProviderError
 from multimodal_kit.messages import (
     Attachment,
     ContentPart,
@@ -33,7 +34,7 @@ async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -
     A sandbox's file that the registry refuses is left out, so that the answer is not lost with it.
     """
     parts: list[ContentPart] = []
-    keys: dict[str, str] = {}
+    keys: dict[str, list[str | None]] = {}
     for part in response.message.parts:
         if isinstance(part, MediaPart) and (made := response.media.get(part.key)):
             try:
@@ -41,12 +42,18 @@ async def with_stored_media(response: GenerateResponse, assets: AssetRegistry) -
             except (MediaError, LimitError):
                 if made.filename is None:
                     raise
+                keys.setdefault(made.filename, []).append(None)
+                if made.held_at:  # it has no asset to be erased with
+                    host, copy = made.held_at
+                    with suppress(ProviderError):
+                        await host.delete_file(copy)
                 continue
-            keys[made.filename or ""] = asset.key
+            keys.setdefault(made.filename or "", []).append(asset.key)
             part = asset.part.model_copy(update={"echo": part.echo})
         parts.append(part)
     cited = await assets.find(each.key for each in response.message.citations if each.key)
-    linked = (_linked(_titled(p, cited), keys) if p.type == "text" else p for p in parts)
+    by_path = _keys_by_path(parts, keys) if keys else {}
+    linked = (_linked(_titled(p, cited), by_path) if p.type == "text" else p for p in parts)
     return response.message.model_copy(update={"parts": tuple(linked)})
 
 
@@ -80,12 +87,34 @@ def _titled(part: TextPart, cited: Mapping[str, Asset]) -> TextPart:
     return part.model_copy(update={"citations": citations})
 
 
-def _linked(part: TextPart, keys: Mapping[str, str]) -> TextPart:
+def _keys_by_path(
+    parts: Sequence[ContentPart], keys: Mapping[str, Sequence[str | None]]
+) -> dict[str, str | None]:
+    """The key for each path that the text links to. `keys` has those of each file name, in order.
+
+    A provider gives a file's name without its folder, so files of one name are matched to their
+    paths by order. If one of them is missing, their links stay dead, since any could be wrong.
+    """
+    links = (link for p in parts if p.type == "text" for link in _SANDBOX_LINK.findall(p.text))
+    by_name: dict[str, list[str]] = {}
+    for path in dict.fromkeys(map(unquote, links)):
+        by_name.setdefault(path.rpartition("/")[2], []).append(path)
+    found: dict[str, str | None] = {}
+    for name, paths in by_name.items():
+        made = keys.get(name, ()) if name else ()
+        if len(paths) == 1:  # it may have been written more than once
+            made = made[-1:]
+        if len(made) == len(paths):
+            found.update(zip(paths, made, strict=True))
+    return found
+
+
+def _linked(part: TextPart, keys: Mapping[str, str | None]) -> TextPart:
     """The part with its links to made files rewritten, and its citations moved to match."""
     edits = [
-        (link.start(), link.end(), f"asset:{keys[name]}")
+        (link.start(), link.end(), f"asset:{key}")
         for link in _SANDBOX_LINK.finditer(part.text)
-        if (name := unquote(link[0]).rpartition("/")[2]) and name in keys
+        if (key := keys.get(unquote(link[0])))
     ]
     if not edits:
         return part

@@ -8,11 +8,9 @@ answer that the provider pauses goes round the same loop again, and so does one 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Unpack
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from multimodal_kit.adapters.catalog import look_up
 from multimodal_kit.adapters.chat.adjustments import (
@@ -24,9 +22,9 @@ from multimodal_kit.adapters.chat.adjustments import (
     remembered,
 )
 from multimodal_kit.adapters.chat.decoder import LARGE, Decoder, ResponseDraft
-from multimodal_kit.adapters.chat.encoder import Encoder, Pause, Recipient
+from multimodal_kit.adapters.chat.encoder import Encoder, EncodingTarget, Pause
 from multimodal_kit.adapters.chat.text_filter import TextFilter
-from multimodal_kit.adapters.hosted import HostedAdapter, HostedOptions
+from multimodal_kit.adapters.hosted import FileHostAdapter, HostedOptions
 from multimodal_kit.errors import (
     ConfigurationError,
     ProviderConnectionError,
@@ -52,7 +50,6 @@ from multimodal_kit.net import retrying
 from multimodal_kit.net.calls import SHAPE_ERRORS, Call, Response, RetryAttempt
 from multimodal_kit.net.failures import provider_request_id
 from multimodal_kit.net.service import HttpAttempt
-from multimodal_kit.protocols import ProviderFile
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
@@ -68,7 +65,7 @@ _SLOW_MODEL = 128_000 / 3600  # tokens a second: the rate by which Anthropic's S
 _OTHER_API = Workaround("other_api")
 
 
-class ChatAdapter(HostedAdapter):
+class ChatAdapter(FileHostAdapter):
     """A chat model. A subclass names its API's codec.
 
     `capabilities` replaces what is known of the model. `upload=True` sends all media that it can
@@ -112,14 +109,14 @@ class ChatAdapter(HostedAdapter):
         """Yield deltas and then one `ResponseEnd`. Nothing is retried after the first delta."""
         return _ChatCall(self, request, live=True).events()
 
-    def recipient(self, api: str) -> Recipient:
+    def encoding_target(self, api: str) -> EncodingTarget:
         """What an encoder must know of this model, when it is reached through `api`."""
         preset = self.preset
         if api != self.api == "openai-responses":  # where every request says so
             preset = replace(preset, body={"store": False, **preset.body})
         # Only the same model, at the same host and through the same API, takes its signatures back.
         provider_id = f"{api}:{self._address}"
-        return Recipient(
+        return EncodingTarget(
             api,
             self.model,
             provider_id,
@@ -150,58 +147,9 @@ class ChatAdapter(HostedAdapter):
         added = tools_cost(usage, self._price, self._profile)
         return None if added is None else cost + added
 
-    @property
-    def has_files_api(self) -> bool:
-        return self.preset.files
-
-    @property
-    def uploads_for_code(self) -> bool:
-        """Whether the sandbox's files go through the Files API, and not inside the request."""
-        return True
-
     def carries(self, mime_type: str) -> bool:
         """Whether the API has a way to send this type."""
         return True
-
-    def can_upload(self, mime_type: str) -> bool:
-        """Whether a request can name a file of this type in the Files API."""
-        return False
-
-    async def upload_file(self, attachment: Attachment, lifetime: timedelta) -> ProviderFile:
-        """Copy media to the Files API. Needed only where `can_upload` says yes."""
-        raise NotImplementedError
-
-    async def post_file(
-        self, attachment: Attachment, form: Mapping[str, object], lifetime: timedelta
-    ) -> ProviderFile:
-        """Upload as a multipart form, under its name or else one that says only what type it is."""
-        expires_at = datetime.now(UTC) + lifetime
-        name = attachment.filename or f"file.{attachment.mime_type.rpartition('/')[2]}"
-        file = replace(attachment, filename=name)
-        response = await self.service.send(Call("files", form=form, files=[("file", file)]))
-        with response.reading() as data:
-            return ProviderFile(account=self.account, id=data["id"], expires_at=expires_at)
-
-    async def delete_file(self, file: ProviderFile) -> None:
-        """Remove a copy from the Files API. One that is already gone is no error."""
-        path = f"files/{quote(file.id.removeprefix('files/'), safe='')}"
-        try:
-            await self.service.send(Call(path, "DELETE"))
-        except ProviderError as error:
-            # Gemini answers 403 for a file that it no longer has.
-            if error.status != 404 and "may not exist" not in str(error):
-                raise
-
-    @cached_property
-    def account(self) -> str:
-        """The provider's name and a hash of its address and key."""
-        from hashlib import sha256
-
-        key = self.endpoint.key
-        if callable(key):  # its keys change, so it is known by its name
-            key = getattr(key, "__qualname__", type(key).__qualname__)
-        identity = f"{self.endpoint.base_url.rstrip('/')} {key} {self.extra_headers}"
-        return f"{self.preset.name}:{sha256(identity.encode()).hexdigest()[:24]}"
 
     def _through_this_api(self, known: Capabilities) -> Capabilities:
         """The model's capabilities, less what this provider and this API cannot carry."""
@@ -361,7 +309,7 @@ class _ChatCall:
             )
         kind, files = other or type(adapter), self._uploads.files if self._uploads else {}
         encoder = kind.encoder(
-            adapter.recipient(kind.api), request, files, adjustments, self._pause
+            adapter.encoding_target(kind.api), request, files, adjustments, self._pause
         )
         if other and not needed:
             encoder.changes.append(f"The call used {other.api}, because {adapter.api} refused it.")

@@ -44,7 +44,7 @@ _NO_TOOLS = "Answer in words now, and call no tool."
 
 
 @dataclass(slots=True)
-class Recipient:
+class EncodingTarget:
     """The model that a request is written for, and the API through which it is reached."""
 
     api: str
@@ -87,7 +87,7 @@ class Encoder(ABC):
 
     def __init__(
         self,
-        target: Recipient,
+        target: EncodingTarget,
         request: GenerateRequest,
         files: Mapping[str, ProviderFile],
         adjustments: Sequence[Adjustment] = (),

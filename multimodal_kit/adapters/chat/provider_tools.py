@@ -56,6 +56,7 @@ class RunSpans:
 async def fetch_files(service: Service, host: FileHost, draft: ResponseDraft) -> None:
     """Add the files that the provider's code made. The answer is paid for, so none may fail it."""
     wanted = list(draft.remote_files.values())
+    unkept = wanted[_MAX_FILES:]
     if len(wanted) > _MAX_FILES:
         draft.losses.append(f"The code made {len(wanted)} files; the first {_MAX_FILES} were kept.")
         del wanted[_MAX_FILES:]
@@ -66,9 +67,19 @@ async def fetch_files(service: Service, host: FileHost, draft: ResponseDraft) ->
             if isinstance(made, ProviderError):
                 name = file.filename or file.id
                 draft.losses.append(f"The code made {name}, which could not be fetched: {made}")
+                unkept.append(file)
                 continue
             copy = ProviderFile(account=host.account, id=file.id)
             _add_file(draft, file.id, replace(made, held_at=(host, copy) if file.lasts else None))
+    # These will have no asset to be erased with.
+    copies = [ProviderFile(account=host.account, id=file.id) for file in unkept if file.lasts]
+    for start in range(0, len(copies), _AT_ONCE):
+        await gather_or_cancel(_discard(host, copy) for copy in copies[start : start + _AT_ONCE])
+
+
+async def _discard(host: FileHost, copy: ProviderFile) -> None:
+    with suppress(ProviderError):
+        await host.delete_file(copy)
 
 
 async def _fetch(service: Service, file: RemoteFile) -> Attachment | ProviderError:
@@ -85,11 +96,15 @@ async def _fetch(service: Service, file: RemoteFile) -> Attachment | ProviderErr
 
 
 def _add_file(draft: ResponseDraft, id: str, made: Attachment) -> None:
-    """A plot that was shown comes both inside the answer and as a file, and is kept once."""
-    for block in draft.blocks.values():
+    """A plot that was shown comes both inside the answer and as a file, and is kept once.
+
+    Files stay in the order in which the answer names them, which tells those of one name apart.
+    """
+    for key, block in draft.blocks.items():
         if block.kind == "file" and block.data == [made.data]:
             if block.made is None or (block.made.filename or "").startswith("cfile_"):
                 block.made = replace(made, mime_type=block.mime_type)
+                draft.blocks[key] = draft.blocks.pop(key)
                 return
             if (made.filename or "").startswith("cfile_"):  # OpenAI's name for an unsaved plot
                 return
@@ -117,6 +132,9 @@ def settled(response: GenerateResponse, request: GenerateRequest) -> GenerateRes
     """A finished answer, as history should keep it."""
     parts = [_without_bytes(part) for part in response.message.parts]
     steps = [part for part in parts if isinstance(part, ProviderToolPart)]
+    if sandbox := _sandbox_id(steps):
+        note = {"id": sandbox, "keys": list(request.sandbox_files)}
+        parts = [_with_sandbox(part, note) for part in parts]
     if request.output_schema is not None:
         parts = with_json_alone(parts)
     media = response.media
@@ -133,6 +151,22 @@ def _place(part: ContentPart) -> int:
     if isinstance(part, MediaPart) and not part.echo:
         return 1
     return 2 if part.type == "tool_call" else 0
+
+
+def _sandbox_id(steps: Sequence[ProviderToolPart]) -> str | None:
+    """Anthropic's and OpenAI's sandboxes outlast an answer. Gemini's does not, and has no id."""
+    for data in (step.echo.data for step in steps if step.echo):
+        if id := data.get("container", {}).get("id") or data.get("item", {}).get("container_id"):
+            return str(id)
+    return None
+
+
+def _with_sandbox(part: ContentPart, note: dict[str, Any]) -> ContentPart:
+    """Note what the sandbox was given, for `context.sandbox` to leave it once any is erased."""
+    if not (isinstance(part, ProviderToolPart) and part.echo):
+        return part
+    echo = part.echo.model_copy(update={"data": {**part.echo.data, "sandbox": note}})
+    return part.model_copy(update={"echo": echo})
 
 
 def _without_bytes(part: ContentPart) -> ContentPart:

@@ -70,6 +70,12 @@ async def test_tools_do_not_run_after_an_answer_that_ended_badly(fake, reason, o
     assert reason in told or ours == "refusal"
 
 
+async def test_an_incomplete_answer_with_no_reason_is_not_blamed_on_its_length():
+    reply = await Agent(ended_by(Responses, None).adapter).run("Hi")
+    assert reply.finish_reason == "unknown"
+    assert "incomplete" in reply.degradations[0].reason
+
+
 @pytest.mark.parametrize(
     ("fake", "blocks", "block"),
     [

@@ -15,6 +15,7 @@ from multimodal_kit import (
     Agent,
     ConfigurationError,
     LimitError,
+    Media,
     ModelSettings,
     ProviderError,
     Store,
@@ -340,6 +341,56 @@ async def test_answers_for_inputs_that_a_run_leaves_out_are_kept_for_the_next(st
     assert not api.is_clean
     rows = await agent.map("Hi", INPUTS, store=store, batch=True)
     assert ([row["error"] for row in rows], api.sizes, api.is_clean) == ([None] * 3, [3], True)
+
+
+async def test_instructions_that_tell_the_time_do_not_submit_an_input_again(store):
+    api, clock = BatchApi(Messages), count()
+    api.die_at = 20  # in place of a job that never ends
+    agent = Agent(api.adapter, instructions=lambda run: f"It is {next(clock)}.")
+    rows = await agent.map("Hi", INPUTS, store=store, batch=True)
+    assert ([row["error"] for row in rows], api.sizes, api.is_clean) == ([None] * 3, [3], True)
+
+
+@pytest.mark.parametrize("change", ["rewritten", "removed", "erased"])
+async def test_an_input_that_changes_during_the_wait_keeps_its_answer(store, tmp_path, change):
+    api, path, sessions = BatchApi(Messages), tmp_path / "note.txt", []
+    path.write_text("One.")
+    api.is_slow = True
+    agent = Agent(api.adapter, instructions=lambda run: sessions.append(run.session) or "Read.")
+    task = asyncio.create_task(agent.map("Hi", [path], store=store, batch=True))
+    while api.calls < 2:
+        await asyncio.sleep(0.01)
+    if change == "rewritten":
+        path.write_text("Two.")
+    elif change == "removed":
+        path.unlink()
+    else:  # as when it expires
+        await sessions[0].assets.delete("user_upload_001")
+    api.is_slow = False
+    (row,) = await task
+    assert (row["output"], api.sizes, api.is_clean) == ("Hello there.", [1], True)
+
+
+async def test_media_for_one_turn_is_not_left_in_a_batch(store):
+    api, secret = BatchApi(Messages), Media(Image.new("RGB", (8, 8)), this_turn_only=True)
+    api.die_at = 20
+    rows = await Agent(api.adapter).map("Hi", [secret, ["two"]], store=store, batch=True)
+    assert "this_turn_only" in rows[0]["error"]
+    assert (rows[1]["error"], api.sizes) == (None, [1])
+
+
+async def test_a_plain_run_does_not_pay_again_for_what_waits_in_a_batch(store):
+    api = BatchApi(Messages)
+    api.die_at, agent = 2, Agent(api.adapter)
+    with pytest.raises(Killed):
+        await agent.map("Hi", INPUTS, store=store, batch=True)
+    with pytest.raises(ConfigurationError, match="paid for twice"):
+        await agent.map("Hi", INPUTS, store=store)
+    rows = await agent.map("Hi", INPUTS, store=store, batch=True)
+    assert [row["output"] for row in await agent.map("Hi", INPUTS, store=store)] == [
+        "Hello there."
+    ] * 3
+    assert ([row["error"] for row in rows], api.sizes) == ([None] * 3, [3])
 
 
 async def test_what_cannot_work_is_refused_before_anything_is_submitted(store):

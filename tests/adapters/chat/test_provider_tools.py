@@ -484,6 +484,56 @@ async def test_made_files_become_assets_with_parents_and_their_links_come_alive(
     assert reply.usage.cost > Decimal("0.03")
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_made_files_of_one_name_are_not_mixed_up(is_lost):
+    text = "[A](sandbox:/mnt/data/a/sum.csv) [B](sandbox:/mnt/data/b/sum.csv)"
+    answer = openai(ran("1"), said(text, made("cfile_1", "sum.csv"), made("cfile_2", "sum.csv")))
+    contents = {"cfile_1": httpx.Response(404) if is_lost else CSV, "cfile_2": CSV * 2}
+    reply = await Agent(Provider(Responses, answer, made=contents).adapter, tools=BOTH).run("Sum.")
+    keys = re.findall(r"asset:(\w+)", reply.text)
+    linked = [await (await reply.session.assets.get(key)).read() for key in keys]
+    assert linked == ([] if is_lost else [CSV, CSV * 2])
+
+
+def claude_made(*ids, box="box"):
+    call = {"type": "server_tool_use", "id": box, "name": "bash_code_execution", "input": {}}
+    output = {"type": "bash_code_execution_result", "stdout": "", "stderr": "", "return_code": 0}
+    output["content"] = [{"type": "bash_code_execution_output", "file_id": id} for id in ids]
+    result = {"type": "bash_code_execution_tool_result", "tool_use_id": box, "content": output}
+    container = {"id": box, "expires_at": (datetime.now(UTC) + timedelta(days=1)).isoformat()}
+    return claude(call, result, {"type": "text", "text": "Done."}, container=container)
+
+
+async def test_anthropics_copy_of_a_file_that_becomes_no_asset_is_erased_at_once():
+    ids = [f"file_{n}" for n in range(51)]
+    provider = Provider(
+        Messages, claude_made(*ids), made={"file_0": httpx.Response(404), "file_1": b""}
+    )
+    reply = await Agent(provider.adapter, tools=BOTH).run("Plot.")
+    assert (len(reply.assets), sorted(provider.deleted)) == (48, ["file_0", "file_1", "file_50"])
+
+
+@pytest.mark.parametrize("key", ["user_upload_001", "gen_v1_model"])
+@pytest.mark.parametrize("fake", [Messages, Responses])
+async def test_a_sandbox_that_holds_an_erased_file_is_not_used_again(fake, key):
+    def answer(box, *ids):
+        files = (made(id, "a.png") for id in ids)
+        run = ran("1") | {"container_id": box}
+        return claude_made(*ids, box=box) if fake is Messages else openai(run, said("A.", *files))
+
+    provider = Provider(fake, answer("first-box", "cfile_1"), answer("second-box"))
+    provider.made_file = lambda request, id, content, usual=provider.made_file: (
+        usual(request, id, content) if id == "cfile_1" else provider.fake.handle(request)
+    )
+    agent = Agent(provider.adapter, tools=BOTH)
+    session = (await agent.run("Sum.", Media(CSV, filename="a.csv"))).session
+    await session.assets.delete(key)
+    for _ in range(2):
+        await agent.run("Again.", session=session)
+    used = [set(re.findall(r"\w+-box", json.dumps(body))) for body in provider.bodies]
+    assert used == [set(), set(), {"second-box"}]
+
+
 async def test_a_made_file_with_the_wrong_ending_is_kept_as_what_it_is():
     answer = openai(ran("1"), said("[It](sandbox:/mnt/data/a.xlsx)", made("cfile_1", "a.xlsx")))
     reply = await Agent(Provider(Responses, answer, made={"cfile_1": CSV}).adapter, tools=BOTH).run(
