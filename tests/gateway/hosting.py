@@ -53,6 +53,8 @@ def events_of(response):
 
 
 def refusal(response):
+    if response.url.path.startswith("/v1/"):  # its errors are in OpenAI's form
+        return response.status_code, response.json()["error"]["code"]
     error = parse_event(response.content)
     return response.status_code, error.code
 
