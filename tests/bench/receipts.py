@@ -2,7 +2,7 @@
 
     uv run python -m tests.bench.receipts FOLDER
 
-FOLDER has receipts.json and receipts/, from the evidence benchmark. The model is held to a hosted
+`tests.bench.evidence_data` makes FOLDER. The model is held to a hosted
 model's window of six pictures, and has its own OCR.
 """
 

@@ -1,10 +1,11 @@
-"""Draws docs/performance.svg from the peers' benchmark: python -m tests.bench.chart RESULTS.json"""
+"""Draws docs/performance.svg from the peers' benchmark: python -m tests.bench.peers.chart RESULTS.json"""
 
 import json
 import sys
 from pathlib import Path
 
-FRAMEWORKS = ("litellm", "pydantic_ai", "openai_agents", "langgraph")
+from tests.bench.peers.run import PEERS
+
 STYLE = "text{font:13px system-ui,sans-serif;fill:#1f2430}.ours{fill:#2563eb}.peer{fill:#b8c0cc}"
 LEFT, WIDTH, ROW = 90, 400, 50
 
@@ -22,7 +23,7 @@ def chart(results):
     ]
     for number, (workload, rows) in enumerate(results.items()):
         unit, y = next(iter(rows["multimodal_kit"])), 42 + number * ROW
-        peer = min((name for name in FRAMEWORKS if name in rows), key=lambda name: rows[name][unit])
+        peer = min((name for name in PEERS if name in rows), key=lambda name: rows[name][unit])
         theirs, ours = rows[peer][unit], rows["multimodal_kit"][unit]
         shapes += [
             f'<text x="12" y="{y + 23}">{workload}</text>',
@@ -43,4 +44,4 @@ def chart(results):
 
 if __name__ == "__main__":
     drawn = chart(json.loads(Path(sys.argv[1]).read_text()))
-    (Path(__file__).parents[2] / "docs" / "performance.svg").write_text(drawn)
+    (Path(__file__).parents[3] / "docs" / "performance.svg").write_text(drawn)
