@@ -59,10 +59,10 @@ async def import_openai_messages(session: Session, messages: Iterable[Any]) -> l
 
 def to_openai_messages(request: GenerateRequest) -> list[Any]:
     """A prepared request as the `messages` of a Chat Completions call, with its media inline."""
-    from multimodal_kit.adapters.chat.encoder import Recipient
+    from multimodal_kit.adapters.chat.encoder import EncodingTarget
     from multimodal_kit.adapters.openai_chat import ChatEncoder
 
-    target = Recipient(
+    target = EncodingTarget(
         "openai-chat",
         "",
         "",
