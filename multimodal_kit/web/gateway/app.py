@@ -39,6 +39,7 @@ _ROUTES: dict[str, ForUser] = {
     "POST /retry": turns.retry,
     "POST /resume": turns.resume,
     "GET /v1/models": openai_api.models,
+    "GET /v1/models/{model:path}": openai_api.models,
     "POST /v1/chat/completions": openai_api.completions,
     "POST /ai-sdk": ai_sdk.chat,
     "GET /ai-sdk/{conversation}/stream": ai_sdk.nothing_to_resume,

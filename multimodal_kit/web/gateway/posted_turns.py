@@ -47,7 +47,7 @@ from multimodal_kit.web.admission import RequestRefused, error_event, failure_re
 from multimodal_kit.web.gateway.context import GatewayRequest
 from multimodal_kit.web.gateway.forms import Form, parsed
 from multimodal_kit.web.gateway.records import signed_path
-from multimodal_kit.web.gateway.turns import TurnResponse, _is_preamble, shared
+from multimodal_kit.web.gateway.turns import TurnResponse, is_preamble, shared
 
 CLIENT_CALL = "the client's own tool"
 """The token of a deferred call that the client is to run. It may give no other call's result."""
@@ -264,7 +264,7 @@ class EventStream(TurnResponse):
             await send({**message, "body": b": keep-alive\n\n"} if is_space else message)
 
         items = self._first = await super()._first_items()
-        if items and isinstance(items[-1], Exception) and all(map(_is_preamble, items[:-1])):
+        if items and isinstance(items[-1], Exception) and all(map(is_preamble, items[:-1])):
             await self.failure(items[-1], self._request_id)(scope, receive, send)
         else:
             await super()._write(scope, receive, with_comments)

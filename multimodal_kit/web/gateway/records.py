@@ -212,7 +212,7 @@ def signed_path(gateway: GatewayState, asset: Asset, seconds: float | None = Non
 
 
 async def download(gateway: GatewayState, request: Request) -> Response:
-    asset = await _asset_for_token(gateway, request.path_params["token"])
+    asset = await asset_for_token(gateway, request.path_params["token"])
     side, page = (
         whole_number(request.query_params, "thumbnail"),
         whole_number(request.query_params, "page"),
@@ -229,7 +229,7 @@ async def download(gateway: GatewayState, request: Request) -> Response:
     return response
 
 
-async def _asset_for_token(gateway: GatewayState, token: str) -> Asset:
+async def asset_for_token(gateway: GatewayState, token: str) -> Asset:
     match gateway.signer.verify(token):
         case ["media", owner, conversation, key, fingerprint]:
             gateway.user_limits.downloads.take(owner)

@@ -267,7 +267,7 @@ class TurnResponse(Response):
                 await send(message)
 
         items = await self._first_items()
-        if items and isinstance(items[-1], Exception) and all(map(_is_preamble, items[:-1])):
+        if items and isinstance(items[-1], Exception) and all(map(is_preamble, items[:-1])):
             await failure_response(items[-1], self._request_id)(scope, receive, deliver)
             return
         await deliver({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -289,7 +289,7 @@ class TurnResponse(Response):
         items: list[_Item] = []
         with suppress(TimeoutError):
             async with asyncio.timeout(self._limits.keep_alive):
-                while all(map(_is_preamble, items)):
+                while all(map(is_preamble, items)):
                     items += await self._take()
         return items
 
@@ -307,7 +307,7 @@ class TurnResponse(Response):
         return "".join([f"{json_line(event)}\n" for event in events if event is not None]).encode()
 
 
-def _is_preamble(item: _Item) -> bool:
+def is_preamble(item: _Item) -> bool:
     """Whether an event can come before the model has given anything."""
     return isinstance(item, TurnStart | AssetAdded | Degraded)
 
