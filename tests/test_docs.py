@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,9 @@ def test_the_limits_page_names_every_setting():
     page = (ROOT / "docs" / "limits.md").read_text("utf-8")
     names = [*vars(limits.Limits()), *vars(limits.GatewayLimits())]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_the_install_page_names_every_extra():
+    page = (ROOT / "docs" / "install.md").read_text("utf-8")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert [name for name in project["optional-dependencies"] if f"`{name}`" not in page] == []
