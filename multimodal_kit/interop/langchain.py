@@ -3,21 +3,19 @@
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import Any, Unpack
 
 from pydantic_core import to_json
 
 from multimodal_kit._imports import needs_extra
+from multimodal_kit._tasks import run_sync
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Media
-from multimodal_kit.context import ContextPolicy
-from multimodal_kit.errors import ToolError, UnsupportedMediaError
+from multimodal_kit.errors import ToolError
 from multimodal_kit.interop import plugins
 from multimodal_kit.messages import (
     Attachment,
-    Capabilities,
-    Degradation,
     Message,
     ToolCallPart,
     ToolResultPart,
@@ -43,10 +41,10 @@ _FILES = ("image", "audio", "video", "file")
 class MediaWindow(AgentMiddleware[Any, Any]):
     """Keeps keys in the agent's state, and gives each request the media window and recall.
 
-    It works under `ainvoke` and `astream`. `session` may be a function of the run's `Runtime`.
-    `model` is the `"provider:name"` to look up, where the chat model does not tell it, and
-    `capabilities` describes one that the catalogue lacks. `on_degraded` is told of all that a
-    request converts or leaves out.
+    `session` may be a function of the run's `Runtime`. `model` is the `"provider:name"` to look up,
+    where the chat model does not tell it. The other options are `policy`, `capabilities`, `ocr`,
+    `transcriber` and `embedder`, as for `Session.prepare`, and `on_degraded`, which is told of all
+    that a request converts or leaves out.
     """
 
     def __init__(
@@ -54,16 +52,11 @@ class MediaWindow(AgentMiddleware[Any, Any]):
         session: plugins.Sessions,
         *,
         model: str | None = None,
-        policy: ContextPolicy | None = None,
-        capabilities: Capabilities | None = None,
-        on_degraded: Callable[[Degradation], object] | None = None,
+        **options: Unpack[plugins.WindowOptions],
     ) -> None:
-        self._window, self._model = (
-            plugins.Window(session, policy, capabilities, on_degraded),
-            model,
-        )
+        self._window, self._model = plugins.Window(session, **options), model
         spec = plugins.VIEW.spec
-        # `awrap_tool_call` answers its calls, since only that knows the session.
+        # `_tool_call` answers its calls, since only that knows the session.
         self.tools = [
             StructuredTool(
                 name=spec.name, description=spec.description, args_schema=dict(spec.parameters)
@@ -85,13 +78,36 @@ class MediaWindow(AgentMiddleware[Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        posted = _posted(request.messages)  # again, for what other middleware did to this request
-        stored = await self._window.store(request.runtime, list(posted))
-        originals = {message.id: posted[m] for m, message in stored.items()}
+        return await handler(await self._model_request(request))
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        call = await self._tool_call(request)
+        return call if isinstance(call, ToolMessage) else await handler(call)
+
+    # `invoke` and `stream` call these.
+
+    def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return run_sync(self.abefore_model(state, runtime))
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ModelResponse[Any]:
+        return handler(run_sync(self._model_request(request)))
+
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]
+    ) -> Any:
+        call = run_sync(self._tool_call(request))
+        return call if isinstance(call, ToolMessage) else handler(call)
+
+    async def _model_request(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         sent: list[AnyMessage] = [m for m in request.messages if isinstance(m, SystemMessage)]
         name = getattr(request.model, "model_name", None) or getattr(request.model, "model", "")
-        outgoing = await self._window.prepare(
+        outgoing, originals = await self._window.prepare(
             request.runtime,
+            _posted(request.messages),
             self._model or f"langchain:{name}",
             "\n".join(m.text for m in [request.system_message, *sent] if m),
             [_schema(tool) for tool in request.tools if isinstance(tool, BaseTool)],
@@ -107,36 +123,53 @@ class MediaWindow(AgentMiddleware[Any, Any]):
                 )
             else:
                 sent.append(HumanMessage(_blocks(item)))
-        return await handler(
-            request.override(messages=sent, tools=[*map(_for_model, request.tools)])
-        )
+        return request.override(messages=sent, tools=[*map(_for_model, request.tools)])
 
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
-    ) -> Any:
+    async def _tool_call(self, request: ToolCallRequest) -> ToolCallRequest | ToolMessage:
+        """The call as its tool is to get it, or else its result."""
         call, tool, runtime = request.tool_call, request.tool, request.runtime
-        answering = {"tool_call_id": call["id"], "name": call["name"]}
+        answer = partial(ToolMessage, tool_call_id=call["id"], name=call["name"])
         try:
             if tool is self.tools[0]:
-                return ToolMessage(
-                    _blocks(await self._window.view(runtime, call["args"])), **answering
-                )
-            arguments = await self._window.with_assets(
-                runtime, call["args"], _schema(tool) if tool else {}
-            )
+                return answer(_blocks(await self._window.view(runtime, call["args"])))
+            schema = _schema(tool) if tool else {}
+            arguments = await self._window.with_assets(runtime, call["args"], schema)
         except ToolError as error:
-            return ToolMessage(str(error), status="error", **answering)
-        if isinstance(tool, StructuredTool) and (function := tool.coroutine or tool.func):
-            # LangChain makes a string of a result that it does not know, so media is stored first.
-            @wraps(function)
-            async def storing(*args: Any, **kwargs: Any) -> Any:
-                result = await call_off_loop(function, *args, **kwargs)
-                keyed = await self._window.with_keys(runtime, call["name"], arguments, result)
-                return result if keyed is result else _blocks(keyed)
+            return answer(str(error), status="error")
 
-            if tool.response_format == "content":
-                request = replace(request, tool=tool.model_copy(update={"coroutine": storing}))
-        return await handler(request.override(tool_call={**call, "args": arguments}))
+        async def keyed(result: Any) -> Any:
+            texts = await self._window.with_keys(runtime, call["name"], arguments, result)
+            return result if texts is result else _blocks(texts)
+
+        if isinstance(tool, StructuredTool):
+            request = replace(request, tool=_with_results_changed(tool, keyed))
+        return request.override(tool_call={**call, "args": arguments})
+
+
+def _with_results_changed(
+    tool: StructuredTool, change: Callable[[Any], Awaitable[Any]]
+) -> BaseTool:
+    """LangChain makes a string of a result that it does not know, so media is stored before that."""
+    function = tool.coroutine or tool.func
+    if function is None:
+        return tool
+
+    async def changed(result: Any) -> Any:
+        if tool.response_format == "content_and_artifact" and isinstance(result, tuple):
+            return await change(result[0]), *result[1:]
+        return await change(result)
+
+    @wraps(function)
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await changed(await call_off_loop(function, *args, **kwargs))
+
+    def func(*args: Any, **kwargs: Any) -> Any:
+        assert tool.func is not None
+        return run_sync(changed(tool.func(*args, **kwargs)))
+
+    return tool.model_copy(
+        update={"coroutine": coroutine, "func": tool.func and wraps(tool.func)(func)}
+    )
 
 
 def _schema(tool: BaseTool) -> dict[str, Any]:
@@ -163,10 +196,8 @@ def _posted(messages: Sequence[AnyMessage]) -> dict[PostedMessage, AnyMessage]:
             shown = [_content(block) for block in blocks if block["type"] in ("text", *_FILES)]
             posted[PostedMessage("assistant", shown, calls)] = message
         elif isinstance(message, ToolMessage):
-            failed = message.status == "error"
-            posted[
-                PostedMessage("tool", [*map(_content, blocks)], (), message.tool_call_id, failed)
-            ] = message
+            content, failed = [*map(_content, blocks)], message.status == "error"
+            posted[PostedMessage("tool", content, (), message.tool_call_id, failed)] = message
         elif not isinstance(message, SystemMessage):
             posted[PostedMessage("user", [*map(_content, blocks)])] = message
     return posted
@@ -178,9 +209,7 @@ def _content(block: dict[str, Any]) -> Content:
     if block["type"] not in (*_FILES, "text-plain"):
         return to_json(block.get("value", block), fallback=str).decode()
     if "base64" not in block and "url" not in block:
-        raise UnsupportedMediaError(
-            "MediaWindow cannot read a file that only a provider holds. Pass its bytes or URL."
-        )
+        raise plugins.provider_file_error()
     url = block.get("url") or f"data:{block.get('mime_type', '')};base64,{block['base64']}"
     return Media.from_url(
         url, filename=block.get("filename") or block.get("extras", {}).get("filename")

@@ -17,13 +17,8 @@ from multimodal_kit.events import StreamEvent
 from multimodal_kit.messages import Capabilities, GenerateRequest, GenerateResponse, Message
 from multimodal_kit.net import Base64
 from multimodal_kit.sessions import Session
-from multimodal_kit.sessions.posted import (
-    append_posted,
-    check_posted,
-    check_results,
-    line_up,
-    match,
-)
+from multimodal_kit.sessions.lining_up import append_posted, check_posted, check_results, line_up
+from multimodal_kit.sessions.posted import match
 from multimodal_kit.web.chat_completions import read_messages
 
 
@@ -43,7 +38,7 @@ async def import_openai_messages(session: Session, messages: Iterable[Any]) -> l
     Nothing is ever rewound. If the session began with this list, only what the list has gained
     since is added. A list that is refused stores nothing.
     """
-    posted = read_messages(messages)
+    posted = read_messages(messages, strict=True)
     found = await match(session, posted)
     is_repeat = not found.lost_oldest and (found.known == len(posted) or found.cut is None)
     start = found.known if is_repeat else 0

@@ -1,20 +1,17 @@
 """The media window as a capability of pydantic-ai: `Agent(..., capabilities=[MediaWindow(session)])`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.assets import Media
-from multimodal_kit.context import ContextPolicy
-from multimodal_kit.errors import ToolError, UnsupportedMediaError
+from multimodal_kit.errors import ToolError
 from multimodal_kit.interop import plugins
 from multimodal_kit.messages import (
     Attachment,
-    Capabilities,
-    Degradation,
     Message,
     ToolCallPart,
     ToolResultPart,
@@ -32,19 +29,13 @@ with needs_extra("pydantic-ai", "The pydantic-ai plug-in"):
 class MediaWindow(AbstractCapability[Any]):
     """Keeps keys in the agent's history, and gives each request the media window and recall.
 
-    `session` may be a function of the `RunContext`. `capabilities` describes a model that the
-    catalogue lacks. `on_degraded` is told of all that a request converts or leaves out.
+    `session` may be a function of the `RunContext`. The options are `policy`, `capabilities`, `ocr`,
+    `transcriber` and `embedder`, as for `Session.prepare`, and `on_degraded`, which is told of all
+    that a request converts or leaves out.
     """
 
-    def __init__(
-        self,
-        session: plugins.Sessions,
-        *,
-        policy: ContextPolicy | None = None,
-        capabilities: Capabilities | None = None,
-        on_degraded: Callable[[Degradation], object] | None = None,
-    ) -> None:
-        self._window = plugins.Window(session, policy, capabilities, on_degraded)
+    def __init__(self, session: plugins.Sessions, **options: Unpack[plugins.WindowOptions]) -> None:
+        self._window = plugins.Window(session, **options)
 
     def get_toolset(self) -> FunctionToolset[Any]:
         async def view(ctx: RunContext[Any], **arguments: Any) -> list[str]:
@@ -69,14 +60,13 @@ class MediaWindow(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         messages, model = request_context.messages, request_context.model
-        posted = _posted(messages)  # again, for what other capabilities added to this request
-        stored = await self._window.store(ctx, list(posted))
-        originals = {message.id: posted[m] for m, message in stored.items()}
+        posted = _posted(messages)
         system = [p for m in messages for p in m.parts if isinstance(p, theirs.SystemPromptPart)]
         last = next(m for m in reversed(messages) if isinstance(m, theirs.ModelRequest))
         parameters = request_context.model_request_parameters
-        outgoing = await self._window.prepare(
+        outgoing, originals = await self._window.prepare(
             ctx,
+            posted,
             f"{model.system}:{model.model_name}",
             "\n".join([*(part.content for part in system), last.instructions or ""]).strip(),
             [tool.parameters_json_schema for tool in parameters.function_tools],
@@ -116,11 +106,13 @@ class MediaWindow(AbstractCapability[Any]):
         tool_def: ToolDefinition,
         args: Any,
     ) -> Any:
-        if not plugins.takes_assets(schema := tool_def.parameters_json_schema):
+        try:
+            given = from_json(args or "{}") if isinstance(args, str) else args
+        except ValueError:  # which pydantic-ai will report
             return args
         try:
-            given = call.args_as_dict() if isinstance(args, str) else args
-            return await self._window.with_assets(ctx, given, schema)
+            resolved = await self._window.with_assets(ctx, given, tool_def.parameters_json_schema)
+            return args if resolved is given else resolved
         except ToolError as error:
             raise ModelRetry(str(error)) from error
 
@@ -133,15 +125,18 @@ class MediaWindow(AbstractCapability[Any]):
         args: Any,
         result: Any,
     ) -> Any:
-        if isinstance(result, theirs.BinaryContent):
-            result = Media(result.data, mime_type=result.media_type)
-        elif isinstance(result, theirs.ToolReturn) or _has_files(result):
-            return result  # `process_history` stores these
-        return await self._window.with_keys(ctx, call.tool_name, args, result)
+        async def keyed(value: Any) -> Any:
+            listed = value if isinstance(value, list) else [value]
+            if any(isinstance(item, theirs.BinaryContent) for item in listed):
+                value = [*map(_content, listed)]
+                if not all(isinstance(item, str | Media) for item in value):
+                    return listed  # `process_history` stores these
+            return await self._window.with_keys(ctx, call.tool_name, args, value)
 
-
-def _has_files(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(x, theirs.BinaryContent) for x in value)
+        if isinstance(result, theirs.ToolReturn):
+            value, content = await keyed(result.return_value), await keyed(result.content)
+            return replace(result, return_value=value, content=content)
+        return await keyed(result)
 
 
 def _posted(messages: Sequence[theirs.ModelMessage]) -> dict[PostedMessage, Any]:
@@ -156,16 +151,16 @@ def _posted(messages: Sequence[theirs.ModelMessage]) -> dict[PostedMessage, Any]
                 for call in message.tool_calls
             ]
             shown = (p for p in message.parts if isinstance(p, theirs.TextPart | theirs.FilePart))
-            posted[PostedMessage("assistant", [_content(p.content) for p in shown], calls)] = (
-                message
-            )
+            content = [_content(part.content) for part in shown]
+            posted[PostedMessage("assistant", content, calls)] = message
             continue
-        parts = [part for part in message.parts if not isinstance(part, theirs.SystemPromptPart)]
-        for each, part in sorted(
-            ((_posted_part(p), p) for p in parts), key=lambda x: not x[0].call_id
-        ):
-            if each.call_id or each.files or each.text.strip():
-                posted[each] = part
+        parts = {
+            _posted_part(part): part
+            for part in message.parts
+            if not isinstance(part, theirs.SystemPromptPart)
+        }
+        results_first = sorted(parts, key=lambda each: each.role != "tool")
+        posted |= {each: parts[each] for each in results_first if not each.is_blank}
     return posted
 
 
@@ -190,9 +185,7 @@ def _content(item: Any) -> Content:
         case theirs.FileUrl():
             return Media.from_url(item.url)
         case theirs.UploadedFile():
-            raise UnsupportedMediaError(
-                "MediaWindow cannot read a file that only a provider holds. Pass its bytes or URL."
-            )
+            raise plugins.provider_file_error()
     return to_json(item, fallback=str, bytes_mode="base64").decode()
 
 

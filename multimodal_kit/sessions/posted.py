@@ -1,9 +1,8 @@
-"""Lining a posted history up with a session.
+"""A history that a client has posted, and how far a session agrees with it.
 
-Many clients keep the conversation themselves, and post all of it on every turn. `line_up` makes a
-session say the same: what the session has is skipped, what is new is appended, and where the two
-differ the session is rewound. A known file is recognised by a hash, and is not stored, downloaded
-or decoded again.
+Many clients keep the conversation themselves, and post all of it on every turn. `match` compares
+such a list with a session, and `lining_up.py` acts on the result. A known file is recognised by a
+hash, and is not stored, downloaded or decoded again.
 
 The session holds more than the client saw, such as the calls of the server's own tools, so one
 posted answer can stand for several stored messages. It may also hold a message in another form,
@@ -12,46 +11,35 @@ in the session's state, straight after the message, where rewinds and forks trea
 """
 
 import asyncio
-import logging
 import re
 from base64 import b64decode
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
 from multimodal_kit.assets import Asset, Media
 from multimodal_kit.assets.source import Url
 from multimodal_kit.context.rows import HistoryMessage
-from multimodal_kit.errors import (
-    AssetNotFoundError,
-    HistoryError,
-    MediaError,
-    MissingExtraError,
-    RefusedError,
-    redact,
-)
 from multimodal_kit.messages import (
-    AnyMediaPart,
     Message,
     Role,
-    TextPart,
     ToolCallPart,
     View,
-    media_part,
 )
 from multimodal_kit.sessions.session import Session
-from multimodal_kit.sessions.turn import Turn
 
-_LINK = re.compile(
-    r"!?\[[^\[\]\n]{0,300}\]\((?:asset:[^\s()]{1,200}|[^\s()]{0,500}/media/[^\s()#]{1,2000}#turn=(\w+))\)"
+LINK = re.compile(
+    r"!?\[[^\[\]\n]{0,300}\]\((?:asset:[^\s()]{1,200}"
+    r"|[^\s()]{0,500}/media/(?P<token>[^\s()#]{1,2000})#turn=(?P<turn>\w+))\)"
 )
-_EMPTY = "(empty)"
+"""A Markdown link to an asset: as a model writes it, or with the URL that the gateway gave it."""
+_WRAPPING = re.compile(r"\A\s*<think>.*?</think>|```(?:json)?", re.DOTALL)
+EMPTY = "(empty)"
 _MAX_STARTS = 32  # places at which a list that lost its oldest messages is tried
 _HASHED_ON_LOOP = 2**18  # bytes
-_log = logging.getLogger("multimodal_kit.sessions")
 
 
 class PostedKey(NamedTuple):
@@ -74,6 +62,9 @@ class PostedMessage:
     call_id: str | None = None
     """Of the call that a tool message answers."""
     is_error: bool = False
+    relays: bool = False
+    """It is a user message that may carry the files of the results before it, in a format whose
+    tool messages cannot."""
 
     @cached_property
     def text(self) -> str:
@@ -100,6 +91,17 @@ class PostedMessage:
     def words(self) -> str:
         return _words(self.text)
 
+    @cached_property
+    def links(self) -> list[re.Match[str]]:
+        """An answer's links to the gateway's media."""
+        has_any = self.role == "assistant" and "#turn=" in self.text
+        return [link for link in LINK.finditer(self.text) if link["turn"]] if has_any else []
+
+    @property
+    def is_blank(self) -> bool:
+        """Clients keep such a message after an error."""
+        return self.role != "tool" and not (self.text.strip() or self.files or self.calls)
+
 
 @dataclass
 class Match:
@@ -118,68 +120,6 @@ class Match:
     lost_oldest: bool = False
     rows: int = 0
     """From `line_up`: how many messages the session had when it was let go."""
-
-
-Screen = Callable[[Turn, PostedMessage], Awaitable[PostedMessage]]
-
-
-async def line_up(
-    session: Session,
-    posted: Sequence[PostedMessage],
-    *,
-    may_rewind: bool = True,
-    leave: Callable[[Sequence[PostedMessage]], int] | None = None,
-    screen: Screen | None = None,
-) -> Match:
-    """Make the session hold the posted conversation, and return the match as it then stands.
-
-    `leave` is given the new messages, and says how many at their end the caller will add itself.
-    `screen` may change each other new message, or raise `RefusedError` to keep it out for good.
-    """
-    check_posted(posted)
-    async with session._some_turn() as turn:
-        found = await match(session, posted)
-        check_results(posted, found.known)
-        if found.cut:
-            if not may_rewind:
-                raise HistoryError("Another request has just changed this conversation. Try again.")
-            await session.rewind(found.cut)
-        new = posted[found.known :]
-        end = len(posted) - (leave(new) if leave else 0)
-        check = partial(screen, turn) if screen else None
-        found.stored |= await append_posted(session, posted, found.known, end, screen=check)
-        return replace(found, known=end, cut=None, rows=len(turn.history.rows))
-
-
-def check_posted(posted: Sequence[PostedMessage]) -> None:
-    """Refuse a list that could not be stored, before anything is changed."""
-    for number, message in enumerate(posted):
-        if message.role == "system" and message.files:
-            fault = "is a system message with media. Move the media to a user message."
-        elif message.role in ("user", "system") and not (message.files or message.text.strip()):
-            fault = "is empty. Give it text or media."
-        elif len({call.id for call in message.calls}) < len(message.calls):
-            fault = "has two tool calls with one id. Give each its own."
-        else:
-            continue
-        raise HistoryError(f"Message {number} of the list {fault}")
-
-
-def check_results(posted: Sequence[PostedMessage], known: int) -> None:
-    """Refuse a list in which a result, after the `known` messages, answers no call."""
-    waiting = set[str | None]()
-    for number, message in enumerate(posted):
-        if message.role != "tool":
-            waiting = {call.id for call in message.calls}
-        elif message.call_id not in waiting and number >= known:
-            raise HistoryError(
-                f"Message {number} of the list is a result for which no call is waiting. Put each "
-                "result once, straight after the message with its call."
-            )
-        waiting.discard(message.call_id)
-
-
-# Comparing.
 
 
 async def match(session: Session, posted: Sequence[PostedMessage]) -> Match:
@@ -212,9 +152,9 @@ class _Comparison:
         first = next((n for n, m in enumerate(self.posted) if m.role in ("user", "assistant")), 0)
         if best.known < head:
             return best
-        system = {m: best.stored[m] for m in self.posted[:head]}
+        system = {m: best.stored[m] for m in self.posted[:head] if m in best.stored}
         tries = 0
-        for start in range(head + 1, len(self.rows)):
+        for start in range(len(system) + 1, len(self.rows)):
             if self.rows[start].message.role != self.posted[first].role:
                 continue
             found = self._follow(first, start, Match(stored=dict(system), lost_oldest=True))
@@ -238,7 +178,7 @@ class _Comparison:
                 found.stored[message] = stored.message
                 found.has_withdrawn |= stored.withdrawn
                 at, row = at + 1, row + 1
-            elif _is_blank(message) or self._was_refused(at):
+            elif message.is_blank or self._was_refused(at):
                 at += 1
             elif stored.withdrawn or stored.message.role == "system" != message.role:
                 row += 1
@@ -246,24 +186,23 @@ class _Comparison:
                 row = end
             else:
                 break
-        while at < len(posted) and (_is_blank(posted[at]) or self._was_refused(at)):
+        while at < len(posted) and (posted[at].is_blank or self._was_refused(at)):
             at += 1
         found.known, found.cut = at, rows[row].message.id if row < len(rows) else None
         return found
 
     def _was_refused(self, at: int) -> bool:
         """The last message is not skipped: to post it again is to ask again."""
-        return at < len(self.posted) - 1 and _refusal_name(self.posted[at]) in self.marks
+        return at < len(self.posted) - 1 and refusal_name(self.posted[at]) in self.marks
 
     def _same(self, message: PostedMessage, row: HistoryMessage) -> bool:
         stored = row.message
-        if stored.role != message.role or (
-            message.role == "tool" and not self._answers(message, row)
-        ):
+        call_id = next((result.call_id for result in stored.tool_results), None)
+        if (stored.role, call_id) != (message.role, message.call_id):
             return False
-        if (mark := self.marks.get(_mark_name(stored))) and mark == message.fingerprint:
+        if (mark := self.marks.get(mark_name(stored))) and mark == message.fingerprint:
             return True
-        if (message.text.strip() or _EMPTY) != (stored.text.strip() or _EMPTY):
+        if (message.text.strip() or EMPTY) != (stored.text.strip() or EMPTY):
             return False
         keys = [part.key for part in stored.media]
         members = {m for key in keys if key in self.assets for m in self.assets[key].info.members}
@@ -273,9 +212,6 @@ class _Comparison:
             digest == key or (key in self.assets and digest == self.assets[key].info.digest)
             for key, digest in zip(keys, message.digests, strict=True)
         )
-
-    def _answers(self, message: PostedMessage, row: HistoryMessage) -> bool:
-        return [result.call_id for result in row.message.tool_results] == [message.call_id]
 
     def _rounds(self, row: int, seen: Sequence[ToolCallPart]) -> tuple[list[HistoryMessage], int]:
         """The model's messages that a client got as one answer, and the row after their results.
@@ -289,9 +225,7 @@ class _Comparison:
             while row < len(rows) and rows[row].message.role == "tool":
                 row += 1
             calls = last.message.tool_calls
-            if (
-                row < len(rows) and rows[row].is_internal
-            ):  # the output was invalid, and was not shown
+            if row < len(rows) and rows[row].is_internal:  # an invalid output, never shown
                 rounds.pop()
                 row += 1
             elif not calls or any(call.id in ids for call in calls):
@@ -341,7 +275,7 @@ class _Comparison:
             return self._same(message, last)
         # Two answers may have the same words and different pictures. Their links tell them apart.
         turns = {row.trace_id for row in rounds}
-        if None not in turns and not turns >= set(filter(None, _LINK.findall(message.text))):
+        if None not in turns and not turns >= {link["turn"] for link in message.links}:
             return False
         words = [_words(row.message.text) for row in rounds]
         if message.words in (whole := "".join(words), words[-1]):
@@ -355,15 +289,12 @@ def _broke_off(rounds: Sequence[HistoryMessage]) -> bool:
     return rounds[-1].message.interrupted or bool(rounds[-1].message.tool_calls)
 
 
-def _is_blank(message: PostedMessage) -> bool:
-    """Clients keep such an answer after an error."""
-    has_content = message.text.strip() or message.files or message.calls
-    return message.role == "assistant" and not has_content
-
-
 def _words(answer: str) -> str:
-    """An answer without its links to assets and its spacing, both of which change on the way."""
-    return "".join((_LINK.sub("", answer) if "](" in answer else answer).split())
+    """An answer without what changes on its way to a client and back: its links to assets, its
+    spacing, the fence around JSON, and reasoning that the client has put before it.
+    """
+    bare = _WRAPPING.sub("", answer) if "```" in answer or "<think>" in answer else answer
+    return "".join((LINK.sub("", bare) if "](" in bare else bare).split())
 
 
 def _source(file: Media | PostedKey) -> str | bytes:
@@ -388,111 +319,9 @@ def _digest(file: Media) -> str | None:
     return None
 
 
-def _mark_name(stored: Message) -> str:
+def mark_name(stored: Message) -> str:
     return f"posted {stored.id}"
 
 
-def _refusal_name(message: PostedMessage) -> str:
+def refusal_name(message: PostedMessage) -> str:
     return f"refused {message.role} {message.fingerprint}"
-
-
-# Storing.
-
-
-async def append_posted(
-    session: Session,
-    posted: Sequence[PostedMessage],
-    start: int,
-    end: int,
-    *,
-    screen: Callable[[PostedMessage], Awaitable[PostedMessage]] | None = None,
-    assets: Mapping[Media, Asset] | None = None,
-) -> dict[PostedMessage, Message]:
-    """Append `posted[start:end]`, and return each message as it was stored.
-
-    `assets` has those of their files that the caller has stored already.
-    """
-    last_turn = max((n for n, message in enumerate(posted) if message.role == "user"), default=0)
-    calls = {call.id: call for message in posted[:start] for call in message.calls}
-    stored, batch = dict[PostedMessage, Message](), dict[PostedMessage, Message]()
-
-    async def flush() -> None:
-        if batch:
-            stored.update(zip(batch, await session.append(*batch.values()), strict=True))
-            batch.clear()
-
-    for number, message in enumerate(posted[start:end], start):
-        calls |= {call.id: call for call in message.calls}
-        try:
-            kept = await screen(message) if screen else message
-        except RefusedError:
-            await session.set_state(_refusal_name(message), "")
-            continue
-        if _is_blank(message):
-            continue
-        if kept.files:  # a rewind takes a file to belong to the message that is stored next
-            await flush()
-        parts = await _parts(session, kept, assets or {}, is_old=number < last_turn)
-        if kept.role == "tool":
-            call = calls[kept.call_id or ""]
-            batch[message] = Message.tool(
-                call, *parts or [TextPart(text=_EMPTY)], is_error=kept.is_error
-            )
-        else:
-            batch[message] = Message(role=kept.role, parts=(*parts, *kept.calls))
-        if message.files or kept is not message:
-            await flush()
-            await remember(session, message, stored[message])
-    await flush()
-    return stored
-
-
-async def remember(session: Session, message: PostedMessage, stored: Message) -> None:
-    """Note what a message that has just been stored was when it was posted, if the two differ."""
-    if message.files or message.text != stored.text:
-        fingerprint = await asyncio.to_thread(getattr, message, "fingerprint")
-        await session.set_state(_mark_name(stored), fingerprint)
-
-
-async def inputs_of(session: Session, message: PostedMessage) -> list[str | Media]:
-    """A message's content as an agent takes it."""
-    return [await _input(session, item) for item in message.content]
-
-
-async def _input(session: Session, item: Content) -> str | Media:
-    return Media(await session.assets.get(item.key)) if isinstance(item, PostedKey) else item
-
-
-async def _parts(
-    session: Session, message: PostedMessage, assets: Mapping[Media, Asset], is_old: bool
-) -> list[TextPart | AnyMediaPart]:
-    """Store a message's files.
-
-    A client goes on posting a file that was refused. If that still failed the request, the
-    conversation could never go on, so in an old message a note takes the file's place.
-    """
-    parts: list[TextPart | AnyMediaPart] = []
-    for item in message.content:
-        if isinstance(item, str):
-            text = _LINK.sub(_without_url, item) if message.role == "assistant" else item
-            parts += [TextPart(text=text)] if text else []
-            continue
-        try:
-            if isinstance(item, PostedKey):
-                asset = await session.assets.get(item.key)
-            else:
-                tool = {"tool": "tool", "assistant": "model"}.get(message.role)
-                asset = assets.get(item) or await session.assets.add(item, tool=tool)
-            parts.append(media_part(asset.kind, asset.key, item.view))
-        except (MediaError, MissingExtraError, AssetNotFoundError) as error:
-            if not is_old:
-                raise
-            note = redact(f"[A file of this message could not be read. {error}]")
-            _log.warning("In the session %r: %s", session.id, note)
-            parts.append(TextPart(text=note))
-    return parts
-
-
-def _without_url(link: re.Match[str]) -> str:
-    """History holds no signed URL."""
-    return "" if link[1] else link[0]

@@ -7,7 +7,16 @@ from contextlib import asynccontextmanager
 import openai
 import pytest
 
-from multimodal_kit import Agent, ContentFilterError, ProviderError, RefusedError, Store
+from multimodal_kit import (
+    Agent,
+    ContentFilterError,
+    ImageAsset,
+    Media,
+    Message,
+    ProviderError,
+    RefusedError,
+    Store,
+)
 from multimodal_kit.agent import BeforeInput
 from multimodal_kit.limits import GatewayLimits
 from multimodal_kit.testing import ScriptedModel, call
@@ -17,6 +26,10 @@ from tests.interop.posting import answer, result, said, user
 from tests.pictures import last_result, numbered, picture, text_of
 
 BOTH = pytest.mark.parametrize("stream", [False, True])
+
+
+def tools(*names):
+    return [{"type": "function", "function": {"name": name}} for name in names]
 
 
 class Chat:
@@ -121,17 +134,17 @@ async def test_made_pictures_are_links_which_tell_equal_answers_apart(stream):
 async def test_the_clients_tools_pass_through_beside_the_servers(stream):
     calls = [call("weather", city="Oslo"), call("invert", image=UPLOAD)]
     model = ScriptedModel(calls, "Cold.", "Bye.")
-    tools = [{"type": "function", "function": {"name": "weather"}}]
+    offered = tools("weather")
     async with chatting(Agent(model, tools=[invert]), stream) as chat:
         messages = [user("Weather?", picture())]
-        messages.append(await chat.ask(*messages, tools=tools))
+        messages.append(await chat.ask(*messages, tools=offered))
         (made,) = messages[-1]["tool_calls"]
         assert chat.last.choices[0].finish_reason == "tool_calls"
         assert made["function"]["arguments"] == '{"city":"Oslo"}'
         messages.append(result(made["id"], "-5"))
-        messages.append(await chat.ask(*messages, tools=tools))
+        messages.append(await chat.ask(*messages, tools=offered))
         assert last_result(model.requests[-1]).text == "-5"
-        await chat.ask(*messages, user("Thanks"), tools=tools)
+        await chat.ask(*messages, user("Thanks"), tools=offered)
         assert len(await chat.sessions()) == 1
         with pytest.raises(openai.BadRequestError, match="tool of the server's"):
             await chat.ask(user("Hi"), answer(None, "x", tool="invert"), result("x", "Done"))
@@ -139,14 +152,96 @@ async def test_the_clients_tools_pass_through_beside_the_servers(stream):
 
 async def test_a_picture_from_the_clients_tool_descends_from_the_key_that_it_was_given():
     model = ScriptedModel(call("paint", image=UPLOAD), "Done.")
-    tools = [{"type": "function", "function": {"name": "paint"}}]
+    offered = tools("paint")
     async with chatting(Agent(model)) as chat:
         asked = user("Paint it", picture())
-        calling = await chat.ask(asked, tools=tools)
+        calling = await chat.ask(asked, tools=offered)
         painted = result(calling["tool_calls"][0]["id"], user("Here", picture("blue"))["content"])
-        await chat.ask(asked, calling, painted, tools=tools)
+        await chat.ask(asked, calling, painted, tools=offered)
         (session,) = await chat.sessions()
         assert (await session.assets.get("gen_v1_paint")).info.parents == (UPLOAD,)
+
+
+async def test_edits_by_the_clients_tool_replace_each_other_though_they_come_as_user_messages():
+    sources = [UPLOAD, "gen_v1_paint", "gen_v2_paint"]
+    model = ScriptedModel(*[step for key in sources for step in (call("paint", image=key), "Ok")])
+    async with chatting(Agent(model)) as chat:
+        messages = []
+        for number in range(3):
+            messages.append(user("Paint it", *[picture()] * (number == 0)))
+            messages.append(await chat.ask(*messages, tools=tools("paint")))
+            done = result(messages[-1]["tool_calls"][0]["id"], "Done.")
+            messages += [done, user("Here are the tool's images.", numbered(number))]
+            messages.append(await chat.ask(*messages, tools=tools("paint")))
+        assert list(model.requests[-1].media)[:2] == [UPLOAD, "gen_v3_paint"]
+        assert len(await chat.sessions()) == 1
+
+
+async def test_made_pictures_outlast_a_question_that_the_client_rewrites():
+    """Open WebUI puts retrieved text before the last question, and takes it out again afterwards."""
+    edits = [call("invert", image=key) for key in (UPLOAD, "gen_v1_invert")]
+    model = ScriptedModel(edits[0], "Here.", edits[1], "Again.", "Good.", "Who?")
+
+    async def invert(image: ImageAsset) -> Media:
+        return Media(numbered(len(model.requests)))
+
+    async with chatting(Agent(model, tools=[invert])) as chat:
+        messages = []
+        for text, *files in [("Invert", picture()), ("More",), ("Is it good?",)]:
+            made = await chat.ask(*messages, user(f"<context>Notes</context> {text}", *files))
+            messages += [user(text, *files), made]
+        assert list(model.requests[-1].media) == [UPLOAD, "gen_v2_invert"]
+        assert text_of(model.requests[-1]).count("Notes") == 1
+        await chat.ask(*messages, user("Mine?"), extra_headers={"authorization": "Bearer bob"})
+        assert list(model.requests[-1].media) == [UPLOAD]
+
+
+async def test_a_chat_is_not_taken_for_the_middle_of_another():
+    model = ScriptedModel("Noted.", "Welcome.", "Nothing.")
+    async with chatting(Agent(model)) as chat:
+        first = [user("My PIN is 1234"), await chat.ask(user("My PIN is 1234")), user("Thanks")]
+        await chat.ask(user("Thanks"), await chat.ask(*first), user("What do you know?"))
+    assert "PIN" not in text_of(model.requests[-1])
+
+
+@BOTH
+async def test_json_is_all_that_the_content_holds(stream):
+    remark = Message.assistant("Let me see.", call("invert", image=UPLOAD))
+    model = ScriptedModel(remark, '```json\n{"a": 1}\n```', '{"b": 2}')
+    async with chatting(Agent(model, tools=[invert]), stream) as chat:
+        asked, options = user("Go", picture()), {"response_format": {"type": "json_object"}}
+        first = await chat.ask(asked, **options)
+        assert first["content"] == '{"a": 1}'
+        assert stream or list(chat.last.assets) == ["gen_v1_invert"]
+        first["content"] = "<think>Hm.</think>\n" + first["content"]
+        assert (await chat.ask(asked, first, user("More"), **options))["content"] == '{"b": 2}'
+        assert len(await chat.sessions()) == 1
+
+
+async def test_a_required_call_is_one_that_the_client_gets():
+    model = ScriptedModel(call("invert", image=UPLOAD), [call("a", n=1), call("a", n=2)])
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools("a")}}
+    async with chatting(Agent(model, tools=[invert])) as chat:
+        options = {"tools": tools("a", "b"), "tool_choice": allowed, "parallel_tool_calls": False}
+        (made,) = (await chat.ask(user("Go", picture()), **options))["tool_calls"]
+        assert made["function"]["arguments"] == '{"n":1}'
+        last = model.requests[-1]
+        assert ([tool.name for tool in last.tools], last.settings.tool_choice) == (
+            ["a"],
+            "required",
+        )
+        for choice in (tools("c")[0], "required"):
+            with pytest.raises(openai.BadRequestError, match="not in tools"):
+                await chat.ask(user("Go"), tool_choice=choice)
+
+
+async def test_the_clients_own_retries_do_not_run_a_tool_again():
+    model = ScriptedModel(call("invert", image=UPLOAD), ProviderError("Down."))
+    async with chatting(Agent(model, tools=[invert])) as chat:
+        chat.client = chat.client.with_options(max_retries=2)
+        with pytest.raises(openai.InternalServerError):
+            await chat.ask(user("Go", picture()))
+    assert len(model.requests) == 2
 
 
 async def test_a_refused_first_message_does_not_end_the_chat():

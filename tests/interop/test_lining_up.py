@@ -129,3 +129,41 @@ async def test_a_prepared_request_becomes_messages_with_only_the_window_inline(s
     TypeAdapter(list[ChatCompletionMessageParam]).validate_python(sent)
     assert 0 < str(sent).count("data:image/png;base64,iVBOR") < 10
     assert (sent[0], sent[-1]) == (SYSTEM, result("a", "Found."))
+
+
+async def test_a_system_message_that_changes_stores_no_file_again(session, monkeypatch):
+    chat = [user("One", picture()), answer("1"), user("Two", picture("blue")), answer("2")]
+    await sync_openai_messages(session, [SYSTEM, *chat, user("Three")])
+    await session.assets.delete("user_upload_002")
+    monkeypatch.setattr(Image, "open", None)
+    for now in ("It is 10:01.", "It is 10:02."):
+        await sync_openai_messages(session, [{**SYSTEM, "content": now}, *chat, user("Three")])
+        assert (await said(session))[0] == now
+        assert [asset.key for asset in await session.assets.list()] == ["user_upload_001"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ([{"type": "file", "file": {"file_id": "f"}}], "not a provider's id"),
+        ([{"type": "image_url", "image_url": {"url": "/files/1"}}], "must start with data:"),
+    ],
+)
+async def test_a_message_that_cannot_be_read_fails_no_later_turn(session, content, cause):
+    messages = [{**SYSTEM, "content": ""}, {"role": "user", "content": content}]
+    with pytest.raises(HistoryError, match=cause):
+        await sync_openai_messages(session, messages)
+    await sync_openai_messages(session, [*messages, user("Well?")])
+    assert (await said(session))[-1] == "Well?"
+    assert await sync_openai_messages(session, [*messages, user("Well?")]) == []
+
+
+async def test_only_a_picture_that_arrives_with_a_result_is_taken_for_the_tools(session):
+    messages = [user("Paint", picture()), answer(None, "a", tool="paint"), result("a", "Done.")]
+    messages[1]["tool_calls"][0]["function"]["arguments"] = '{"image": "user_upload_001"}'
+    await sync_openai_messages(session, [*messages, user("The result:", picture("blue"))])
+    assert (await session.assets.get("gen_v1_paint")).parents == ("user_upload_001",)
+    await sync_openai_messages(session, messages)
+    await sync_openai_messages(session, [*messages, user("Now mine", picture("green"))])
+    assert (await session.assets.list())[-1].key == "user_upload_002"

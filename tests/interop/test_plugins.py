@@ -1,6 +1,8 @@
 """Both plug-ins, in their real frameworks, over a Chat Completions server that follows a script."""
 
+import asyncio
 import json
+import re
 from contextlib import asynccontextmanager
 
 import pydantic_ai
@@ -14,18 +16,22 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from starlette.responses import JSONResponse
 from starlette.routing import Route, Router
 
-from multimodal_kit import Store
+from multimodal_kit import Box, ContextPolicy, ImageAsset, Media, Point, Store
 from multimodal_kit.interop import langchain as langchain_plugin
 from multimodal_kit.interop import pydantic_ai as pydantic_plugin
+from multimodal_kit.messages import Capabilities
+from tests.context.engines import Ocr
 from tests.interop.hosting import UPLOAD, hosted, invert
 from tests.interop.posting import answer, user
 from tests.pictures import numbered, picture
 
 
 class PydanticChat:
-    def __init__(self, url, session, tools, name="scripted"):
+    def __init__(self, url, session, tools, name="scripted", **options):
         model = OpenAIChatModel(name, provider=OpenAIProvider(base_url=url, api_key="none"))
-        windows = [pydantic_plugin.MediaWindow(lambda context: session)] if session else []
+        windows = (
+            [pydantic_plugin.MediaWindow(lambda context: session, **options)] if session else []
+        )
         self.agent = pydantic_ai.Agent(
             model, tools=tools, instructions="Own.", capabilities=windows
         )
@@ -43,9 +49,11 @@ class PydanticChat:
 
 
 class LangChainChat:
-    def __init__(self, url, session, tools, name="scripted"):
+    def __init__(self, url, session, tools, name="scripted", **options):
         model = ChatOpenAI(model=name, base_url=url, api_key="none", use_responses_api=False)
-        windows = [langchain_plugin.MediaWindow(lambda runtime: session)] if session else []
+        windows = (
+            [langchain_plugin.MediaWindow(lambda runtime: session, **options)] if session else []
+        )
         self.agent = create_agent(
             model, tools, system_prompt="Own.", middleware=windows, checkpointer=InMemorySaver()
         )
@@ -121,3 +129,63 @@ async def test_old_pictures_leave_and_a_named_one_comes_back(framework):
     assert UPLOAD in asked
     assert "data:image/" in asked
     assert len(await session.assets.list(rewound=True)) == 14
+
+
+async def test_a_tool_gets_places_in_the_originals_pixels(framework):
+    got = []
+
+    async def crop(image: ImageAsset, box: Box, marks: list[Point] | None = None) -> str:
+        """Crop."""
+        got.append((box.image, box.bounds, marks[0].x))
+        return "Cropped."
+
+    outside = {"image": UPLOAD, "box": [0, 0, 900, 900]}
+    inside = {"image": UPLOAD, "box": [0, 0, 50, 25], "marks": [{"x": 10, "y": 5}]}
+    async with upstream(("crop", outside), ("crop", inside)) as (url, bodies):
+        policy = ContextPolicy(max_image_side=100)
+        chat = framework(url, Store().session("c", user="alice"), [crop], policy=policy)
+        await chat.say("Crop it", picture(size=(400, 200)))
+    assert "pixels within 100x50" in str(bodies[1]["messages"][-1])
+    assert got == [(UPLOAD, (0, 0, 200, 100), 40)]
+
+
+async def test_a_model_that_cannot_see_gets_the_ocr_text(framework):
+    told, blind = [], Capabilities(input_types=frozenset())
+    async with upstream() as (url, bodies):
+        options = {"capabilities": blind, "ocr": Ocr(), "on_degraded": told.append}
+        await framework(url, Store().session("c", user="a"), [], **options).say("Read", picture())
+    assert (pictures(bodies[0]), [each.key for each in told]) == (0, [UPLOAD])
+    assert "SCANNED WORDS" in str(bodies[0])
+
+
+async def test_runs_that_share_a_session_each_send_their_own_history(framework):
+    session = Store().session("c", user="alice")
+    async with upstream() as (url, bodies):
+        chats = [framework(url, session, []) for _ in range(3)]
+        await asyncio.gather(*(chat.say(f"Run {n}", numbered(n)) for n, chat in enumerate(chats)))
+    assert sorted(re.findall(r"Run \d", str(bodies))) == ["Run 0", "Run 1", "Run 2"]
+
+
+async def test_langchain_without_async():
+    def shrink(image: ImageAsset) -> Media:
+        """Shrink."""
+        return Media(image.to_pil_sync().resize((8, 8)))
+
+    async with upstream(("shrink", {"image": UPLOAD})) as (url, bodies):
+        agent = LangChainChat(url, Store().session("c", user="alice"), [shrink]).agent
+        asked, config = {"messages": [user("Go", picture())]}, {"configurable": {"thread_id": "t"}}
+        state = await asyncio.to_thread(agent.invoke, asked, config)
+    assert state["messages"][2].text == "[asset:gen_v1_shrink]"
+    assert pictures(bodies[1]) == 2
+
+
+async def test_pydantic_ais_own_forms_of_media_descend_from_the_tools_input():
+    async def paint(image: ImageAsset) -> pydantic_ai.ToolReturn:
+        made = pydantic_ai.BinaryContent(picture("blue"), media_type="image/png")
+        return pydantic_ai.ToolReturn("Painted.", content=["Here:", made])
+
+    session = Store().session("c", user="alice")
+    async with upstream(("paint", {"image": UPLOAD})) as (url, bodies):
+        await PydanticChat(url, session, [paint]).say("Paint it", picture())
+    assert (await session.assets.get("gen_v1_paint")).parents == (UPLOAD,)
+    assert pictures(bodies[1]) == 2

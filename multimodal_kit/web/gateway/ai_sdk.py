@@ -17,9 +17,10 @@ from multimodal_kit.agent import RunOptions
 from multimodal_kit.errors import HistoryError
 from multimodal_kit.messages import Citation, ToolCallPart, ToolResultPart
 from multimodal_kit.sessions import Session
-from multimodal_kit.sessions.posted import PostedMessage, check_posted
+from multimodal_kit.sessions.lining_up import check_posted
+from multimodal_kit.sessions.posted import Content, PostedMessage
 from multimodal_kit.web.admission import RequestRefused
-from multimodal_kit.web.chat_completions import posted_file
+from multimodal_kit.web.chat_completions import posted_file, read_parts
 from multimodal_kit.web.gateway.context import GatewayRequest
 from multimodal_kit.web.gateway.posted_turns import (
     EventStream,
@@ -109,21 +110,25 @@ def _posted(messages: Sequence[_Message]) -> list[PostedMessage]:
         )
     try:
         posted = [
-            PostedMessage(
-                message.role,
-                [
-                    part.text if part.type == "text" else posted_file(part.url, part.filename)
-                    for part in message.parts
-                    if (part.type == "text" and part.text)
-                    or (part.type == "file" and message.role == "user")
-                ],
-            )
-            for message in messages
+            PostedMessage(each.role, read_parts(_content, _said(each), each is not messages[-1]))
+            for each in messages
         ]
         check_posted(posted)
     except HistoryError as error:
         raise RequestRefused("bad_request", str(error)) from None
     return posted
+
+
+def _said(message: _Message) -> list[_Part]:
+    return [
+        part
+        for part in message.parts
+        if (part.type == "text" and part.text) or (part.type == "file" and message.role == "user")
+    ]
+
+
+def _content(part: _Part) -> Content:
+    return part.text if part.type == "text" else posted_file(part.url, part.filename)
 
 
 class _MessageChunks:

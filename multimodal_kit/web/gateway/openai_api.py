@@ -5,6 +5,7 @@ for the user. The best one is continued, or forked where the request differs. It
 because the request may belong to another chat that began alike, or may only ask for a title.
 """
 
+import re
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -30,20 +31,15 @@ from multimodal_kit.agent import (
     TurnStream,
 )
 from multimodal_kit.agent._run import Instructions
-from multimodal_kit.agent._schemas import ValidationContext, strings_in
+from multimodal_kit.agent._schemas import ValidationContext
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError, Deferred, HistoryError
 from multimodal_kit.events import Event, ReasoningDelta, TextDelta, ToolStarted, TurnEnd, TurnError
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.sessions import Session
-from multimodal_kit.sessions.posted import (
-    Match,
-    PostedMessage,
-    check_posted,
-    check_results,
-    match,
-)
+from multimodal_kit.sessions.lining_up import check_posted, check_results, named_assets
+from multimodal_kit.sessions.posted import Match, PostedMessage, match
 from multimodal_kit.storage import trace_sql
 from multimodal_kit.storage.namespaces import owner_id
 from multimodal_kit.usage import Usage
@@ -64,6 +60,8 @@ from multimodal_kit.web.serving import until_disconnect
 Json = dict[str, Any]
 _PREFIX = "v1-"
 _CANDIDATES = 100  # of the sessions that began alike, and again of the latest
+_TELLING_LENGTH = 200  # characters that two chats are unlikely to share by chance
+_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 # The protocol's only word for an answer that was cut off is "length".
 _REASONS = {"length": "length", "abort": "length", "unknown": "length", "refusal": "content_filter"}
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -78,6 +76,15 @@ class _Function(BaseModel):
 class _ToolForm(BaseModel):
     type: Literal["function"]
     function: _Function
+
+
+class _Allowed(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[_ToolForm]
+
+
+class _AllowedForm(BaseModel):
+    allowed_tools: _Allowed
 
 
 class _Schema(BaseModel):
@@ -96,7 +103,8 @@ class CompletionForm(BaseModel):
     stream: bool | None = None
     stream_options: Json | None = None
     tools: list[_ToolForm] | None = Field(None, max_length=512)
-    tool_choice: Literal["auto", "none", "required"] | _ToolForm | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolForm | _AllowedForm | None = None
+    parallel_tool_calls: bool | None = None
     response_format: _Format | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     max_tokens: int | None = Field(None, ge=1)
@@ -106,6 +114,10 @@ class CompletionForm(BaseModel):
     n: Literal[1] | None = None
     modalities: list[Literal["text"]] | None = None
 
+    @property
+    def wants_json(self) -> bool:
+        return self.response_format is not None and self.response_format.type != "text"
+
 
 # The routes.
 
@@ -113,7 +125,8 @@ class CompletionForm(BaseModel):
 async def models(request: GatewayRequest) -> Response:
     id = request.gateway.agent.router.models[0].id
     model = {"id": id, "object": "model", "created": 0, "owned_by": "multimodal-kit"}
-    return json_response({"object": "list", "data": [model]})
+    is_one = "model" in request.connection.path_params
+    return json_response(model if is_one else {"object": "list", "data": [model]})
 
 
 async def completions(request: GatewayRequest) -> Response:
@@ -128,8 +141,9 @@ async def completions(request: GatewayRequest) -> Response:
         raise RequestRefused("bad_request", str(error)) from None
     check_history(request, posted)
     request.gateway.user_limits.turns.take(request.user)
+    options = _RequestOptions(form)
     session, is_named = await _session_for(request, posted)
-    agent = _agent_for(await request.agent(session), form, listed)
+    agent = _agent_for(await request.agent(session), form, listed, options)
     turn = await start_turn(request, agent, session, posted, may_rewind=is_named)
     completion = _Completion(form, agent, session, Links(request, session, turn))
     response = (_Stream if form.stream else _Whole)(request, session, turn, completion)
@@ -141,6 +155,9 @@ def failure_response(error: Exception, request_id: str) -> Response:
     """An error in OpenAI's form."""
     event = error_event(error, request_id)
     status, headers = status_and_headers(error, event)
+    if status >= 500:
+        # The server has tried again already, and the client's own retry would run tools again.
+        headers["x-should-retry"] = "false"
     return JSONResponse(_error(event, status), status, headers)
 
 
@@ -169,8 +186,7 @@ async def _session_for(
         async with aclosing(_candidates(request, opening)) as names:
             async for name in names:
                 found = await match(session := await request.session(name), posted)
-                is_this_chat = found.answers or found.has_withdrawn
-                if is_this_chat and (best is None or _rank(found) > _rank(best[1])):
+                if _is_this_chat(found) and (best is None or _rank(found) > _rank(best[1])):
                     best = session, found
                 if best and not best[1].cut and _has_every_answer(best[1], posted):
                     break
@@ -180,8 +196,18 @@ async def _session_for(
     return await session.fork(new, before=found.cut) if found.cut else session, False
 
 
-def _rank(found: Match) -> tuple[int, bool]:
-    return found.known, found.cut is None
+def _is_this_chat(found: Match) -> bool:
+    """A list that matches a session's middle gets all that came before it. So a stock exchange, such
+    as "Thanks" and "You are welcome", is not enough for that.
+    """
+    if not found.lost_oldest:
+        return bool(found.answers or found.has_withdrawn)
+    has_more_than_words = any(each.files or each.calls or each.links for each in found.stored)
+    return has_more_than_words or sum(len(each.text) for each in found.stored) >= _TELLING_LENGTH
+
+
+def _rank(found: Match) -> tuple[int, bool, bool]:
+    return found.known, not found.lost_oldest, found.cut is None
 
 
 def _has_every_answer(found: Match, posted: Sequence[PostedMessage]) -> bool:
@@ -227,15 +253,17 @@ class _ClientTool(Tool):
         self, arguments: Mapping[str, Any], seen: ValidationContext
     ) -> tuple[dict[str, Any], list[Asset]]:
         """The assets that it names become the parents of any media in the client's result."""
-        found = await seen.assets.find(strings_in(arguments))
-        return dict(arguments), [found[key] for key in strings_in(arguments) if key in found]
+        return dict(arguments), await named_assets(seen.assets, arguments)
 
     async def invoke(self, arguments: Mapping[str, Any], run: RunContext) -> Any:
         raise Deferred(CLIENT_CALL)
 
 
 def _agent_for(
-    agent: Agent[Any], form: CompletionForm, listed: Sequence[PostedMessage]
+    agent: Agent[Any],
+    form: CompletionForm,
+    listed: Sequence[PostedMessage],
+    options: "_RequestOptions",
 ) -> Agent[Any]:
     functions = [tool.function for tool in form.tools or ()]
     claimed = {f.name for f in functions} | {call.name for m in listed for call in m.calls}
@@ -253,7 +281,7 @@ def _agent_for(
             tools=[*own, *agent.provider_tools, *map(_ClientTool, functions)],
             instructions=partial(_instructions, agent.instructions, system),
             settings=_settings(agent.settings or ModelSettings(), form),
-            hooks=[_RequestOptions(form), *agent.hooks],
+            hooks=[options, *agent.hooks],
         )
     except ConfigurationError as error:  # a tool's name
         raise RequestRefused("bad_request", str(error)) from None
@@ -281,19 +309,43 @@ class _RequestOptions:
 
     def __init__(self, form: CompletionForm) -> None:
         choice, format = form.tool_choice, form.response_format
-        self._choice = choice.function.name if isinstance(choice, _ToolForm) else choice
         self._schema = format.json_schema.value if format and format.json_schema else None
+        self._theirs = self._allowed = {tool.function.name for tool in form.tools or ()}
+        self._one_call, self._rounds = form.parallel_tool_calls is False, 0
+        self._choice: str | None
+        if isinstance(choice, _ToolForm):
+            self._choice, named = choice.function.name, {choice.function.name}
+        elif isinstance(choice, _AllowedForm):
+            self._choice = choice.allowed_tools.mode
+            self._allowed = named = {tool.function.name for tool in choice.allowed_tools.tools}
+        else:
+            self._choice, named = choice, set()
+        if named - self._theirs or (self._choice == "required" and not self._allowed):
+            raise RequestRefused("bad_request", "tool_choice asks for a tool that is not in tools.")
 
     async def __call__(self, event: HookEvent) -> None:
-        if isinstance(event, AfterModel) and self._choice != "none":
-            self._choice = None  # forced in every round, the turn would never end
-        elif isinstance(event, BeforeModel):
+        if isinstance(event, BeforeModel):
             request = event.request
-            if self._choice and request.tools:
-                request = replace(
-                    request, settings=replace(request.settings, tool_choice=self._choice)
-                )
-            event.request = replace(request, output_schema=request.output_schema or self._schema)
+            tools = [tool for tool in request.tools if self._is_offered(tool.name)]
+            settings = request.settings
+            if self._choice and tools:
+                settings = replace(settings, tool_choice=self._choice)
+            schema = request.output_schema or self._schema
+            event.request = replace(request, tools=tools, settings=settings, output_schema=schema)
+        elif isinstance(event, AfterModel):
+            self._rounds += 1
+            message = event.response.message
+            extra = [call for call in message.tool_calls if call.name in self._theirs][1:]
+            if self._one_call and extra:
+                parts = tuple(part for part in message.parts if part not in extra)
+                message = message.model_copy(update={"parts": parts})
+                event.response = replace(event.response, message=message)
+
+    def _is_offered(self, name: str) -> bool:
+        """A client that requires a call must get one, so the server's tools have only one round."""
+        if name in self._theirs:
+            return name in self._allowed
+        return not (self._rounds and self._choice == "required")
 
 
 # The answer.
@@ -310,10 +362,13 @@ class _Completion:
         model = agent.router.models[0].id
         self._head = {"id": f"chatcmpl-{new_id()}", "created": int(time.time()), "model": model}
         self._role = {"role": "assistant"}
-        self._has_text = self._is_new_round = False
+        self._has_text = self._is_new_round = self._is_holding = False
+        self._wants_json = form.wants_json
 
     async def of(self, event: Event) -> list[Json]:
         match event:
+            case TextDelta() if self._wants_json:
+                return self._json_delta(event.text)
             case TextDelta():
                 gap = "\n\n" * (self._has_text and self._is_new_round)
                 self._has_text, self._is_new_round = True, False
@@ -322,17 +377,26 @@ class _Completion:
             case ReasoningDelta():
                 return [self._chunk({"reasoning_content": event.text})]
             case ToolStarted():
-                self._is_new_round = True
+                self._is_new_round, self._is_holding = True, False
             case TurnEnd():
                 return await self._last_chunks(event)
         return []
+
+    def _json_delta(self, text: str) -> list[Json]:
+        """Text that does not begin as JSON is held: it has a fence, or is a remark before a call."""
+        if not self._has_text:
+            if self._is_holding or not text.lstrip().startswith("{"):
+                self._is_holding |= bool(text.strip())
+                return []
+            self._has_text = True
+        return [self._chunk({"content": text})]
 
     def of_error(self, error: TurnError) -> list[Json]:
         return [_error(error, 500)]
 
     async def whole(self, end: TurnEnd[Any], reasoning: str) -> Json:
-        text = await self._links.rewrite(end.text)
-        text += self._ending(end, has_text=bool(end.text))
+        text = "" if self._wants_json else await self._links.rewrite(end.text)
+        text += self._ending(end, has_text=bool(text))
         calls = await self._calls(end)
         message: Json = {**self._role, "content": text or (None if calls else ""), "refusal": None}
         message |= {"tool_calls": calls} if calls else {}
@@ -344,8 +408,12 @@ class _Completion:
             "model": end.model,
             "choices": [{**choice, "logprobs": None}],
             "usage": _usage(end.usage),
-            "degradations": end.degradations,
+            **self._extras(end),
         }
+
+    def _extras(self, end: TurnEnd[Any]) -> Json:
+        assets = {asset.key: self._links.url(asset) for asset in end.reply.assets}
+        return {"degradations": end.degradations, "assets": assets}
 
     async def _last_chunks(self, end: TurnEnd[Any]) -> list[Json]:
         self._head["model"], calls = end.model, await self._calls(end)
@@ -353,7 +421,7 @@ class _Completion:
         if text := self._ending(end, self._has_text):
             chunks.append(self._chunk({"content": text}))
         chunks += [self._chunk({"tool_calls": [{"index": n, **c}]}) for n, c in enumerate(calls)]
-        chunks.append({**self._chunk({}, _reason(end, calls)), "degradations": end.degradations})
+        chunks.append({**self._chunk({}, _reason(end, calls)), **self._extras(end)})
         if self._wants_usage:
             chunks.append({**self._chunk({}), "choices": [], "usage": _usage(end.usage)})
         return chunks
@@ -365,6 +433,9 @@ class _Completion:
 
     def _ending(self, end: TurnEnd[Any], has_text: bool) -> str:
         """The text that was held back, and a link to each new asset that the text has not named."""
+        if self._wants_json:  # which a link would spoil
+            fenced = _FENCED.fullmatch(end.text)
+            return "" if has_text else fenced[1].strip() if fenced else end.text
         links = [
             f"{'!' * (asset.kind == 'image')}[{asset.key}]({self._links.url(asset)})"
             for asset in end.reply.assets

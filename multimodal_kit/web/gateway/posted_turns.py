@@ -9,9 +9,8 @@ import json
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol
 from urllib.parse import quote
 
@@ -31,22 +30,22 @@ from multimodal_kit.agent import (
 )
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset, Media
-from multimodal_kit.errors import AssetNotFoundError, HistoryError, RefusedError
+from multimodal_kit.errors import (
+    AssetKeyError,
+    AssetNotFoundError,
+    HistoryError,
+    MediaError,
+    RefusedError,
+)
 from multimodal_kit.events import Event, TurnError
 from multimodal_kit.messages import ToolCallPart
 from multimodal_kit.sessions import Session, Turn
-from multimodal_kit.sessions.posted import (
-    Content,
-    PostedKey,
-    PostedMessage,
-    inputs_of,
-    line_up,
-    remember,
-)
+from multimodal_kit.sessions.lining_up import line_up, remember
+from multimodal_kit.sessions.posted import Content, PostedKey, PostedMessage
 from multimodal_kit.web.admission import RequestRefused, error_event, failure_response
 from multimodal_kit.web.gateway.context import GatewayRequest
 from multimodal_kit.web.gateway.forms import Form, parsed
-from multimodal_kit.web.gateway.records import signed_path
+from multimodal_kit.web.gateway.records import asset_for_token, signed_path
 from multimodal_kit.web.gateway.turns import TurnResponse, is_preamble, shared
 
 CLIENT_CALL = "the client's own tool"
@@ -94,16 +93,26 @@ async def start_turn(
     may_rewind: bool = True,
 ) -> TurnStream:
     """Line the history up with the session, and return the turn that answers it."""
-    options = RunOptions(deps=await request.deps(), request_id=request.request_id)
+    deps = await request.deps()
+    options = RunOptions(deps=deps, request_id=request.request_id)
     waiting = {id for id, call in (await session.deferred()).items() if call.token == CLIENT_CALL}
 
     def left_to_agent(new: Sequence[PostedMessage]) -> int:
         if new and new[-1].role == "user":
-            return 1
+            return 0 if new[-1].relays and len(new) > 1 else 1
         return len(new) if {message.call_id for message in new} == waiting else 0
 
     calls = {call.id: call for message in posted for call in message.calls}
-    screen = partial(_screened, agent, session, options["deps"], calls) if agent.hooks else None
+
+    async def screen(turn: Turn, message: PostedMessage) -> PostedMessage:
+        if message.role == "assistant":
+            return await _with_linked_files(request, session, message)
+        if not agent.hooks:
+            return message
+        return await _screened(
+            agent, RunContext(session, deps, turn, message.call_id), calls, message
+        )
+
     found = await line_up(
         session, posted, may_rewind=may_rewind, leave=left_to_agent, screen=screen
     )
@@ -112,9 +121,9 @@ async def start_turn(
     if not left:
         return agent.stream(session=session, **options)
     if left[0].role == "user":
-        return agent.stream(await inputs_of(session, left[0]), session=session, **options)
+        return agent.stream(await _inputs(session, left[0]), session=session, **options)
     results = {
-        message.call_id or "": await inputs_of(session, message) if message.files else message.text
+        message.call_id or "": await _inputs(session, message) if message.files else message.text
         for message in left
     }
     return agent.resume_stream(session, results, **options)
@@ -141,20 +150,52 @@ class _TurnStart:
                     await remember(event.run.session, message, stored)
 
 
+async def _with_linked_files(
+    request: GatewayRequest, session: Session, answer: PostedMessage
+) -> PostedMessage:
+    """An answer that is new to this session, with the user's own files that it links to.
+
+    A turn's results are lost with it when its question or its answer is changed afterwards, as Open
+    WebUI does when it takes retrieved text out of a question. The user still sees those pictures.
+    A link that has expired, or whose file is gone, brings nothing.
+    """
+    files: dict[str, PostedKey] = {}
+    for link in answer.links[: request.gateway.limits.max_parts]:
+        with suppress(RequestRefused, AssetKeyError, AssetNotFoundError, MediaError):
+            asset = await asset_for_token(request.gateway, link["token"])
+            if asset.registry.namespace.owner == request.user and asset.info.tool:
+                key = (await _brought_over(session, asset)).key
+                files[key] = PostedKey(key)
+    return replace(answer, content=[*answer.content, *files.values()]) if files else answer
+
+
+async def _brought_over(session: Session, asset: Asset) -> Asset:
+    """The asset in this session. A copy keeps its key if that is free, and the parents that are here."""
+    here = {each.digest: each for each in await session.assets.list(rewound=True)}
+    if asset.digest in here:
+        return here[asset.digest]
+    parents = []
+    for key in asset.parents:
+        with suppress(AssetNotFoundError):
+            if (digest := (await asset.registry.get(key)).digest) in here:
+                parents.append(here[digest])
+    return await session.assets.add(asset, asset.key, parents=parents, tool=asset.info.tool)
+
+
+async def _inputs(session: Session, message: PostedMessage) -> list[str | Media]:
+    """A message's content as an agent takes it."""
+    return [
+        Media(await session.assets.get(item.key)) if isinstance(item, PostedKey) else item
+        for item in message.content
+    ]
+
+
 async def _screened(
-    agent: Agent[Any],
-    session: Session,
-    deps: Any,
-    calls: Mapping[str, ToolCallPart],
-    turn: Turn,
-    message: PostedMessage,
+    agent: Agent[Any], run: RunContext, calls: Mapping[str, ToolCallPart], message: PostedMessage
 ) -> PostedMessage:
     """An earlier message as the agent's hooks leave it."""
-    if message.role == "assistant":
-        return message
-    run = RunContext(session, deps, turn, message.call_id)
     try:
-        inputs = await inputs_of(session, message)
+        inputs = await _inputs(run.session, message)
     except AssetNotFoundError as error:
         inputs = [message.text, f"[The files of this message are left out. {error}]"]
     event: BeforeInput | AfterTool = BeforeInput(run, inputs)
@@ -191,11 +232,8 @@ class Links:
     """
 
     def __init__(self, request: GatewayRequest, session: Session, turn: TurnStream) -> None:
-        self._gateway, self._assets, self._turn_id = (
-            request.gateway,
-            session.assets,
-            turn.turn.trace.id,
-        )
+        self._gateway, self._assets = request.gateway, session.assets
+        self._turn_id = turn.turn.trace.id
         connection = request.connection
         root = connection.scope.get("root_path", "")
         self._root = str(connection.url.replace(path=quote(root.rstrip("/")), query=""))
