@@ -63,8 +63,8 @@ class DerivedStore:
             return None
         try:
             value = await off_loop(self._blobs, self._load, *row)
-        except DamagedMediaError:
-            await self._db.write(asset_sql.drop_derived, source, row[1])
+        except (DamagedMediaError, ValueError, LookupError, TypeError):  # the last three: its row
+            await self._db.write(asset_sql.drop_derived, source, row[1], name)
             return None
         self._remember(source, name, value)
         return value

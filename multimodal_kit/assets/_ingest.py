@@ -1,17 +1,18 @@
 """How files get into a registry: checked, unpacked, stored and given keys, all of them or none.
 
-Each file is first inspected and written to a blob of its own, which is slow and holds no lock. Then
-one short transaction gives all the files their keys and rows. If anything fails before it commits,
-the blobs are removed again.
+Each file is first inspected and written to a blob of its own. That is slow and holds no lock, so
+several files go through it at once. Then one short transaction gives all the files their keys and
+rows. If anything fails before it commits, the blobs are removed again.
 """
 
+import asyncio
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
 from pydantic_core import to_json, to_jsonable_python
 
@@ -41,7 +42,10 @@ from multimodal_kit.storage.filesystems import failing_as
 from multimodal_kit.storage.namespaces import claim
 from multimodal_kit.storage.sql import Connection
 
+T = TypeVar("T")
+
 _CHUNK = 4 * MB
+_FILES_AT_ONCE = 4
 _MAX_FILENAME = 255
 _ZIP, _UNKNOWN = "application/zip", "application/octet-stream"
 
@@ -213,11 +217,12 @@ class _Stored(NamedTuple):
         return [self, *(each for member in self.members for each in member.with_members())]
 
 
-class _UnpackingBudget:
-    """What has come out of one mail or archive, counting those inside it."""
+class _Upload:
+    """One item, and what has come out of it at any depth if it is a mail or an archive."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._files, self._bytes = limits, 0, 0
+        self.ingestions: list[Ingestion] = []
 
     def spend(self, members: "Sequence[media.Member]", depth: int) -> None:
         self._files += len(members)
@@ -239,7 +244,7 @@ class Addition:
     ) -> None:
         self._for_message = for_message
         self._backend, self._namespace, self._writer = backend, namespace, writer
-        self._ingestions: list[Ingestion] = []
+        self._uploads: list[_Upload] = []
 
     async def run(
         self, items: Sequence[Media], parents: Sequence[Asset], tool: str | None
@@ -252,31 +257,38 @@ class Addition:
                     "agent, or add it to session.assets inside `async with session.turn():`."
                 )
             self._writer.has_own_media = True
+        # The application's open files may share one handle, as the members of a tar file do.
+        at_once = 1 if sum(map(_is_open, items)) > 1 else _FILES_AT_ONCE
         try:
-            stored = [await self._store_item(item, parents, tool) for item in items]
+            stored = await _each(lambda it: self._store_item(it, parents, tool), items, at_once)
         except BaseException:
-            await uninterrupted(self._discard())
+            await uninterrupted(_discard(*self._uploads))
             raise
         return await uninterrupted(self._commit(stored))
 
     async def _store_item(self, item: Media, parents: Sequence[Asset], tool: str | None) -> _Stored:
-        start = len(self._ingestions)
+        self._uploads.append(upload := _Upload(self._backend.limits))
         try:
-            stored = await self._store(item, parents, tool)
-            return await self._unpack(stored, _UnpackingBudget(self._backend.limits), 1)
+            return await self._unpack(upload, await self._store(upload, item, parents, tool), 1)
         except MediaError:
             # An archive that is locked or too large is still of use to tools. That will do for one
             # that is only to be named, and for a tool's result, which may have been paid for.
-            if not ((tool or item.label_only) and self._ingestions[start].is_archive):
+            if not ((tool or item.label_only) and upload.ingestions[0].is_archive):
                 raise
-        await self._discard(start)
-        return await self._store(item, parents, tool, as_file=True)
+        await _discard(upload)
+        return await self._store(upload, item, parents, tool, as_file=True)
 
     async def _store(
-        self, item: Media, parents: Sequence[Asset], tool: str | None, *, as_file: bool = False
+        self,
+        upload: _Upload,
+        item: Media,
+        parents: Sequence[Asset],
+        tool: str | None,
+        *,
+        as_file: bool = False,
     ) -> _Stored:
         ingestion = Ingestion(self._backend, self._namespace.owner_id, as_file=as_file)
-        self._ingestions.append(ingestion)
+        upload.ingestions.append(ingestion)
         if isinstance(origin := item.source, Asset):
             item = _described_like(item, origin)
             async with origin.open() as file:
@@ -285,31 +297,34 @@ class Addition:
             found = await ingestion.run(item, origin)
         return _Stored(ingestion, found, _describe(item, found, parents, tool), item.alias)
 
-    async def _unpack(self, container: _Stored, budget: _UnpackingBudget, depth: int) -> _Stored:
+    async def _unpack(self, upload: _Upload, container: _Stored, depth: int) -> _Stored:
         files, container.ingestion.members = container.ingestion.members, []
-        if files:
-            budget.spend(files, depth)
-        members = []
-        for name, data, mime_type in files:
+        if not files:
+            return container
+        upload.spend(files, depth)
+
+        async def store(file: "media.Member") -> _Stored:
+            name, data, mime_type = file
             path = name if "/" in name else None  # which tells files of one name apart
             item = Media(data, filename=name, mime_type=mime_type, description=path)
             try:
-                member = await self._store(item, (), container.info.tool)
+                member = await self._store(upload, item, (), container.info.tool)
             except MediaError as error:
                 if isinstance(error, LimitError):
                     raise
                 unread = replace(item, description=f"It was not read. {error}")
-                member = await self._store(unread, (), container.info.tool, as_file=True)
+                member = await self._store(upload, unread, (), container.info.tool, as_file=True)
             life = container.info.model_dump(include={"expires_at", "this_turn_only"})
             member = member._replace(info=member.info.model_copy(update=life))
-            members.append(await self._unpack(member, budget, depth + 1))
-        return container._replace(members=members)
+            return await self._unpack(upload, member, depth + 1)
+
+        return container._replace(members=await _each(store, files, _FILES_AT_ONCE))
 
     async def _commit(self, stored: Sequence[_Stored]) -> list[AssetRow]:
         try:
             added = await self._backend.db.write(self._insert_all, stored)
         except _REFUSALS:  # after any other error, the rows may have committed
-            await self._discard()
+            await _discard(*self._uploads)
             raise
         for each in (each for item in stored for each in item.with_members()):
             spare, content = each.found.blob.name, added[each.ingestion][1]
@@ -368,8 +383,29 @@ class Addition:
         asset_sql.insert(db, self._namespace, info.key, row, expiry, turn)
         return row, content
 
-    async def _discard(self, start: int = 0) -> None:
-        await gather_or_cancel(ingestion.discard() for ingestion in self._ingestions[start:])
+
+async def _each(
+    store: Callable[[T], Awaitable[_Stored]], files: Sequence[T], at_once: int
+) -> list[_Stored]:
+    """Store several files at a time. The results are in the files' order."""
+    if len(files) == 1:
+        return [await store(files[0])]
+    places = asyncio.Semaphore(at_once)
+
+    async def in_turn(file: T) -> _Stored:
+        async with places:
+            return await store(file)
+
+    return await gather_or_cancel(map(in_turn, files))
+
+
+async def _discard(*uploads: _Upload) -> None:
+    await gather_or_cancel(each.discard() for upload in uploads for each in upload.ingestions)
+
+
+def _is_open(item: Media) -> bool:
+    """Whether it is the application's own file object, or an image that may still read from one."""
+    return not isinstance(item.source, str | os.PathLike | bytes | Url | Reference | Asset)
 
 
 def _lasts_one_turn(item: Media) -> bool:

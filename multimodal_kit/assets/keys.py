@@ -5,7 +5,7 @@ A key stands for the same bytes for ever. An alias has the same form, and can be
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, pairwise
 
 from multimodal_kit.errors import AssetKeyError
 from multimodal_kit.storage import Namespace, asset_sql
@@ -56,6 +56,12 @@ def _candidates(
             yield f"gen_v{advance(db, namespace, 'results')}_{tool}"
         else:
             yield f"user_upload_{advance(db, namespace, 'uploads'):03}"
+
+
+def likeliest_first(key: str, known: Iterable[str]) -> list[str]:
+    """By the pairs of letters that they share with `key`, which is far quicker than `nearest`."""
+    pairs = set(pairwise(f"^{key[:100]}$"))
+    return sorted(known, key=lambda other: len(pairs.symmetric_difference(pairwise(f"^{other}$"))))
 
 
 def nearest(key: str, known: Iterable[str]) -> list[str]:

@@ -4,8 +4,10 @@ Each session and each library has one, over the storage that its store shares. M
 clients name files only by key, and keys resolve only here, so this is also where access ends.
 """
 
+import asyncio
 import builtins
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any, NamedTuple, Self
@@ -23,7 +25,10 @@ from multimodal_kit.storage.asset_sql import AssetRow
 from multimodal_kit.storage.namespaces import claim
 from multimodal_kit.storage.sql import Connection
 
+_log = logging.getLogger(__name__)
 _STANDALONE = Namespace("default", "assets")
+_ROWS_A_STEP = 500  # which take a few milliseconds to parse
+_CANDIDATES = 200  # keys that are compared closely with one that is missing
 _FindWriter = Callable[["AssetRegistry"], Writer | None]
 _LibraryStamps = Callable[[], Awaitable[Mapping[str, str]]]
 
@@ -140,7 +145,7 @@ class AssetRegistry:
         found = dict[str, Asset]()
         for home, names in by_home.items():
             rows, aliased = await self.backend.db.read(asset_sql.find, home.namespace, names)
-            assets = {key: home._asset(row) for key, row in rows.items()}
+            assets = {asset.key: asset for asset in home._readable(rows.values())}
             found |= assets if home is self else await self._usable(assets)
             named = await self.find(each.split()[0] for each in aliased.values()) if aliased else {}
             for name, target in aliased.items():
@@ -152,7 +157,23 @@ class AssetRegistry:
     async def list(self, *, rewound: bool = False) -> builtins.list[Asset]:
         """This registry's own assets, oldest first; with `rewound`, also those a rewind removed."""
         rows = await self.backend.db.read(asset_sql.list_live, self.namespace, rewound)
-        return [self._asset(row) for row in rows]
+        assets = [*self._readable(rows[:_ROWS_A_STEP])]
+        for start in range(_ROWS_A_STEP, len(rows), _ROWS_A_STEP):
+            await asyncio.sleep(0)  # so that a large library does not stall other turns
+            assets += self._readable(rows[start : start + _ROWS_A_STEP])
+        return assets
+
+    async def list_keys(self) -> builtins.list[str]:
+        """The keys that resolve here, oldest first, with its library's before its own.
+
+        It is far quicker than `list`, so use it with `find` to page through a large library.
+        """
+        own = await self.backend.db.read(asset_sql.live_keys, self.namespace)
+        if not self.library:
+            return own
+        stamped = await self._stamps() if self._stamps else {}
+        unusable = stamped.keys() - (await self.find(stamped)).keys()
+        return [key for key in await self.library.list_keys() if key not in unusable] + own
 
     async def list_library(self) -> builtins.list[Asset]:
         """Those of its library's assets whose keys resolve here, oldest first."""
@@ -174,9 +195,6 @@ class AssetRegistry:
 
     async def explain_missing(self, key: str, kind: Kind | None = None) -> str:
         """Why a key gives no asset of this kind, with the nearest keys that do."""
-        kinds = {
-            asset.key: asset.kind for asset in (*await self.list(), *await self.list_library())
-        }
         if found := (await self.find([key])).get(key):
             cause = f"{key!r} is of the kind {found.kind}, not {kind}."
         elif self._stamps and key in await self._stamps():
@@ -185,8 +203,7 @@ class AssetRegistry:
             cause = f"The asset {key!r} was deleted or has expired."
         else:
             cause = f"There is no asset {key[:100]!r}."
-        nearest = keys.nearest(key, [name for name in kinds if kind in (None, kinds[name])])
-        if not nearest:
+        if not (nearest := await self._nearest_keys(key, kind)):
             return f"{cause} No {kind or 'asset'} is stored here."
         return f"{cause} Nearest keys: {', '.join(nearest)}."
 
@@ -210,6 +227,16 @@ class AssetRegistry:
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
+    async def _nearest_keys(self, key: str, kind: Kind | None) -> builtins.list[str]:
+        ranked = await asyncio.to_thread(keys.likeliest_first, key, await self.list_keys())
+        candidates = builtins.list[str]()
+        for start in range(0, len(ranked), _CANDIDATES):
+            found = await self.find(ranked[start : start + _CANDIDATES])
+            candidates += (name for name, asset in found.items() if kind in (None, asset.kind))
+            if len(candidates) >= _CANDIDATES // 2:
+                break
+        return keys.nearest(key, candidates)
+
     async def _was_given(self, key: str) -> bool:
         valid = keys.KEY.fullmatch(key) is not None
         return valid and await self.backend.db.read(asset_sql.is_taken, self.namespace, key)
@@ -232,6 +259,14 @@ class AssetRegistry:
         """A library's assets, without those whose keys mean other files in this session's history."""
         stamps = await self._stamps() if self._stamps and assets else {}
         return {k: it for k, it in assets.items() if k not in stamps or stamps[k] == stamp_of(it)}
+
+    def _readable(self, rows: Iterable[AssetRow]) -> Iterator[Asset]:
+        """An asset whose row is damaged counts as missing, so that its session can go on."""
+        for row in rows:
+            try:
+                yield self._asset(row)
+            except ValueError:
+                _log.warning("An asset's row is damaged, and is skipped. Store.check() names it.")
 
     def _asset(self, row: AssetRow) -> Asset:
         info = AssetInfo.model_validate_json(row.info)

@@ -15,7 +15,9 @@ from pydantic_core import core_schema
 from multimodal_kit.assets.asset import Asset
 from multimodal_kit.assets.references import Reference, checked_location
 from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.limits import MAX_JSON_DEPTH
 from multimodal_kit.messages import View
+from multimodal_kit.messages.message import nests_too_deeply
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -65,6 +67,11 @@ class Media:
     def __post_init__(self) -> None:
         if self.max_side is not None and self.max_side < 1:
             raise ConfigurationError(f"Media's max_side must be above zero, not {self.max_side}.")
+        if self.metadata and nests_too_deeply(dict(self.metadata)):
+            raise ConfigurationError(
+                f"Media's metadata is nested over {MAX_JSON_DEPTH} levels deep. Flatten it, or "
+                "store it as text."
+            )
 
     @classmethod
     def from_url(cls, url: str, *, allow_private: bool = False, **options: Any) -> Self:
@@ -93,6 +100,11 @@ class Media:
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
         """So that a tool's result model can have Media fields."""
         return core_schema.is_instance_schema(cls)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
+        """A model reads returned media as its key. It cannot write any, so as input this raises."""
+        return {"type": "string"} if handler.mode == "serialization" else handler(schema)
 
     @property
     def describes_anew(self) -> bool:

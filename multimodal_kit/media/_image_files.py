@@ -1,4 +1,4 @@
-"""Open, check and measure image files.
+"""Open, check and measure image files, and read and write PNG quickly.
 
 A file is checked when it is added, so that a damaged one fails at once and not in a later turn.
 Decoding a large photo only for that would double its cost, so each format has the cheapest check
@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from io import BytesIO
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageChops
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.errors import LimitError, MediaError, MediaLimitError
@@ -158,6 +158,31 @@ def _png_stream(data: bytes) -> Iterator[bytes]:
         for start in range(at + 8, end, _STORED_BLOCK) if kind == b"IDAT" else ():
             yield data[start : min(start + _STORED_BLOCK, end)]
         at = end + 4
+
+
+def quick_png_of(image: Image.Image) -> bytes:
+    """An L or RGB image as a PNG of about the size of Pillow's, in a sixth of the time. Linux only.
+
+    Pillow tries every filter on every row. Here the whole picture is deflated by ISA-L as it is,
+    which suits text, and as each row's difference from the one above, which suits shades.
+    """
+    from isal import isal_zlib
+
+    width, height = image.size
+    row_bytes = 1 + len(image.mode) * width
+
+    def deflated(pixels: Image.Image, row_filter: bytes) -> bytes:
+        rows = bytearray(1) + pixels.tobytes("raw", image.mode, row_bytes)[:-1]
+        rows[::row_bytes] = row_filter * height
+        return isal_zlib.compress(rows, 2)
+
+    def chunk(kind: bytes, data: bytes = b"") -> bytes:
+        return len(data).to_bytes(4) + kind + data + isal_zlib.crc32(kind + data).to_bytes(4)
+
+    steps = ImageChops.subtract_modulo(image, image.crop((0, -1, width, height - 1)))
+    stream = min(deflated(image, b"\0"), deflated(steps, b"\2"), key=len)
+    header = struct.pack(">IIBB3x", width, height, 8, {"L": 0, "RGB": 2}[image.mode])
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", stream) + chunk(b"IEND")
 
 
 def frame_count(image: Image.Image) -> int:

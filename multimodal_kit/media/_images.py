@@ -6,6 +6,7 @@ shrunk first, by its decoder if it can be, and only the small result is turned a
 """
 
 import re
+import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,10 +23,12 @@ from multimodal_kit.media._image_files import (
     decoded,
     opened,
     orientation,
+    quick_png_of,
     square_size,
     turn_to,
     upright_size,
 )
+from multimodal_kit.media._workers import on_all_cores
 from multimodal_kit.messages import Attachment
 from multimodal_kit.messages.capabilities import Size, scaled
 
@@ -124,13 +127,15 @@ def render_image(
             image = _padded(image, full)
             shrink = image.width / full[0], image.height / full[1]
     del source
-    renditions = []
-    for (left, top, right, bottom), size in zip(boxes, sizes, strict=True):
+
+    def rendition(stored: _Box, size: Size) -> Attachment:
+        left, top, right, bottom = stored
         box = (left * shrink[0], top * shrink[1], right * shrink[0], bottom * shrink[1])
         lossless = not was_jpeg and is_graphic(image, box)
         piece = _turned(_to_srgb(_resized(image, size, box), profile), turn)
-        renditions.append(fit(piece, lossless=lossless, types=types, max_bytes=max_bytes))
-    return renditions
+        return fit(piece, lossless=lossless, types=types, max_bytes=max_bytes)
+
+    return on_all_cores(rendition, list(zip(boxes, sizes, strict=True)))
 
 
 def _pixels(source: Image.Image, data: bytes) -> Image.Image:
@@ -210,7 +215,8 @@ def fit(
         smaller = _resized(image, size, (0, 0, *image.size))
         lengths = []
         for encoding in _encodings(lossless, types, size):
-            data = _save(smaller, encoding)
+            is_quick = lossless and encoding.format == "PNG" and sys.platform == "linux"
+            data = quick_png_of(smaller) if is_quick else _save(smaller, encoding)
             lengths.append(4 * ceil(len(data) / 3))
             if lengths[-1] <= max_bytes:
                 return Attachment(data, encoding.mime_type, width=size[0], height=size[1])

@@ -152,6 +152,16 @@ async def run_in_thread(
     return future.result()
 
 
+def on_all_cores(work: Callable[..., T], calls: Sequence[tuple[Any, ...]]) -> list[T]:
+    """`work(*arguments)` for each call, in threads. It is for work that releases the GIL."""
+    if len(calls) == 1:
+        return [work(*calls[0])]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(WARM_WORKERS, "multimodal-kit-media") as threads:
+        return list(threads.map(lambda arguments: work(*arguments), calls))
+
+
 def shut_down() -> None:
     """End the idle workers. The next job starts a new one."""
     with _pool.changed:

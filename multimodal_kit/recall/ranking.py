@@ -128,6 +128,8 @@ class Ranking:
         self.strengths: list[dict[int, float]] = [{} for _ in query.terms]
         """For each term, by passage: about 1 for one use in a passage of the usual length."""
         for corpus, start in zip(corpora, self._starts, strict=False):
+            if not corpus:  # as most of a library's pictures are
+                continue
             counted = corpus.counts(query.terms, query.language)
             usual = corpus.total_length / max(len(corpus), 1) if corpus.grows else asset_length
             for strengths, counts in zip(self.strengths, counted, strict=True):
@@ -270,6 +272,8 @@ class SemanticRanker:
         if text not in self._queries:
             self._queries[text] = tuple((await self._embed([text]))[0])
         for corpus, cache in zip(ranking.corpora, caches, strict=True):
+            if not corpus:
+                continue
             vectors = await self._catch_up(corpus, cache)
             if len(vectors.made) > 4 * _BLOCK:
                 found = await asyncio.to_thread(_cosines, self._queries[text], vectors)

@@ -70,6 +70,13 @@ def list_live(db: Connection, namespace: Namespace, rewound: bool = False) -> li
     return [AssetRow(*row) for row in _select_live(db, "content, info, location", namespace, rest)]
 
 
+def live_keys(db: Connection, namespace: Namespace) -> list[str]:
+    """The keys of `list_live`."""
+    return [
+        key for (key,) in _select_live(db, "key", namespace, "AND rewound = 0 ORDER BY position")
+    ]
+
+
 def locate(db: Connection, namespace: Namespace, key: str) -> Content | None:
     """Where a live key's bytes are."""
     rows = _select_live(db, "content, blob, size, sums, location", namespace, "AND key = ?", key)
@@ -291,10 +298,11 @@ def insert_derived(db: Connection, source: str, name: str, data: bytes, blob: Bl
     return True
 
 
-def drop_derived(db: Connection, source: str, blob: Blob) -> None:
-    """Forget a value whose blob is damaged, so that it is made again."""
+def drop_derived(db: Connection, source: str, blob: Blob, name: str = "") -> None:
+    """Forget a damaged value, so that it is made again. One that has no blob is found by `name`."""
     _lock_source(db, source)
-    db.execute("DELETE FROM derived WHERE source = ? AND blob = ?", (source, blob.name))
+    sql = "DELETE FROM derived WHERE source = ? AND (blob = ? OR (blob IS NULL AND name = ?))"
+    db.execute(sql, (source, blob.name, name))
     mark_erased(db, blob.name)
 
 

@@ -417,3 +417,17 @@ def test_a_raw_file_that_cannot_be_developed_is_only_a_file(monkeypatch):
     assert inspect(data[:900]).kind == "file"
     monkeypatch.setitem(sys.modules, "rawpy", None)
     assert inspect(data).kind == "file"
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize(
+    "image", [make.screenshot((301, 200)), Image.linear_gradient("L"), make.quadrants((1, 9))]
+)
+def test_each_tile_of_a_graphic_keeps_its_exact_pixels(image, mode):
+    image, third = image.convert(mode), image.height // 3
+    regions = [(0, top, image.width, top + third) for top in (0, third, 2 * third)]
+    cuts = [media.Cut(region, (image.width, third)) for region in regions]
+    tiles = media.render_image(saved(image), cuts, types=IMAGE_TYPES, max_bytes=10**7)
+    for tile, region in zip(tiles, regions, strict=True):
+        Image.open(BytesIO(tile.data)).verify()
+        assert Image.open(BytesIO(tile.data)).tobytes() == image.crop(region).tobytes()

@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
 import io
+import tarfile
 
 import pytest
 from PIL import Image
@@ -146,3 +147,28 @@ async def test_equal_bytes_are_stored_once_and_go_with_their_last_key(tmp_path):
         assert await second.read() == picture()
         await assets.delete(second.key)
         assert blobs() == []
+
+
+async def test_a_large_library_is_listed_whole_and_its_nearest_keys_are_found(store):
+    library = store.library("team")
+    await library.add(picture(), "asset_logo")
+    await library.add_all([Media(b"%d" % number, filename="a.txt") for number in range(510)])
+    assets = store.session("chat", user="alice", library="team").assets
+    await assets.add(b"Notes")
+    keys = ["asset_logo", *(f"asset_{number:03}" for number in range(1, 511))]
+    assert [asset.key for asset in await library.list()] == keys
+    assert await assets.list_keys() == [*keys, "user_upload_001"]
+    assert "Nearest keys: asset_507, " in await assets.explain_missing("aset_507")
+    assert (await assets.explain_missing("asset_1x", "image")).endswith("keys: asset_logo.")
+
+
+async def test_open_files_that_share_a_handle_are_each_stored_whole(assets):
+    texts = [b"%d " % number * 100_000 for number in range(4)]
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for number, text in enumerate(texts):
+            (entry := tarfile.TarInfo(f"{number}.txt")).size = len(text)
+            archive.addfile(entry, io.BytesIO(text))
+    packed.seek(0)
+    with tarfile.open(fileobj=packed) as archive:
+        added = await assets.add_all([archive.extractfile(entry) for entry in archive])
+    assert [await asset.read() for asset in added] == texts
