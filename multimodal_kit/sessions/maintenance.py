@@ -8,6 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,16 +36,19 @@ from multimodal_kit.sessions._expiry import Swept, sweep
 from multimodal_kit.sessions._shared import SharedStore
 from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
 from multimodal_kit.sessions.session import Session
-from multimodal_kit.storage import Database, Namespace, asset_sql, copying, session_sql, trace_sql
+from multimodal_kit.storage import Database, Namespace, asset_sql, copying, trace_sql
 from multimodal_kit.storage.blobs import Blob, off_loop
 from multimodal_kit.storage.cache import Cache
 from multimodal_kit.storage.filesystems import create_private, failing_as
 from multimodal_kit.storage.namespaces import checked_name, helpers_of, owner_id
+from multimodal_kit.storage.schema import REWRITE_DUE, note_stale
 from multimodal_kit.storage.sql import Connection
 from multimodal_kit.storage.trace_sql import Filters
+from multimodal_kit.tracing.spans import load_trace
 
 _REMEMBERED = 100_000  # files, so that one with several keys is read once
 _UNREADABLE = "Its {} has been changed, and cannot be read. Restore it from a backup."
+_DAMAGE = (StorageError, ValueError, LookupError, TypeError)
 _ALL = 2**62
 
 
@@ -141,12 +145,17 @@ class Maintenance:
                 raise ConfigurationError(
                     "This store is not encrypted. Use copy_to(...) to make an encrypted one."
                 )
+
+            def wrap_anew(connection: Connection) -> None:
+                keyring.rotate(connection, key)
+                note_stale(connection, REWRITE_DUE)  # of the keyring as the old key wrapped it
+
             keyring.keys.append(key)
-            db.transact_unsealed(lambda connection: keyring.rotate(connection, key), True)
+            db.transact_unsealed(wrap_anew, True)
             db.transact_unsealed(keyring.reload, False)
 
         await db.run(rotate)
-        await db.scrub(thorough=True)  # of the keyring as the old key wrapped it
+        await db.scrub(thorough=True)
 
     async def remove_uploads(self, *adapters: FileHost) -> list[ProviderFile]:
         """Remove erased assets' copies from these adapters' accounts. Returns those still left."""
@@ -161,10 +170,9 @@ async def _check_store(backend: StorageBackend) -> list[Problem]:
     async for row in _rows(backend.db, "spaces"):
         user, name = row.owner_name, row.name
         namespace, problem = Namespace(user, name), partial(Problem, user, name or None)
-        if not await backend.db.read(_is_readable, _read_log, namespace):
-            problems.append(problem(None, _UNREADABLE.format("history")))
-        if not await backend.db.read(_is_readable, _read_assets, namespace):
-            problems.append(problem(None, _UNREADABLE.format("list of assets")))
+        damaged = await backend.db.read(_unreadable_parts, namespace)
+        problems += [problem(None, _UNREADABLE.format(part)) for part in damaged]
+        if "list of assets" in damaged:
             continue
         for asset in await registry_in(backend, namespace).list(rewound=True):
             try:
@@ -188,29 +196,27 @@ async def _rows(db: Database, table: str) -> AsyncIterator[Any]:
             yield last
 
 
-def _is_readable(
-    db: Connection, read: Callable[[Connection, Namespace], None], namespace: Namespace
-) -> bool:
-    """Whether `read` succeeds.
-
-    It runs inside the transaction, where an outage is still the driver's own error and so is not
-    mistaken for damage.
+def _unreadable_parts(db: Connection, namespace: Namespace) -> list[str]:
+    """This runs inside the transaction, where an outage is still the driver's own error and so is
+    not mistaken for damage.
     """
-    try:
-        read(db, namespace)
-    except (StorageError, ValueError):
-        return False
-    return True
-
-
-def _read_log(db: Connection, namespace: Namespace) -> None:
-    for data in session_sql.read_tail(db, namespace, session_sql.Position()).entries:
-        load_entry(data)
-
-
-def _read_assets(db: Connection, namespace: Namespace) -> None:
-    for row in asset_sql.list_live(db, namespace, rewound=True):
-        AssetInfo.model_validate_json(row.info)
+    parts: dict[str, tuple[str, Callable[[bytes], object]]] = {
+        "history": ("data FROM entries WHERE space = ?", load_entry),
+        "list of assets": (
+            "info FROM assets WHERE space = ? AND content IS NOT NULL",
+            AssetInfo.model_validate_json,
+        ),
+        "record of a turn": ("data FROM traces WHERE space = ?", load_trace),
+        "metadata": ("metadata FROM spaces WHERE id = ? AND metadata IS NOT NULL", from_json),
+    }
+    damaged = []
+    for part, (rows, load) in parts.items():
+        try:
+            for (data,) in db.execute(f"SELECT {rows}", (namespace.id,)).fetchall():
+                load(data)
+        except _DAMAGE:
+            damaged.append(part)
+    return damaged
 
 
 def _read_through(file: BinaryIO) -> bool:
@@ -263,8 +269,15 @@ async def _session_json(session: Session) -> dict[str, Any]:
         "rewound_messages": await rewound_messages(session.store.logs.of(session.namespace)),
         "summary": summary and summary.text,
         "usage": await session.usage(),
-        "traces": (trace_sql.exported(row[-1]) for row in reversed(traces)),
+        "traces": (_exported_trace(row[-1]) for row in reversed(traces)),
     }
+
+
+def _exported_trace(data: bytes) -> dict[str, Any]:
+    try:
+        return trace_sql.exported(data)
+    except _DAMAGE:
+        return {"problem": _UNREADABLE.format("record")}
 
 
 async def _write_assets(archive: ZipFile, folder: str, registry: AssetRegistry) -> None:
@@ -284,7 +297,11 @@ async def _write_asset(archive: ZipFile, folder: str, asset: Asset) -> dict[str,
             shutil.copyfileobj(file, target, MB)
 
     derived = await home.backend.db.read(asset_sql.derived_of_asset, home.namespace.id, asset.key)
-    texts = {name: text for name, data in derived if (text := from_json(data)["text"])}
+    texts = {}
+    for reading, data in derived:
+        with suppress(*_DAMAGE):  # it can be made again from the file
+            if text := from_json(data)["text"]:
+                texts[reading] = text
     record = {**asset.info.model_dump(mode="json", exclude_none=True), "derived_text": texts}
     try:
         await uninterrupted(asset.process(copy))

@@ -154,6 +154,7 @@ class _EncryptedConnection:
     def __init__(self, db: Connection, keyring: Keyring) -> None:
         self._db, self._keyring = db, keyring
         self.now, self.lock, self.allow_pauses = db.now, db.lock, db.allow_pauses
+        self.note_erasure = db.note_erasure
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
         self._cursor = self._db.execute(sql, [self._stored(value) for value in parameters])

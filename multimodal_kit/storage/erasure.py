@@ -6,9 +6,12 @@ out again. Only rows are changed here; the caller then removes the blobs that we
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from pydantic_core import from_json
 
+from multimodal_kit.errors import StorageError
 from multimodal_kit.storage import asset_sql, session_sql, trace_sql
 from multimodal_kit.storage.asset_sql import IN_ITS_TURN
 from multimodal_kit.storage.blobs import OWNER_DIGITS
@@ -87,6 +90,7 @@ def erase_owner(db: Connection, owner_id: str) -> Erased:
         if not name:  # other users' turns have seen this library, and its id holds its owner's
             for table in ("spaces", "traces"):
                 db.execute(f"UPDATE {table} SET library = NULL WHERE library = ?", (namespace,))
+    db.note_erasure(owner_id, of_all=True)
     return erased
 
 
@@ -100,6 +104,7 @@ def _erase_namespace(db: Connection, namespace: str, erased: Erased) -> None:
     db.execute("DELETE FROM assets WHERE space = ?", (namespace,))
     _erase_derived(db, namespace, erased)
     erased.namespaces.append(namespace)
+    db.note_erasure(erased.owner_id, of_all=False)
 
 
 def _erase_keys(db: Connection, namespace: str, keys: Sequence[str], erased: Erased) -> None:
@@ -107,13 +112,13 @@ def _erase_keys(db: Connection, namespace: str, keys: Sequence[str], erased: Era
     tombstone = "content = NULL, info = NULL, expires_at = NULL, turn = NULL"
     gone, names, since = set(), set(), db.now()
     for key in keys:
-        if row := one(db, f"SELECT content, info, created_at FROM assets {asset}", namespace, key):
+        if row := one(db, f"SELECT content, created_at FROM assets {asset}", namespace, key):
+            names.add(_fields(db, namespace, key).get("filename") or key)
             db.execute(f"UPDATE assets SET {tombstone} {asset}", (namespace, key))
             _erase_summaries(db, namespace, key)
             _erase_unused(db, row[0], erased)
             gone.add(key)
-            names.add(from_json(row[1]).get("filename") or key)
-            since = min(since, row[2])
+            since = min(since, row[1])
     if gone:
         erased.keys += len(gone)
         trace_sql.scrub_traces(db, namespace, gone, names, since)
@@ -121,13 +126,21 @@ def _erase_keys(db: Connection, namespace: str, keys: Sequence[str], erased: Era
 
 def _erase_lapsed(db: Connection, namespace: str, keys: Sequence[str], erased: Erased) -> None:
     """`_erase_keys`, but an upload whose message was never stored leaves no tombstone or alias."""
-    sql = "SELECT info FROM assets WHERE space = ? AND key = ? AND turn IS NOT NULL"
-    rows = {key: one(db, sql, namespace, key) for key in keys}
+    sql = "SELECT 1 FROM assets WHERE space = ? AND key = ? AND turn IS NOT NULL"
+    of_a_turn = {key: _fields(db, namespace, key) for key in keys if one(db, sql, namespace, key)}
     _erase_keys(db, namespace, keys, erased)
-    for key, row in rows.items():
-        if row and from_json(row[0]).get("this_turn_only") is False:
+    for key, fields in of_a_turn.items():
+        if fields.get("this_turn_only") is False:
             db.execute("DELETE FROM assets WHERE space = ? AND key = ?", (namespace, key))
             asset_sql.drop_aliases_of(db, namespace, [key])
+
+
+def _fields(db: Connection, namespace: str, key: str) -> dict[str, Any]:
+    """Of an asset's description. One that is damaged must not prevent its erasure."""
+    sql = "SELECT info FROM assets WHERE space = ? AND key = ?"
+    with suppress(StorageError, ValueError, TypeError):
+        return dict(from_json(one(db, sql, namespace, key)[0]))
+    return {}
 
 
 def _forks_holding(

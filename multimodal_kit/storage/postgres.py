@@ -101,6 +101,9 @@ class _PooledConnection:
     def allow_pauses(self) -> None:
         self.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
 
+    def note_erasure(self, owner_id: str, of_all: bool) -> None:
+        pass
+
 
 def _is_behind_a_pooler(raw: psycopg.Connection[Any]) -> bool:
     """A pooler greets its clients with a made-up process id, so that it can route their cancels."""

@@ -196,7 +196,10 @@ def _was_run_by_a_job(db: Connection, namespace_id: str) -> bool:
     """A job's turns have the idempotency key `map`. An input that failed early has no message."""
     sql = "SELECT data FROM entries WHERE space = ? AND kind = ? ORDER BY seq LIMIT 1"
     first = one(db, sql, namespace_id, "message")
-    return first is None or json.loads(first[0]).get("idempotency_key") == "map"
+    try:
+        return first is None or json.loads(first[0]).get("idempotency_key") == "map"
+    except ValueError:  # damaged, so its id has to decide
+        return True
 
 
 def _move_session(db: Connection, old: Namespace, new: Namespace) -> None:
@@ -210,7 +213,8 @@ def _move_session(db: Connection, old: Namespace, new: Namespace) -> None:
     ):
         db.execute(f"UPDATE {table} SET {column} = ? WHERE {column} = ?", (new.id, old.id))
     for id, data in db.execute("SELECT id, data FROM traces WHERE space = ?", (new.id,)).fetchall():
-        data = json.dumps(json.loads(data) | {"user": new.owner}, ensure_ascii=False).encode()
+        with suppress(ValueError):  # a damaged trace moves as it is
+            data = json.dumps(json.loads(data) | {"user": new.owner}, ensure_ascii=False).encode()
         db.execute("UPDATE traces SET owner = ?, data = ? WHERE id = ?", (new.owner_id, data, id))
     # A file counts towards the old owner's quota only while one of their own sessions has it.
     db.execute(
@@ -225,6 +229,16 @@ MIGRATIONS: list[Callable[[Connection], None]] = [_to_version_2]
 """Item `n` takes a store from version `n + 1` to the next. `TABLES` describes the newest."""
 
 
+STALE = "stale"
+"""Starts the names of the settings that say what an SQLite file may hold old copies of."""
+REWRITE_DUE = f"{STALE} secrets"
+
+
+def note_stale(db: Connection, name: str) -> None:
+    sql = "INSERT INTO settings (name, value) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = ?"
+    db.execute(sql, (name, value := new_id(), value))
+
+
 class Identity(NamedTuple):
     """What opening a store finds out: its random id, and its keys if it is encrypted."""
 
@@ -235,7 +249,8 @@ class Identity(NamedTuple):
 def open_store(db: Connection, keys: Sequence[bytes]) -> Identity:
     """Create the tables or migrate them, after checking the version and the encryption key."""
     db.execute("CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)")
-    settings = dict(db.execute("SELECT name, value FROM settings").fetchall()) or _create(db, keys)
+    sql = "SELECT name, value FROM settings WHERE name IN ('version', 'id', 'keyring')"
+    settings = dict(db.execute(sql).fetchall()) or _create(db, keys)
     version, newest = int(settings["version"]), len(MIGRATIONS) + 1
     if version > newest:
         raise StorageError(
@@ -258,6 +273,7 @@ def open_store(db: Connection, keys: Sequence[bytes]) -> Identity:
         for migrate in MIGRATIONS[version - 1 :]:
             migrate(keyring.encrypting(db) if keyring else db)
         db.execute("UPDATE settings SET value = ? WHERE name = 'version'", (str(newest),))
+        note_stale(db, f"{STALE} any")
     return Identity(settings["id"], keyring)
 
 

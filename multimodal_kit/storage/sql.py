@@ -40,6 +40,9 @@ class Connection(Protocol):
         as a stalled one.
         """
 
+    def note_erasure(self, owner_id: str, of_all: bool) -> None:
+        """Record that some or all of an owner's sessions were erased, for `Database.scrub`."""
+
 
 def marks(values: Sequence[object]) -> str:
     """The placeholders for `IN (...)` or `VALUES (...)`."""

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Concatenate
 
@@ -19,8 +19,8 @@ from multimodal_kit._tasks import fork_safe_lock
 from multimodal_kit.errors import StorageError
 from multimodal_kit.limits import MB, Limits
 from multimodal_kit.storage.database import Database, P, T
-from multimodal_kit.storage.schema import TABLES, Identity
-from multimodal_kit.storage.sql import Connection
+from multimodal_kit.storage.schema import REWRITE_DUE, STALE, TABLES, Identity, note_stale
+from multimodal_kit.storage.sql import Connection, one
 from multimodal_kit.storage.work_queue import WorkQueue, check_abandoned, made_progress
 
 _copying = fork_safe_lock()
@@ -41,10 +41,26 @@ class _SqliteConnection(sqlite3.Connection):
     def allow_pauses(self) -> None:
         pass
 
+    def note_erasure(self, owner_id: str, of_all: bool) -> None:
+        pass
+
+
+class _FileConnection(_SqliteConnection):
+    def note_erasure(self, owner_id: str, of_all: bool) -> None:
+        """An owner with no rows may still have stale copies of some, if a session was erased since
+        the file was last rewritten. The note of that has too few digits to say whose it was.
+        """
+        note = f"{STALE} {owner_id[:3]}"
+        if not of_all:
+            note_stale(self, note)
+        elif one(self, "SELECT 1 FROM settings WHERE name IN (?, ?)", note, f"{STALE} any"):
+            note_stale(self, REWRITE_DUE)
+
 
 def _connect(path: Path | str, wait: float = 0) -> _SqliteConnection:
+    kind = _FileConnection if isinstance(path, Path) else _SqliteConnection
     return sqlite3.connect(
-        path, timeout=wait, isolation_level=None, check_same_thread=False, factory=_SqliteConnection
+        path, timeout=wait, isolation_level=None, check_same_thread=False, factory=kind
     )
 
 
@@ -146,6 +162,18 @@ def _empty_store() -> _SqliteConnection:
     return db
 
 
+def _stale_notes(db: Connection) -> dict[str, str]:
+    return dict(
+        db.execute(f"SELECT name, value FROM settings WHERE name LIKE '{STALE}%'").fetchall()
+    )
+
+
+def _forget(notes: dict[str, str], db: Connection) -> None:
+    """A note that was made again since the rewrite began has another value, and stays."""
+    for note in notes.items():
+        db.execute("DELETE FROM settings WHERE name = ? AND value = ?", note)
+
+
 class SqliteFile(_Sqlite):
     def __init__(self, path: Path, keys: Sequence[bytes], limits: Limits) -> None:
         self._path, self._name, self._wait = path, str(path), limits.storage_wait
@@ -167,18 +195,20 @@ class SqliteFile(_Sqlite):
         return closing(other)
 
     async def scrub(self, thorough: bool) -> None:
-        """Empty the write-ahead log, and with `thorough` rewrite the file too.
+        """Empty the write-ahead log, and with `thorough` rewrite the file too if that is due.
 
         `secure_delete` zeroes deleted rows, but not the log, nor the stale copies that are left
         when rows move between pages.
         """
-        if not thorough:
+        notes = await self._outside_transaction(_stale_notes) if thorough else {}
+        if REWRITE_DUE not in notes:
             await self._empty_log(0.1)
             return
         # The log is emptied first too, because beside a reader it would take in the whole new file.
         if await self._empty_log(self._wait):
             await self._outside_transaction(lambda db: db.execute("VACUUM").close())
             if await self._empty_log(self._wait):
+                await self.run(lambda: self.transact_unsealed(partial(_forget, notes), True))
                 return
         raise StorageError(
             f"Another program is reading {self._name}, so its write-ahead log still holds "

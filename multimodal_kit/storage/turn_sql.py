@@ -6,6 +6,7 @@ compared here.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -31,7 +32,9 @@ def first_matches(
 
     def matches(namespace_id: str) -> Iterator[Written]:
         for seq, data in _messages(db, namespace_id):
-            stored = data.decode().casefold()  # most are ruled out without being parsed
+            stored = data.decode(
+                errors="replace"
+            ).casefold()  # most are ruled out without being parsed
             if all(word in stored for word in escaped):
                 text = _text_of(data, ("user", "assistant"))
                 if all(word in text.casefold() for word in words):
@@ -52,10 +55,11 @@ def _messages(db: Connection, namespace_id: str) -> Iterator[tuple[int, bytes]]:
 
 
 def _text_of(data: bytes, roles: Sequence[str]) -> str:
-    entry = from_json(data)
-    if entry.get("internal") or entry["message"]["role"] not in roles:
-        return ""
-    return " ".join(part["text"] for part in entry["message"]["parts"] if part["type"] == "text")
+    with suppress(ValueError, LookupError):  # a damaged message has no words
+        entry = from_json(data)
+        if entry["message"]["role"] in roles and not entry.get("internal"):
+            return " ".join(it["text"] for it in entry["message"]["parts"] if it["type"] == "text")
+    return ""
 
 
 def prompts(db: Connection, trace_ids: Sequence[str]) -> list[str]:

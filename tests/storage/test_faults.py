@@ -95,14 +95,6 @@ async def test_a_session_outlives_a_missing_blob_and_the_same_file_mends_it(back
     assert await store.maintenance.check() == []
 
 
-@on("folder")
-async def test_an_entry_that_cannot_be_read_is_a_clear_error(backend, session):
-    await session.append(Message.user("hi"))
-    backend.sql("UPDATE entries SET data = substr(data, 2)")
-    with pytest.raises(StorageError, match="backup"):
-        await backend.open().session("chat", user="alice").messages()
-
-
 async def test_a_damaged_rendition_is_made_again(backend, session):
     made = []
 

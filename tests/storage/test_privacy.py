@@ -13,7 +13,6 @@ from multimodal_kit import (
     ConfigurationError,
     Media,
     Message,
-    StorageError,
     Store,
 )
 from multimodal_kit.assets import Derived
@@ -138,11 +137,11 @@ def test_a_malformed_key_is_refused(key):
 
 
 @ENCRYPTED
-async def test_a_changed_row_is_an_error(backend, store, session):
-    await session.append(Message.user("hi"))
-    backend.sql("UPDATE entries SET data = substr(data, 1, length(data) - 1)")
-    with pytest.raises(StorageError, match="changed"):
-        await backend.open().session("chat", user="alice").messages()
+async def test_a_changed_message_is_detected_and_costs_only_itself(backend, store, session):
+    await session.append(Message.user("hi"), Message.assistant("Hello."))
+    backend.sql("UPDATE entries SET data = substr(data, 1, length(data) - 1) WHERE seq = 0")
+    lost, kept = await backend.open().session("chat", user="alice").messages()
+    assert ("damaged" in lost.text, kept.text) == (True, "Hello.")
     assert "history" in (await store.maintenance.check())[0].cause
 
 
@@ -186,6 +185,8 @@ async def test_a_check_goes_on_past_an_asset_whose_row_has_changed(backend, stor
     backend.sql("UPDATE assets SET info = substr(info, 1, length(info) - 1)")
     problems = await store.maintenance.check()
     assert sorted(p.user for p in problems if "list of assets" in p.cause) == ["alice", "bob"]
+    assert (await session.delete()).assets == (await store.delete_user("bob")).assets == 1
+    assert await store.maintenance.check() == []
 
 
 @on("folder")

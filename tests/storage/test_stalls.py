@@ -157,6 +157,26 @@ async def test_turns_run_while_delete_user_waits_for_a_reader(backend, store, se
     await deleting
 
 
+@on("folder")
+async def test_deleting_a_user_with_no_data_neither_waits_nor_rewrites_the_file(backend, store):
+    for user in ("bob", "carol"):
+        await agent().run("hi", session=store.session("chat", user=user))
+    await store.delete_user("bob")
+    await store.session("chat", user="carol").delete()
+    hasty = Store(**backend.arguments, limits=Limits(storage_wait=0.2))
+    with closing(sqlite3.connect(Path(backend.arguments["url"], "store.db"))) as reader:
+        await agent().run("hi", session=store.session("chat", user="dave"))
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM spaces").fetchall()
+        for user in ("bob", "nobody"):
+            assert (await hasty.delete_user(user)).assets == 0
+        for _ in range(2):  # she has no rows either, but the file may hold old copies of them
+            with pytest.raises(StorageError, match="Another program is reading"):
+                await hasty.delete_user("carol")
+    await hasty.delete_user("carol")
+    await hasty.aclose()
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 async def test_a_store_works_on_both_sides_of_a_fork(backend, store, session):
     def talk(name):
