@@ -89,7 +89,10 @@ async def prepare(
     attempt = partial(_Preparation, history, index, registry, base)
     if (lowered := _lowered(history, target)) is not target:
         with suppress(ContextOverflowError):
-            return _with_cause(await attempt(lowered, correction).run())
+            preparation = attempt(lowered, correction)
+            prepared = await preparation.run()
+            is_tighter = lowered.budget < target.budget
+            return _with_cause(prepared, target.model, preparation.trimmed if is_tighter else 0)
     if correction > 1:
         with suppress(ContextOverflowError):
             return await attempt(target, correction).run()
@@ -107,15 +110,24 @@ def _lowered(history: History, target: Target) -> Target:
     return target
 
 
-def _with_cause(prepared: Prepared) -> Prepared:
+def _with_cause(prepared: Prepared, model: str, trimmed: int) -> Prepared:
+    """What a lowered limit leaves out is reported in every turn, and not only when it is cut."""
+    found = list(prepared.request.degradations)
+    if trimmed and (degradation := _trimmed(trimmed, model)) not in found:
+        found.append(degradation)
     cause = " The limit is lowered for some turns, because the provider refused a larger request."
     degradations = [
         it.model_copy(update={"reason": it.reason + cause})
         if it.kind in ("trimmed", "shrunk") or "request was over" in it.reason
         else it
-        for it in prepared.request.degradations
+        for it in found
     ]
     return replace(prepared, request=replace(prepared.request, degradations=degradations))
+
+
+def _trimmed(messages: int, model: str) -> Degradation:
+    reason = f"The first {messages} messages no longer fit, and are left out."
+    return Degradation(kind="trimmed", reason=reason, model=model)
 
 
 class _Preparation:
@@ -155,6 +167,11 @@ class _Preparation:
         self._recalled_messages: dict[int, list[RecalledMessage]] = {}
         self._degradations: list[Degradation] = []
         self._entries: list[Entry] = []
+
+    @property
+    def trimmed(self) -> int:
+        """How many messages are left out."""
+        return self._window.start
 
     async def run(self) -> Prepared:
         history, first = self._history, self._window
@@ -227,9 +244,8 @@ class _Preparation:
             for ref, why in self._selection.reasons.items()
             if why == labels.REFUSED
         ]
-        if (start := self._window.start) > first.start:
-            reason = f"The first {start} messages no longer fit, and are left out from now on."
-            found.append(Degradation(kind="trimmed", reason=reason, model=self._target.model))
+        if self.trimmed > first.start:
+            found.append(_trimmed(self.trimmed, self._target.model))
         return [*found, *(self._recall.degradations if self._recall else ())]
 
     # The media window.

@@ -95,7 +95,7 @@ async def test_when_the_provider_reports_overflow_the_request_shrinks_and_goes_a
 
     requests, replies = await chat(session, 2, ScriptedModel(small, repeat=True))
     assert [d.kind for d in replies[0].degradations] == ["fallback", "trimmed"]
-    assert replies[1].degradations == []
+    assert [it.kind for it in replies[1].degradations] == ["trimmed"]  # while the limit holds
     assert len(requests) == 3
 
 

@@ -33,35 +33,48 @@ async def say(session, *prompt, script=("ok",)):
 def faults():
     overflow = errors.ProviderOverflowError
     yield from (overflow("too large", status=status) for status in (400, 413))
-    yield from (errors.ProviderError("no", status=status) for status in (400, 404, 500, 503))
+    for status in (400, 402, 404, 408, 422, 500, 503):
+        yield errors.ProviderError("no", status=status, retryable=status in (408, 500, 503))
     yield from (errors.AuthenticationError("no", status=status) for status in (401, 403))
     yield errors.MediaRejectedError("bad image", status=400)
     yield errors.ContentFilterError("flagged", status=400)
-    yield errors.RateLimitError("slow down", status=429)
+    yield errors.RateLimitError("slow down", status=429, retryable=True)
     yield errors.ProviderTimeoutError("silent")
     yield errors.ProviderConnectionError("reset")
-    for billed in (None, 0, 1, 20_000, 10**9):
+    for billed in (None, -5, 0, 1, 20_000, 32_000, 10**9):
         yield GenerateResponse(Message.assistant("ok"), usage=Usage(input_tokens=billed))
+    for reason in ("stop", "length", "refusal", "unknown"):
+        yield GenerateResponse(Message.assistant(""), finish_reason=reason)
 
 
-@pytest.mark.parametrize("seed", range(4))
+def test_the_faults_include_every_kind_of_provider_error():
+    kinds = {it for it in vars(errors).values() if isinstance(it, type)}
+    assert {it for it in kinds if issubclass(it, errors.ProviderError)} <= {*map(type, faults())}
+
+
+@pytest.mark.parametrize("seed", range(6))
 async def test_hello_sees_the_whole_conversation_after_any_faults(seed):
     chance, session = random.Random(seed), Store().session("s", user="u")
-    facts, thrown = [], list(faults())
+    facts, thrown = ["ZEBRA"], list(faults())
+    await say(session, "ZEBRA " + "word " * 6000)  # so that a lowered limit has something to cut
     chance.shuffle(thrown)
-    for number, fault in enumerate(thrown):
-        prompt = [f"fact-{number}. " + "word " * 60, *[photo()] * (chance.random() < 0.2)]
-        with suppress(errors.ProviderError):
-            await say(session, *prompt, script=[fault] * chance.choice([1, 2, 9]) + ["ok"])
-            facts.append(f"fact-{number}.")
+    while thrown:
+        for fault in [thrown.pop() for _ in range(min(len(thrown), chance.randint(1, 4)))]:
+            fact = f"fact-{chance.random()}."
+            prompt = [fact + " word" * 60, *[photo()] * (chance.random() < 0.2)]
+            with suppress(errors.ProviderError):
+                reply, _ = await say(
+                    session, *prompt, script=[fault] * chance.choice([1, 2, 9]) + ["ok"]
+                )
+                facts += [fact] * (reply.finish_reason != "refusal")  # which withdraws it
         for _ in range(9):  # a limit that an answer bore out has to wear off
-            _, requests = await say(session, "hello")
-            if "left out" not in text_of(requests[-1]) and all(
-                fact in text_of(requests[-1]) for fact in facts
-            ):
+            reply, requests = await say(session, "hello")
+            sent = text_of(requests[-1])
+            if "are left out" not in sent:
                 break
-        else:
-            pytest.fail(f"The session did not recover from {fault!r}")
+            assert "trimmed" in [it.kind for it in reply.degradations]
+        assert "are left out" not in sent
+        assert [fact for fact in facts if fact not in sent] == []
 
 
 async def test_a_limit_that_never_helped_is_gone_in_the_next_turn():
