@@ -5,6 +5,7 @@ reads either: the adapter's codec does. What must be remembered between processe
 to keep; see `agent/_provider_batch.py`.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -77,6 +78,10 @@ class Batches(ABC):
     def results(self, id: str, state: Json) -> AsyncIterator[tuple[str, Result]]:
         """What came of the requests of a batch that has ended, by their ids. Some may be missing."""
 
+    @abstractmethod
+    def result(self, entry: Json) -> Result:
+        """What came of one request, as the results list it."""
+
     def unanswered(self, state: Json) -> ProviderError:
         """The error for a request that has no result."""
         return self._not_run("lost")
@@ -101,21 +106,29 @@ class Batches(ABC):
         with (await self._service.send(call)).reading() as state:
             return str(state[id_field])
 
-    async def _lines(self, path: str) -> AsyncIterator[Json]:
-        """The objects in a file of JSON lines, which may be larger than any one response may."""
+    async def _results_at(self, path: str) -> AsyncIterator[tuple[str, Result]]:
+        """Those in a file of JSON lines, which may be larger than any one response may."""
         pieces: list[bytes] = []
+        async for chunk in self._service.stream(Call(path, "GET")):
+            *ended, rest = chunk.split(b"\n")
+            for end in ended:
+                if (line := b"".join([*pieces, end])).strip():
+                    yield self._read_line(line)
+                pieces = []
+            pieces.append(rest)
+        if (line := b"".join(pieces)).strip():
+            yield self._read_line(line)
+
+    def _read_line(self, line: bytes) -> tuple[str, Result]:
+        """A line that cannot be read fails only its own request, if it says which that is."""
         try:
-            async for chunk in self._service.stream(Call(path, "GET")):
-                *ended, rest = chunk.split(b"\n")
-                for end in ended:
-                    if (line := b"".join([*pieces, end])).strip():
-                        yield from_json(line)
-                    pieces = []
-                pieces.append(rest)
-            if (line := b"".join(pieces)).strip():
-                yield from_json(line)
+            entry = from_json(line)
+            return entry.get("custom_id") or entry["key"], self.result(entry)
         except SHAPE_ERRORS as error:
-            raise shape_error(self._service.name, error) from error
+            failure = shape_error(self._service.name, error)
+            if not (named := re.search(rb'"(?:custom_id|key)": *"([\w-]+)"', line)):
+                raise failure from error
+            return named[1].decode(), failure
 
     def _answer(self, body: Any, request_id: str | None = None) -> Response:
         headers = {"request-id": request_id} if request_id else {}
@@ -180,17 +193,16 @@ class OpenAIBatches(Batches):
 
     async def results(self, id: str, state: Json) -> AsyncIterator[tuple[str, Result]]:
         for file in self._result_files(state):
-            async for line in self._lines(f"files/{quote(file, safe='')}/content"):
-                response, error = line.get("response") or {}, line.get("error") or {}
-                result: Result
-                if response.get("status_code") == 200:
-                    result = self._answer(response["body"], response.get("request_id"))
-                elif error.get("code") in ("batch_expired", "batch_cancelled"):
-                    result = self._not_run(error["code"])
-                else:
-                    payload = response.get("body") or error
-                    result = self._service.failure(payload, response.get("status_code"))
-                yield line["custom_id"], result
+            async for each in self._results_at(f"files/{quote(file, safe='')}/content"):
+                yield each
+
+    def result(self, entry: Json) -> Result:
+        response, error = entry.get("response") or {}, entry.get("error") or {}
+        if response.get("status_code") == 200:
+            return self._answer(response["body"], response.get("request_id"))
+        if error.get("code") in ("batch_expired", "batch_cancelled"):
+            return self._not_run(error["code"])
+        return self._service.failure(response.get("body") or error, response.get("status_code"))
 
     def unanswered(self, state: Json) -> ProviderError:
         for problem in (state.get("errors") or {}).get("data") or ():
@@ -237,15 +249,16 @@ class AnthropicBatches(Batches):
     def has_ended(self, state: Json) -> bool:
         return bool(state["processing_status"] == "ended")
 
-    async def results(self, id: str, state: Json) -> AsyncIterator[tuple[str, Result]]:
-        async for line in self._lines(f"{self.path(id)}/results"):
-            result = line["result"]
-            if result["type"] == "succeeded":
-                yield line["custom_id"], self._answer(result["message"])
-            elif result["type"] == "errored":
-                yield line["custom_id"], self._service.failure(result["error"])
-            else:
-                yield line["custom_id"], self._not_run(result["type"])
+    def results(self, id: str, state: Json) -> AsyncIterator[tuple[str, Result]]:
+        return self._results_at(f"{self.path(id)}/results")
+
+    def result(self, entry: Json) -> Result:
+        result = entry["result"]
+        if result["type"] == "succeeded":
+            return self._answer(result["message"])
+        if result["type"] == "errored":
+            return self._service.failure(result["error"])
+        return self._not_run(result["type"])
 
 
 class GeminiBatches(Batches):
@@ -294,12 +307,12 @@ class GeminiBatches(Batches):
     async def results(self, id: str, state: Json) -> AsyncIterator[tuple[str, Result]]:
         output = self._output(state)
         for entry in (output.get("inlinedResponses") or {}).get("inlinedResponses") or ():
-            yield entry["metadata"]["key"], self._result(entry)
+            yield entry["metadata"]["key"], self.result(entry)
         if file := output.get("responsesFile"):
             root, _, version = self.adapter.endpoint.base_url.rstrip("/").rpartition("/")
             address = f"{root}/download/{version}/{quote(file)}:download?alt=media"
-            async for entry in self._lines(address):
-                yield entry["key"], self._result(entry)
+            async for each in self._results_at(address):
+                yield each
 
     def unanswered(self, state: Json) -> ProviderError:
         ending = state["metadata"].get("state") or "lost"
@@ -321,7 +334,7 @@ class GeminiBatches(Batches):
     def _output(self, state: Json) -> Json:
         return state["metadata"].get("output") or state.get("response") or {}
 
-    def _result(self, entry: Json) -> Result:
+    def result(self, entry: Json) -> Result:
         if "response" in entry:
             return self._answer(entry["response"])
         return self._failure(entry.get("error") or entry["status"])

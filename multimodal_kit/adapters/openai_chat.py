@@ -23,7 +23,6 @@ from multimodal_kit.adapters.chat.history import (
 from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, billed
 from multimodal_kit.messages import (
     AnyMediaPart,
-    Citation,
     FinishReason,
     GenerateRequest,
     TextPart,
@@ -144,9 +143,7 @@ class ChatDecoder(Decoder):
         length = sum(map(len, self.draft.block("text", "text").pieces))
         annotations, self._annotations = self._annotations, []
         for source in filter(None, (each.get("url_citation") for each in annotations)):
-            start, end = (min(source.get(at) or 0, length) for at in ("start_index", "end_index"))
-            url, title = source["url"], source.get("title")
-            self.draft.cite("text", Citation(start=start, end=end, url=url, title=title))
+            self.draft.cite("text", source, 0, length)
 
     def _content(self, content: Any) -> Iterator[Delta]:
         if isinstance(content, str):

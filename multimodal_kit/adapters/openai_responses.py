@@ -29,7 +29,6 @@ from multimodal_kit.adapters.chat.openai import OpenAIAdapter, OpenAIEncoder, bi
 from multimodal_kit.messages import (
     IMAGE_TYPES,
     AnyMediaPart,
-    Citation,
     FinishReason,
     GenerateRequest,
     Message,
@@ -176,13 +175,8 @@ class ResponsesDecoder(Decoder):
             self.draft.drop(item["type"])
 
     def _annotation(self, index: int, annotation: Json, offset: int, length: int) -> None:
-        """Its indexes count code points, as Python's do, in one piece of a message's text."""
         if annotation["type"] == "url_citation":
-            start, end = (
-                offset + min(annotation[at], length) for at in ("start_index", "end_index")
-            )
-            url, title = annotation["url"], annotation.get("title")
-            self.draft.cite(index, Citation(start=start, end=end, url=url, title=title))
+            self.draft.cite(index, annotation, offset, length)
         elif annotation["type"] == "container_file_citation":
             id, container = annotation["file_id"], annotation["container_id"]
             path = f"containers/{quote(container, safe='')}/files/{quote(id, safe='')}"

@@ -105,7 +105,7 @@ class Throttle:
         return None if self._max_cost is None else self._max_cost - self._spent
 
     @asynccontextmanager
-    async def ref(self) -> AsyncIterator[None]:
+    async def slot(self) -> AsyncIterator[None]:
         async with self._changed:
             await self._changed.wait_for(self._has_room)
             if self._dearest.is_finite() and not self._affords(1):
@@ -334,7 +334,7 @@ class MapJob:
             raise MultimodalKitError(f"Not run, because of an earlier input's error: {self._fatal}")
 
     async def _attempt(self, inputs: Sequence[str | Media], session: Session) -> Reply[Any]:
-        async with self._throttle.ref():
+        async with self._throttle.slot():
             self._check_not_stopped()
             try:
                 reply = await self._turn(inputs, session)

@@ -6,7 +6,6 @@ answer that the provider pauses goes round the same loop again, and so does one 
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, ClassVar, Unpack
@@ -47,7 +46,7 @@ from multimodal_kit.messages.deltas import (
     TextDelta,
 )
 from multimodal_kit.net import retrying
-from multimodal_kit.net.calls import SHAPE_ERRORS, Call, Response, RetryAttempt
+from multimodal_kit.net.calls import Call, Response, RetryAttempt
 from multimodal_kit.net.failures import provider_request_id
 from multimodal_kit.net.service import HttpAttempt
 from multimodal_kit.usage import Usage
@@ -466,9 +465,8 @@ class _ChatCall:
         An attempt that timed out or broke off is billed but may never say for how much, so it is
         estimated. The caller does that for a stream's only attempt, as it knows what it was given.
         """
-        usage, characters, self._unseen_characters = Usage(), self._unseen_characters, 0
-        with suppress(*SHAPE_ERRORS):
-            usage = decoder.usage()
+        usage = decoder.credible_usage()
+        characters, self._unseen_characters = self._unseen_characters, 0
         cut_off = isinstance(error, ProviderConnectionError) and error.sent
         ran = characters or self._delivered or isinstance(error, ProviderTimeoutError)
         sent = usage.input_tokens or self._request.estimated_tokens

@@ -11,6 +11,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -53,6 +54,7 @@ SPEECH = "speech"
 """The key of the block that an answer's audio goes in."""
 LARGE = MB
 """An answer or an event of this many bytes holds media, and is decoded off the event loop."""
+_INCREDIBLE = 10**9  # tokens or dollars, for one call
 
 
 class RemoteFile(NamedTuple):
@@ -151,8 +153,19 @@ class ResponseDraft:
             deltas.append(self.runs[step.id])
         return deltas
 
-    def cite(self, key: Hashable, citation: Citation) -> None:
-        self.block(key, "text").citations += (citation,)
+    def cite(self, key: Hashable, source: Json, offset: int, length: int) -> None:
+        """Add a `url_citation` of OpenAI's, which is about the `length` characters from `offset` on.
+
+        Its indexes count code points, as Python's do.
+        """
+        start, end = (source.get(at) or 0 for at in ("start_index", "end_index"))
+        with suppress(*SHAPE_ERRORS):
+            if source["url"] and 0 <= start <= end:
+                start, end = offset + min(start, length), offset + min(end, length)
+                cited = Citation(start=start, end=end, url=source["url"], title=source.get("title"))
+                self.block(key, "text").citations += (cited,)
+                return
+        self.drop("url_citation", "citation")
 
     def file(self, key: Hashable, mime_type: str, encoded: str, start: int = 0) -> DraftPart:
         """Add a whole file, whose base64 is `encoded[start:]`."""
@@ -329,6 +342,14 @@ class Decoder(ABC):
     def usage(self) -> Usage:
         """What has been reported so far."""
 
+    def credible_usage(self) -> Usage:
+        """`usage`, or an unknown one if the report cannot be right. That costs nobody the answer."""
+        with suppress(*SHAPE_ERRORS):
+            usage = self.usage()
+            if all(0 <= count < _INCREDIBLE for count in vars(usage).values() if count):
+                return usage
+        return Usage()
+
     async def read(self, response: Response) -> None:
         """Take in an answer that was not streamed."""
         if len(response.content) < LARGE:
@@ -375,7 +396,7 @@ class Decoder(ABC):
                 made = await asyncio.to_thread(self.draft.finish, request, provider_id)
             else:
                 made = self.draft.finish(request, provider_id)
-            return made, self.usage()
+            return made, self.credible_usage()
         except SHAPE_ERRORS as error:
             raise self._unreadable(error) from error
 

@@ -247,3 +247,28 @@ async def test_an_answer_that_breaks_off_underneath_is_retried_and_counted():
     response = await server.adapter.generate(GenerateRequest([HELLO], estimated_tokens=7))
     assert response.message.text == "Hello there."
     assert (response.usage.input_tokens, response.usage.estimated_calls) == (1007, 1)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"prompt_tokens": n} for n in (2**70, -5, "many")] + [{"cost": n} for n in (1e300, -3)]
+)
+async def test_usage_that_cannot_be_right_is_unknown_and_the_answer_is_kept(odd):
+    server = answering(Chat, lambda answer: answer["usage"].update(odd) or answer)
+    reply = await Agent(server.adapter).run("Hi")
+    assert (reply.text, reply.usage.input_tokens, reply.usage.cost) == ("Hello there.", None, None)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"start_index": -3}, {"start_index": 6}, {"end_index": "5"}, {"url": None}]
+)
+async def test_a_citation_that_cannot_be_right_is_reported_and_the_rest_is_kept(odd):
+    good = {"type": "url_citation", "url": "https://a.test", "start_index": 0, "end_index": 5}
+
+    def cite(answer):
+        answer["output"][-1]["content"][0]["annotations"] = [good | odd, good]
+        return answer
+
+    settings = ModelSettings(max_output_tokens=100)
+    reply = await Agent(answering(Responses, cite).adapter, settings=settings).run("Hi")
+    assert [reply.text[it.start : it.end] for it in reply.citations] == ["Hello"]
+    assert "citation" in reply.degradations[0].reason

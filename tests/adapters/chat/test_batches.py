@@ -435,3 +435,14 @@ async def test_recorded_batches_give_their_results(shared, store, name, fake):
     rows = await Agent(adapter).map("Hi", INPUTS[::2], store=store, batch=True, concurrency=1)
     assert [row["output"] for row in rows] == [each["text"] for each in case["expect"]["results"]]
     assert all(row["cost"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("fake", [Responses, Messages])
+async def test_a_result_that_cannot_be_read_fails_only_its_row(fake, store):
+    api = BatchApi(fake)
+    lines = api.lines
+    api.lines = lambda id: lines(id).replace(b"Hello there.", rb"\ud800", 1)
+    rows = await Agent(api.adapter).map("Hi", [["a"], ["b"]], store=store, batch=True)
+    assert {row["output"] for row in rows} == {"Hello there.", None}
+    assert sum("unexpected shape" in str(row["error"]) for row in rows) == 1
+    assert (api.sizes, api.is_clean) == ([2], True)
