@@ -1,8 +1,9 @@
 """Ten edits of a photo through the endpoint and the plug-ins, and the time to line a history up.
 
-uv run python -m tests.bench.front_ends FOLDER
+uv run python -m tests.bench.front_ends [FOLDER]
 
-FOLDER holds photo.jpg, and edit-0.png to edit-9.png, which stand for an image model's results.
+FOLDER holds photo.jpg, and edit-0.png to edit-9.png, which stand for an image model's results. By
+default they are those of the peers' benchmark, which takes scikit-image to make.
 Upstream is a scripted server that counts bytes, and tokens by one estimate for every client: four
 characters a token, and for an image its area over 750, once fitted into 1568 px and 1.15 MP.
 """
@@ -12,6 +13,7 @@ import io
 import json
 import re
 import sys
+import tempfile
 import time
 from base64 import b64decode
 from collections import Counter
@@ -27,12 +29,17 @@ from multimodal_kit import Agent, ImageAsset, Media, Store
 from multimodal_kit.adapters import OpenAIChat
 from multimodal_kit.interop import sync_openai_messages
 from multimodal_kit.messages import AreaTokens
+from tests.bench.peers.run import make_media
 from tests.gateway.hosting import gateway
 from tests.interop.hosting import hosted
 from tests.interop.posting import answer, data_url, result, user
 from tests.interop.test_plugins import LangChainChat, PydanticChat
 
-FOLDER, counted = Path(sys.argv[1]), Counter()
+FOLDER = Path(
+    sys.argv[1] if sys.argv[1:] else Path(tempfile.gettempdir(), "multimodal-bench-media")
+)
+make_media(FOLDER)
+counted = Counter()
 PHOTO = (FOLDER / "photo.jpg").read_bytes()
 ASKS = [("Please make a poster of this.", PHOTO)] + [("Please make the light warmer.",)] * 9
 IMAGE, KEY = re.compile(r"data:image/\w+;base64,([^\"]+)"), re.compile(r"gen_v(\d+)_edit")
@@ -49,7 +56,11 @@ async def complete(request):
         newest = max(map(int, KEY.findall(text)), default=0)
         key = f"gen_v{newest}_edit" if newest else "user_upload_001"
         message = answer(None, f"call_{counted['requests']}", tool="edit")
-        message["tool_calls"][0]["function"]["arguments"] = json.dumps({"image": key})
+        (tool,) = (it["function"] for it in body["tools"] if it["function"]["name"] == "edit")
+        takes_key = "image" in tool["parameters"]["properties"]
+        message["tool_calls"][0]["function"]["arguments"] = json.dumps(
+            {"image": key} if takes_key else {}
+        )
     head = {
         "id": f"r{counted['requests']}",
         "object": "chat.completion",
@@ -80,8 +91,13 @@ def plain_edit(wrap):
     return edit
 
 
-async def with_openai(url, own_tool):
-    messages, tools = [], [{"type": "function", "function": {"name": "edit"}}] * own_tool
+def own_tool(*fields):
+    parameters = {"type": "object", "properties": {name: {"type": "string"} for name in fields}}
+    return {"type": "function", "function": {"name": "edit", "parameters": parameters}}
+
+
+async def with_openai(url, tools):
+    messages = []
     async with openai.AsyncOpenAI(base_url=url, api_key="alice") as client:
         for ask in ASKS:
             messages.append(user(*ask))
@@ -95,11 +111,11 @@ async def with_openai(url, own_tool):
     return messages
 
 
-async def through_the_endpoint(url, own_tool):
+async def through_the_endpoint(url, *tools):
     model = OpenAIChat("scripted", base_url=url, api_key="none")
-    app = gateway(Agent(model, tools=[] if own_tool else [edit]))
+    app = gateway(Agent(model, tools=[] if tools else [edit]))
     async with hosted(lambda _: app) as address:
-        await with_openai(f"{address}/v1", own_tool)
+        await with_openai(f"{address}/v1", tools)
 
 
 async def with_framework(chat):
@@ -120,9 +136,14 @@ async def report(name, work, without=None):
 async def main():
     routes = Router([Route("/chat/completions", complete, methods=["POST"])])
     async with hosted(lambda _: routes) as url:
-        without, messages = await report("openai", with_openai(url, True))
-        await report("  /v1, the tool on the server", through_the_endpoint(url, False), without)
-        await report("  /v1, the tool in the client", through_the_endpoint(url, True), without)
+        without, messages = await report("openai", with_openai(url, [own_tool("image")]))
+        await report("  /v1, the tool on the server", through_the_endpoint(url), without)
+        await report(
+            "  /v1, the tool in the client", through_the_endpoint(url, own_tool("image")), without
+        )
+        await report(
+            "  the same, if it takes no key", through_the_endpoint(url, own_tool()), without
+        )
         for kind, wrap in [
             (PydanticChat, lambda data: pydantic_ai.BinaryContent(data, media_type="image/png")),
             (
