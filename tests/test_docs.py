@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from multimodal_kit import limits
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 BLOCK = re.compile(r"^```python( no-run)?\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RUNNER = """
 import ast, asyncio, sys
@@ -34,7 +36,9 @@ def imports_of(block):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if p != TUTORIAL and BLOCK.search(p.read_text("utf-8"))],
+    ids=lambda p: p.name,
 )
 def test_a_pages_code_runs(page, tmp_path):
     """A block that is marked no-run needs keys, servers or real models; only its imports run."""
@@ -48,6 +52,46 @@ def test_a_pages_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
     for name in re.findall(r"\badapters\.([A-Z]\w+)", "".join(block for _, block in blocks)):
         assert hasattr(multimodal_kit.adapters, name)
+
+
+def tutorial_commands(folder):
+    """Write the tutorial's files as a reader would, and yield each command with its output."""
+    shutil.copytree(ROOT / "examples" / "media", folder, dirs_exist_ok=True)
+    page = TUTORIAL.read_text("utf-8")
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        if language == "python":
+            adds, name = re.match(r"# (add to )?(\S+)\n", block).groups()
+            with (folder / name).open("a" if adds else "w", encoding="utf-8") as file:
+                file.write(block)
+        elif language == "console":
+            for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+                command, *output = step.splitlines()
+                yield command, [line for line in output if line != "..."]
+
+
+def output_of(command, folder):
+    program, *arguments = shlex.split(command)
+    python = [sys.executable] if program == "python" else [sys.executable, "-m", program]
+    done = subprocess.run([*python, *arguments], cwd=folder, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_tutorials_application_passes_its_own_tests(tmp_path):
+    *_, (command, (passed,)) = tutorial_commands(tmp_path)
+    assert passed in output_of(command, tmp_path)
+    output_of("python -c 'import server'", tmp_path)
+
+
+@pytest.mark.model
+@pytest.mark.timeout(1800)
+def test_the_tutorials_commands_print_what_it_shows(tmp_path):
+    """The model may put an answer in other words, so case and full stops are not compared."""
+    for command, lines in tutorial_commands(tmp_path):
+        printed = output_of(command, tmp_path).lower()
+        for line in lines:
+            assert line.lower().rstrip(".") in printed, command
+    assert (tmp_path / "claims.txt").read_text() == "user_upload_001\n"
 
 
 def anchors(page):
