@@ -104,6 +104,11 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
 
     After Ctrl-C it is cancelled, and this still waits while it cleans up. A second Ctrl-C does not.
     """
+    if not isinstance(work, Coroutine):
+        raise TypeError(
+            f"run_sync takes a coroutine, not a {type(work).__name__}. Call the async function, "
+            "as in run_sync(session.messages())."
+        )
     with _starting:
         loop, thread = _background(os.getpid())
     if thread is threading.current_thread():

@@ -9,18 +9,35 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from pydantic_core import to_json
+
 from multimodal_kit._tasks import shielded
-from multimodal_kit.agent import _aliases, _endings, _requests, _speech
-from multimodal_kit.agent._parts import gather_inputs
-from multimodal_kit.agent._references import ReferenceScanner
-from multimodal_kit.agent._run import Run
+from multimodal_kit.agent import _endings, _requests, _speech
+from multimodal_kit.agent._parts import Delegated, DelegationError, gather_inputs
+from multimodal_kit.agent._references import LinkHold, ReferenceScanner, with_keys
+from multimodal_kit.agent._run import AgentConfig, Run
 from multimodal_kit.agent._schemas import PartialReader
 from multimodal_kit.agent._tool_calls import ToolRound, run_calls
-from multimodal_kit.agent.run_context import AfterModel, BeforeInput
+from multimodal_kit.agent.run_context import AfterModel, BeforeInput, RunContext
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Media
-from multimodal_kit.errors import ContentFilterError, Deferred, LimitError, RefusedError
-from multimodal_kit.events import AssetAdded, Cited, Degraded, Event, Reply, TextDelta, TurnStart
+from multimodal_kit.errors import (
+    ConfigurationError,
+    ContentFilterError,
+    Deferred,
+    LimitError,
+    RefusedError,
+)
+from multimodal_kit.events import (
+    AssetAdded,
+    Cited,
+    Degraded,
+    Event,
+    Reply,
+    TextDelta,
+    TurnStart,
+    plain,
+)
 from multimodal_kit.messages import Degradation, GenerateResponse, Message
 from multimodal_kit.routing import FallbackChain, Plan
 
@@ -64,6 +81,47 @@ async def finished(run: Run, opening: Events) -> Reply[Any]:
     return run.reply()
 
 
+async def answer_for(
+    caller: RunContext, config: AgentConfig, inputs: Sequence[str | Media]
+) -> str | Delegated:
+    """A sub-agent's whole turn, as the result of its caller's tool call."""
+    run = Run(config, caller.session.aside(), {"deps": caller.deps}, False, caller)
+    failure = None
+    try:
+        await finished(run, from_inputs(run, inputs))
+    except Exception as error:
+        failure = error
+    finally:
+        refused = await _endings.pass_on_withdrawals(run, caller)
+    reply = run.reply()
+    made = [asset for asset in reply.assets if asset.key not in refused]
+    for degradation in reply.degradations:
+        caller.report(degradation)
+    if reply.finish_reason == "deferred":
+        failure = _cannot_wait(run)
+    if failure and (made or isinstance(failure, ConfigurationError)):
+        raise DelegationError(failure, made)
+    if failure:
+        raise failure
+    answer = to_json(plain(reply.output)).decode() if config.output else reply.text
+    if reply.finish_reason != "stop":
+        answer += f"\n[The helper's answer ended with the reason {reply.finish_reason!r}.]"
+    return Delegated(answer, made) if made else answer
+
+
+def _cannot_wait(run: Run) -> ConfigurationError:
+    """The jobs have started, so their tokens go to the application, and stay out of the message."""
+    history = run.turn.history
+    names = ", ".join(sorted({repr(history.open_calls[id].name) for id in history.deferred}))
+    error = ConfigurationError(
+        f"A sub-agent cannot pause, and {names or 'its model'} has started work whose result comes "
+        "later. Give a tool that raises Deferred to the caller."
+    )
+    if jobs := [Deferred(token) for token in history.deferred.values()]:
+        error.__cause__ = ExceptionGroup("The jobs that were started", jobs)
+    return error
+
+
 async def user_message(run: Run, inputs: Sequence[str | Media]) -> Message:
     """The message that the hooks make of these inputs, with its media stored."""
     if run.config.hooks:
@@ -94,6 +152,12 @@ async def from_decisions(run: Run, given: Mapping[str, Any], approvals_only: boo
     if decisions or not given:  # before any result's media is stored
         await run.session.check_decisions(decisions)
     run.tools = _requests.offered_tools(run, run.model)
+    for call in run.turn.history.pending:
+        if decisions.get(call.id) is True and call.name not in run.tools:
+            raise ConfigurationError(
+                f"This agent has no tool {call.name!r}, so the call still waits. Resume it with an "
+                "agent that has the tool, or deny it."
+            )
     round = ToolRound(run)
     late = {
         id: await round.late_result(each.call, given[id])
@@ -122,8 +186,6 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
     if run.streamed and run.config.output:  # its text is held until it is known to be valid
         typed = PartialReader(run.config.output, run.bad_outputs + 1)
     elif run.streamed and run.config.provider_tools:
-        from multimodal_kit.agent._provider_tools import LinkHold
-
         deltas = (hold := LinkHold()).events(deltas)
     try:
         async with aclosing(deltas):
@@ -146,7 +208,7 @@ async def _round(run: Run, plan: Plan, references: ReferenceScanner) -> Events:
             await run.hook(AfterModel(run.context, attempts.request, attempts.response))
         ).response
         response, spoken = await _speech.with_speech(run, response)
-        keyed = await _aliases.with_keys(run, attempts.request, response)
+        keyed = await with_keys(run, attempts.request, response)
     except BaseException as error:
         await _keep_partial(run, attempts, isinstance(error, RefusedError | ContentFilterError))
         raise

@@ -31,6 +31,15 @@ class Delegated(list[object]):
         self.assets = assets
 
 
+class DelegationError(ToolError):
+    """A sub-agent's failure, with the assets that it had made by then."""
+
+    def __init__(self, cause: Exception, assets: Sequence[Asset]) -> None:
+        made = f"It had made {', '.join(asset.key for asset in assets)}. " if assets else ""
+        super().__init__(f"The helper failed. {made}{type(cause).__name__}: {cause}")
+        self.cause, self.assets = cause, assets
+
+
 def is_media(value: object) -> bool:
     return isinstance(value, Media | Asset) or is_raw_media(value)
 

@@ -1,6 +1,8 @@
 """A run's plan of models, and the request for each attempt at a model call."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent.run_context import BeforeModel
@@ -10,6 +12,9 @@ from multimodal_kit.messages import Capabilities, GenerateRequest
 from multimodal_kit.protocols import ModelAdapter, start_adapter, with_price
 from multimodal_kit.routing import Plan
 from multimodal_kit.usage import Usage
+
+if TYPE_CHECKING:
+    from multimodal_kit.messages.provider_tools import ProviderTool
 
 _RECENT_ROWS = 20  # whose media a follow-up may be about
 
@@ -35,14 +40,26 @@ async def plan(run: Run) -> Plan:
     )
     has_choice = len(made.models) > 1
     if run.config.provider_tools:
-        from multimodal_kit.agent._provider_tools import without_lacking_models
-
-        made = without_lacking_models(made, run.config.provider_tools)
+        made = _without_lacking_models(made, run.config.provider_tools)
     if has_choice or len(made.stages) > 1:
         run.turn.span.child(
             "plan", "route", stages=made.stages, chosen=made.models[0].id, reason=made.reason
         ).end()
     return made
+
+
+def _without_lacking_models(plan: Plan, tools: "Sequence[ProviderTool]") -> Plan:
+    """The plan with only the models that have the tools. No other is of use even as a backup."""
+    from multimodal_kit.messages.provider_tools import check_offered, lacking
+
+    first = plan.models[0]
+    able = [model for model in plan.models if not lacking(model.capabilities, tools)]
+    if not able:
+        check_offered(first.id, first.capabilities, tools)
+    if able[0] is first:
+        return replace(plan, models=able)
+    names = " or ".join(tool.name for tool in lacking(first.capabilities, tools))
+    return replace(plan, models=able, reason=f"{first.id} has no {names}")
 
 
 async def request(

@@ -4,7 +4,7 @@ The loop, the tool calls and the stream all work on a `Run`. It gets the agent's
 not the agent, so nothing that a turn does can affect another.
 """
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -18,6 +18,7 @@ from multimodal_kit.agent.run_context import Deps, Hook, HookEvent, RunContext, 
 from multimodal_kit.agent.tools import Tool, call_off_loop
 from multimodal_kit.assets import Asset
 from multimodal_kit.context import ContextPolicy
+from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.events import Degraded, Reply
 from multimodal_kit.messages import (
     Citation,
@@ -64,6 +65,15 @@ class AgentConfig:
     max_tokens: int | None
     max_cost: Decimal | float | None
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.hooks, Collection) and all(map(callable, self.hooks))):
+            raise ConfigurationError("hooks= takes a list of functions, such as hooks=[meter].")
+        if not (isinstance(self.instructions, str | None) or callable(self.instructions)):
+            raise ConfigurationError(
+                "instructions= takes a str or a function of the RunContext, not a "
+                f"{type(self.instructions).__name__}."
+            )
+
 
 class RunOptions(TypedDict, Generic[Deps], total=False):
     deps: Deps
@@ -100,6 +110,7 @@ class Run:
         options: RunOptions,
         streamed: bool,
         caller: RunContext | None = None,
+        resumes: Collection[str] = (),
     ) -> None:
         check_options("A run", options, RunOptions)
         self.config, self.session, self.streamed = config, session, streamed
@@ -112,16 +123,19 @@ class Run:
                 options.get("also_spent", ()),
             ),
             max_conversions=_PARALLEL_CONVERSIONS if config.router.parallel else 1,
+            resumes=resumes,
         )
         self.tally = Tally(config.max_generations, caller._tally if caller else None)
         self.context = RunContext(session, options.get("deps"), self.turn, None, self.tally)
         self.modalities = options.get("output_modalities", ("text",))
         if "output_modalities" in options:
             config.router.check_outputs(self.modalities)
-        if config.provider_tools:
-            from multimodal_kit.agent._provider_tools import check_some_model_has
+        if wanted := config.provider_tools:
+            from multimodal_kit.messages.provider_tools import check_offered, lacking
 
-            check_some_model_has(config.router, config.provider_tools)
+            models = config.router.models
+            if all(lacking(model.capabilities, wanted) for model in models):
+                check_offered(models[0].id, models[0].capabilities, wanted)
         self.instructions: str | None = None
         self.rounds = self.bad_outputs = 0
         self.model = config.router.models[0]

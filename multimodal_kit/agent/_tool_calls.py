@@ -13,7 +13,7 @@ from typing import Any
 
 from multimodal_kit import tracing
 from multimodal_kit._tasks import cancel_and_wait, uninterrupted
-from multimodal_kit.agent._parts import Delegated, result_parts
+from multimodal_kit.agent._parts import Delegated, DelegationError, result_parts
 from multimodal_kit.agent._run import Run
 from multimodal_kit.agent.run_context import AfterTool, BeforeTool
 from multimodal_kit.agent.tools import Tool
@@ -21,6 +21,7 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.errors import (
     AssetKeyError,
     AssetNotFoundError,
+    ConfigurationError,
     Deferred,
     LimitError,
     MediaError,
@@ -49,6 +50,8 @@ class _CallOutcome:
     error: str | None = None
     inputs: Sequence[Asset] = ()
     deferred: Deferred | None = None
+    made: Sequence[Asset] = ()
+    """What a sub-agent had stored before it failed."""
 
 
 class ToolRound:
@@ -58,6 +61,8 @@ class ToolRound:
         self._run, self._tools, self._approved = run, run.tools, approved
         self.deferred: dict[str, str] = {}
         """By call id, the token of each call whose result will come later."""
+        self.misuse: ConfigurationError | None = None
+        """A fault in a sub-agent's set-up. No model can mend that, so it ends the turn."""
 
     async def events(self, calls: Sequence[ToolCallPart]) -> AsyncGenerator[Event, None]:
         for batch in self._batches(calls):
@@ -124,7 +129,11 @@ class ToolRound:
             if after.error is None:
                 return _CallOutcome(after.result, inputs=inputs)
             span.end(after.error)
-            return _CallOutcome(error=self._describe(after.error))
+            if not isinstance(after.error, DelegationError):
+                return _CallOutcome(error=self._describe(after.error))
+            if isinstance(after.error.cause, ConfigurationError):
+                self.misuse = after.error.cause
+            return _CallOutcome(error=self._describe(after.error), made=after.error.assets)
 
     def _tool(self, call: ToolCallPart) -> Tool:
         if call.name not in self._tools:
@@ -200,7 +209,7 @@ class ToolRound:
         """The result's message, with its media stored, and the assets that are new in it."""
         run = self._run
         if done.error is not None:
-            return Message.tool(call, done.error, is_error=True), []
+            return Message.tool(call, done.error, is_error=True), list(done.made)
         parts, new = await result_parts(
             done.value,
             run.session.assets,
@@ -248,6 +257,8 @@ async def run_calls(
             yield event
     if asked or round.deferred:
         await run.session.pause([] if ordered and round.deferred else asked, round.deferred)
+    if round.misuse:
+        raise round.misuse
     if run.turn.history.open_calls:
         await note_pause(run)
 

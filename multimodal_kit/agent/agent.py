@@ -5,17 +5,15 @@ An agent holds only settings. The conversation is in a `Session`, and the work i
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import fields, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
-from pydantic_core import to_json
-
 from multimodal_kit import adapters, limits
 from multimodal_kit._tasks import run_sync
-from multimodal_kit.agent import _endings, _loop
+from multimodal_kit.agent import _loop
 from multimodal_kit.agent._builtin_tools import Builtins
-from multimodal_kit.agent._parts import Delegated, Prompt, gather_inputs
+from multimodal_kit.agent._parts import Prompt, gather_inputs
 from multimodal_kit.agent._run import AgentConfig, Instructions, Run, RunOptions
 from multimodal_kit.agent._schemas import Output
 from multimodal_kit.agent.run_context import Deps, Hook, RunContext
@@ -23,8 +21,8 @@ from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool, sorted_tools
 from multimodal_kit.assets import Asset, Media, MediaInput
 from multimodal_kit.context import ContextPolicy
-from multimodal_kit.errors import ConfigurationError, ToolError
-from multimodal_kit.events import OutputT, Reply, plain
+from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.events import OutputT, Reply
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.protocols import (
     Embedder,
@@ -45,25 +43,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ENGINES = ("transcriber", "ocr", "speaker")
-_PASSED_ON = (
-    *(
-        "instructions",
-        "settings",
-        "context_policy",
-        "embedder",
-        "hooks",
-        "keep_audio",
-        "max_rounds",
-    ),
-    *(
-        "max_generations",
-        "max_tool_output",
-        "tool_timeout",
-        "output_retries",
-        "max_tokens",
-        "max_cost",
-    ),
-)
+_PASSED_ON = {field.name for field in fields(AgentConfig)} - {
+    "router",
+    "provider_tools",
+    "builtins",
+    "output",
+}
 
 
 class Agent(Generic[OutputT, Deps]):
@@ -221,24 +206,9 @@ class Agent(Generic[OutputT, Deps]):
             )
 
         async def delegate(run: RunContext, prompt: str, assets: list[Asset] | None = None) -> Any:
-            return await self._answer_for(run, gather_inputs(prompt, assets or ()))
+            return await _loop.answer_for(run, self._config, gather_inputs(prompt, assets or ()))
 
         return Tool(delegate, name=name, description=description, **options)
-
-    async def _answer_for(self, caller: RunContext, inputs: Sequence[str | Media]) -> Delegated:
-        run = Run(self._config, caller.session.aside(), {"deps": caller.deps}, False, caller)
-        try:
-            reply = await _loop.finished(run, _loop.from_inputs(run, inputs))
-        finally:
-            refused = await _endings.pass_on_withdrawals(run, caller)
-        for degradation in reply.degradations:
-            caller.report(degradation)
-        if reply.finish_reason == "deferred":
-            raise ToolError("The helper's work would finish later, and a helper cannot wait.")
-        answer = to_json(plain(reply.output)).decode() if self._config.output else reply.text
-        if reply.finish_reason != "stop":
-            answer += f"\n[The helper's answer ended with the reason {reply.finish_reason!r}.]"
-        return Delegated(answer, [asset for asset in reply.assets if asset.key not in refused])
 
     async def run(
         self,
@@ -299,7 +269,7 @@ class Agent(Generic[OutputT, Deps]):
         call give its result: whatever a tool may return, or an exception. Set `approvals_only` if
         the decisions come from a user, who must not be able to make up a result.
         """
-        run = Run(self._config, session, options, streamed=False)
+        run = Run(self._config, session, options, streamed=False, resumes=decisions)
         return await _loop.finished(run, _loop.from_decisions(run, decisions, approvals_only))
 
     def resume_stream(
@@ -311,7 +281,7 @@ class Agent(Generic[OutputT, Deps]):
         **options: Unpack[RunOptions[Deps]],
     ) -> TurnStream[OutputT]:
         """`resume`, as events."""
-        run = Run(self._config, session, options, streamed=True)
+        run = Run(self._config, session, options, streamed=True, resumes=decisions)
         return TurnStream(
             run, _loop.turn_events(run, _loop.from_decisions(run, decisions, approvals_only))
         )

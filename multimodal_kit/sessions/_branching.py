@@ -13,6 +13,7 @@ from multimodal_kit.context.entries import Entry, ForkEntry, MessageEntry, Rewin
 from multimodal_kit.errors import HistoryError
 from multimodal_kit.messages import Message, ToolCallPart
 from multimodal_kit.sessions._rules import INTERRUPTED, is_closing, with_id
+from multimodal_kit.sessions._shared import added_up, erase_helpers
 from multimodal_kit.sessions.log import SessionLog, new_row
 from multimodal_kit.storage import Namespace, branch_sql
 from multimodal_kit.storage.branch_sql import LogCut, RewoundStretch, ToErase
@@ -42,13 +43,13 @@ async def rewind(
     rows = _rows(record, history, index, assets)
     backend, arguments = assets.backend, (assets.namespace, holder, cut, rows)
     if erase:
-        traces = {entry.trace_id for _, entry in removed if entry.type == "message"}
-        done = await backend.erase(
-            branch_sql.rewind, *arguments, ToErase(start, [*filter(None, traces)])
-        )
+        traces = list({it.trace_id for _, it in removed if it.type == "message" and it.trace_id})
+        helpers = await erase_helpers(backend, assets.namespace, traces)
+        own = await backend.erase(branch_sql.rewind, *arguments, ToErase(start, traces))
+        done = added_up(*helpers, own)
     else:
         await backend.db.write(branch_sql.rewind, *arguments, None)
-        done = Erasure(0, ())
+        done = Erasure(0, [], [])
     await log.refresh()
     return done
 
@@ -70,9 +71,10 @@ async def _erase_rewound(
         attached=_keys_in(removed) - _keys_in(earlier),
         traces=[it.trace_id for it in removed if it.trace_id],
     )
-    done = await assets.backend.erase(branch_sql.erase_rewound, assets.namespace, holder, stretch)
+    helpers = await erase_helpers(assets.backend, assets.namespace, stretch.traces)
+    own = await assets.backend.erase(branch_sql.erase_rewound, assets.namespace, holder, stretch)
     await log.refresh()
-    return done
+    return added_up(*helpers, own)
 
 
 def _keys_in(entries: Sequence[MessageEntry]) -> set[str]:
@@ -108,7 +110,7 @@ async def _find(log: SessionLog, message_id: str | None) -> tuple[History, int]:
             return history, row.index
         history = await log.whole()
     raise HistoryError(
-        f"The conversation has no message {message_id[:100]!r}; a rewind may have removed it. "
+        f"The conversation has no message {str(message_id)[:100]!r}; a rewind may have removed it. "
         "Use the id of one of session.messages()."
     )
 

@@ -45,6 +45,12 @@ def check(history: History, decisions: Decisions, results: Mapping[str, object])
             f"Decide each waiting call by its id, and no others: {', '.join(waiting)}. "
             "session.pending() lists them."
         )
+    for decision in decisions.values():
+        if not isinstance(decision, bool | str):
+            raise TypeError(
+                f"A decision is True, False or the reason for a denial, not a "
+                f"{type(decision).__name__}. The call still waits."
+            )
 
 
 def going_on(
@@ -66,9 +72,8 @@ def going_on(
                 Message.tool(call, f"{DENIED}{decision or 'the user said no'}", is_error=True)
             )
         elif id in decisions or not (entry.call_ids or entry.deferred):
-            to_run.append(
-                call
-            )  # one that was held behind a waiting call stays held while any waits
+            # One that was held behind a waiting call stays held while any waits.
+            to_run.append(call)
     return entry, stored, to_run
 
 

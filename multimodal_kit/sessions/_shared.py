@@ -8,16 +8,16 @@ import builtins
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Protocol, Unpack
 
-from multimodal_kit.assets import AssetRegistry, StorageBackend
+from multimodal_kit.assets import AssetRegistry, Erasure, StorageBackend
 from multimodal_kit.assets.redactions import UrlRedactions
 from multimodal_kit.assets.registry import registry_in
 from multimodal_kit.sessions._expiry import GradualExpiry
 from multimodal_kit.sessions._lease import LeaseQueues
 from multimodal_kit.sessions.log import LogCache
-from multimodal_kit.storage import Namespace, session_sql, trace_sql
-from multimodal_kit.storage.namespaces import checked_name, owner_id
+from multimodal_kit.storage import Namespace, erasure, session_sql, trace_sql
+from multimodal_kit.storage.namespaces import checked_name, helpers_of, owner_id
 from multimodal_kit.storage.trace_sql import KIND_BITS, Ending, Figures, Filters
-from multimodal_kit.tracing import SpanSink, Trace, dump_trace, load_trace
+from multimodal_kit.tracing import SpanSink, Trace, current_span, dump_trace, load_trace
 from multimodal_kit.usage import Usage
 
 if TYPE_CHECKING:
@@ -126,3 +126,48 @@ class Traces:
         flags = trace_sql.flags_of(trace) | waits * trace_sql.FLAG_BITS["waiting"]
         models = trace_sql.models_of(trace)
         return Ending(figures, flags, models, entries, trace.id, trace.request_id, data, most)
+
+
+# The runs and jobs that a turn starts hold its words and files, in sessions of their own. Their names
+# begin with the caller's id and turn, so that they can be erased with either.
+
+_ANY_TURN = "any"
+
+
+def helper_prefix(*, outlasts_turn: bool = False) -> str:
+    """How the name of a session that is made now must begin. It is empty outside a turn."""
+    if not ((span := current_span.get()) and span.trace.user):
+        return ""
+    caller = Namespace(span.trace.user, span.trace.session_id or "")
+    return f"{caller.id}-{_ANY_TURN if outlasts_turn else span.trace.id}-"
+
+
+async def helper_sessions(
+    backend: StorageBackend, caller: Namespace, turns: Collection[str] | None = None
+) -> list[Namespace]:
+    """Those that these turns of a session started, or all its turns, and those that they started."""
+    owner, by_caller = helpers_of(caller.owner), dict[str, list[str]]()
+    for name in await backend.db.read(trace_sql.names_of, owner_id(owner)):
+        by_caller.setdefault(name.partition("-")[0], []).append(name)
+    found = [
+        Namespace(owner, name)
+        for name in by_caller.get(caller.id, ())
+        if turns is None or name.split("-")[1] in (_ANY_TURN, *turns)
+    ]
+    for helper in found:  # the list grows meanwhile
+        found += (Namespace(owner, name) for name in by_caller.get(helper.id, ()))
+    return found
+
+
+async def erase_helpers(
+    backend: StorageBackend, caller: Namespace, turns: Collection[str] | None = None
+) -> list[Erasure]:
+    """The last to start go first, so that a second try still finds what a failure has left."""
+    helpers = reversed(await helper_sessions(backend, caller, turns))
+    return [await backend.erase(erasure.erase_namespace, helper.id) for helper in helpers]
+
+
+def added_up(*done: Erasure) -> Erasure:
+    """`pending` covers the whole store, so the last erasure's is the one that holds."""
+    forks = [fork for each in done for fork in each.forks]
+    return Erasure(sum(each.assets for each in done), done[-1].pending, forks)

@@ -50,7 +50,7 @@ from multimodal_kit.sessions import _pauses
 from multimodal_kit.sessions._pauses import Decisions, DeferredCall
 from multimodal_kit.sessions._reading import Recipient, prepare_request, search
 from multimodal_kit.sessions._rules import closing_results
-from multimodal_kit.sessions._shared import SharedStore
+from multimodal_kit.sessions._shared import SharedStore, added_up, erase_helpers
 from multimodal_kit.sessions.log import ScratchLog, SessionLog
 from multimodal_kit.sessions.turn import Turn, TurnOptions, current_lease, current_turn
 from multimodal_kit.storage import Namespace, erasure, namespaces, session_sql
@@ -334,9 +334,10 @@ class Session:
         return Usage.sum((await self._log.refresh()).usages)
 
     async def delete(self) -> Erasure:
-        """Erase the history, the assets, all that was derived from them, and the traces."""
+        """Erase the history, the assets, what was derived from them, the traces, and its tools' runs."""
         self._check_is_stored()
-        return await self.store.backend.erase(erasure.erase_namespace, self.namespace.id)
+        own = await self.store.backend.erase(erasure.erase_namespace, self.namespace.id)
+        return added_up(own, *await erase_helpers(self.store.backend, self.namespace))
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r} of {self.user!r}>"

@@ -8,7 +8,7 @@ from multimodal_kit._value import new_id
 from multimodal_kit.assets import AssetRegistry, Erasure, StorageBackend, UrlSigner
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.limits import Limits
-from multimodal_kit.sessions._shared import SharedStore
+from multimodal_kit.sessions._shared import SharedStore, helper_prefix
 from multimodal_kit.sessions.session import Session
 from multimodal_kit.storage import EncryptionKey, Location, Namespace, erasure, trace_sql
 from multimodal_kit.storage.blobs import off_loop
@@ -65,10 +65,10 @@ class Store(SharedStore):
     def new_session(self) -> Session:
         """A session with a new id, which is in no user's list of conversations.
 
-        One that is made inside a turn, as by a tool, is erased with that turn's user.
+        One that is made inside a turn, as by a tool, is erased with that turn or its session.
         `delete_runs` erases the others.
         """
-        return self.session(new_id(), user=helper_owner() or NO_USER)
+        return self.session(helper_prefix() + new_id(), user=helper_owner() or NO_USER)
 
     async def session_of(self, trace_id: str) -> Session | None:
         """The session of a saved trace, opened with the library that its turn saw.

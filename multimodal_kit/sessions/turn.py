@@ -6,7 +6,7 @@ counts what is spent, `ModelCalls` pairs responses with their requests for the t
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self, TypedDict
@@ -71,6 +71,9 @@ class TurnOptions(TypedDict, total=False):
     """Past them, no summary, OCR or transcription starts."""
     max_conversions: int
     """How many engines may read media at once; 1 by default."""
+    resumes: Collection[str]
+    """The ids of the calls that it takes up. A task that one of them started may wait for the turn
+    that it was started in, since a deferred job can finish before that turn has paused."""
 
 
 class Turn:
@@ -104,6 +107,7 @@ class Turn:
             withheld=self._redactions,
         )
         self.idempotency_key = options.get("idempotency_key")
+        self._resumes = options.get("resumes", ())
         self._meter = UsageMeter(
             options.get("usage_limits", _NO_LIMITS), options.get("max_conversions", 1)
         )
@@ -262,7 +266,8 @@ class Turn:
                 current_span.set(self.span)
 
     async def __aenter__(self) -> Self:
-        if current_turn(self._log):
+        started_by = span.attributes.get("call_id") if (span := current_span.get()) else None
+        if current_turn(self._log) and started_by not in self._resumes:
             raise SessionBusyError(
                 f"This code already runs inside a turn of the session {self.trace.session_id!r}, and "
                 "would wait for itself. Use another session, or start the turn after this one ends."
@@ -442,7 +447,7 @@ class Turn:
 
 def current_turn(log: SessionLog) -> Turn | None:
     """The turn that the calling code runs inside, of the session that has this log."""
-    for turn in _turns.get():
+    for turn in reversed(_turns.get()):
         if turn._active and turn._log is log:
             return turn
     return None
@@ -450,7 +455,7 @@ def current_turn(log: SessionLog) -> Turn | None:
 
 def current_lease(assets: AssetRegistry) -> SessionLease | None:
     """The lease under which the calling code adds to a session's assets."""
-    for turn in _turns.get():
+    for turn in reversed(_turns.get()):
         if turn._active and turn._assets.is_same(assets):
             return turn._lease
     return None

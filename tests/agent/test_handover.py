@@ -271,3 +271,74 @@ async def test_sync_hooks_and_instructions_run_off_the_loop():
 
     await Agent(ScriptedModel("ok"), hooks=[note], instructions=note).run("Hi")
     assert (len(threads), threading.current_thread() in threads) == (4, False)
+
+
+async def test_a_job_that_ends_before_its_turn_has_paused_waits_for_it(session):
+    jobs = []
+
+    async def quick(run: RunContext) -> str:
+        jobs.append(asyncio.create_task(agent.resume(run.session, {run.call_id: "ready"})))
+        await asyncio.sleep(0)
+        raise Deferred()
+
+    agent = Agent(ScriptedModel(call("quick"), "Here it is."), tools=[quick])
+    assert (await agent.run("Go", session=session)).finish_reason == "deferred"
+    assert (await jobs[0]).text == "Here it is."
+    assert [m.text for m in await session.messages()][2:] == ["ready", "Here it is."]
+
+
+async def test_a_mistaken_resume_leaves_the_call_waiting(session):
+    pay = tool(lambda: "paid", name="pay", needs_approval=True)
+    agent = Agent(ScriptedModel(asked := call("pay"), "Paid."), tools=[pay])
+    await agent.run("Go", session=session)
+    for decision in 1, None, {"approved": True}:
+        with pytest.raises(TypeError, match="True, False or"):
+            await agent.resume(session, {asked.id: decision})
+    with pytest.raises(ConfigurationError, match="no tool 'pay'"):
+        await agent.with_options(tools=[]).resume(session, {asked.id: True})
+    await agent.resume(session, {asked.id: True})
+    assert [m.text for m in await session.messages()][2:] == ["paid", "Paid."]
+
+
+@pytest.mark.parametrize(("kind", "answer"), [(str, 'Say "hi".\nTwice.'), (list[str], '["a"]')])
+async def test_a_sub_agents_answer_reaches_its_caller_as_it_is(kind, answer):
+    helper = Agent(ScriptedModel(answer), output_type=kind).as_tool("helper", "Helps.")
+    model = ScriptedModel(call("helper", prompt="Go"), "Done.")
+    await Agent(model, tools=[helper]).run("Go")
+    assert last_result(model.requests[1]).text == answer
+
+
+async def test_what_a_sub_agent_made_outlives_its_failure():
+    inner = ScriptedModel(call("tint", image=FIRST), RuntimeError("It broke."))
+    helper = Agent(inner, tools=[tint]).as_tool("helper", "Helps.")
+    model = ScriptedModel(call("helper", prompt="Go"), "Half done.")
+    reply = await Agent(model, tools=[helper]).run("Go", picture())
+    result = last_result(model.requests[1])
+    assert [asset.key for asset in reply.assets] == ["gen_v1_tint"]
+    assert (result.is_error, "gen_v1_tint. RuntimeError: It broke." in result.text) == (True, True)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_sub_agent_that_would_wait_ends_the_turn_and_loses_nothing(session, depth):
+    calls = [call("tint", image=FIRST), call("render", scene="sea")]
+    agent = Agent(ScriptedModel(calls), tools=[tint, render])
+    for _ in range(depth):
+        model = ScriptedModel(call("helper", prompt="Go"), "Sorry.")
+        agent = Agent(model, tools=[agent.as_tool("helper", "Helps.")])
+    with pytest.raises(ConfigurationError, match="cannot pause, and 'render'") as raised:
+        await agent.run("Go", picture(), session=session)
+    assert [job.token for job in raised.value.__cause__.exceptions] == [f"job-sea-{calls[1].id}"]
+    told = (await session.messages())[-1].text
+    assert ("gen_v1_tint" in told, "job-sea" in told) == (True, False)
+    assert (await agent.run(session=session)).text == "Sorry."
+
+
+@pytest.mark.parametrize("wrong", [{"hooks": print}, {"hooks": ["meter"]}, {"instructions": ["a"]}])
+def test_hooks_and_instructions_of_the_wrong_kind_are_named(wrong):
+    with pytest.raises(ConfigurationError, match=f"{next(iter(wrong))}= takes"):
+        Agent(ScriptedModel(), **wrong)
+
+
+def test_run_sync_refuses_a_function_that_was_not_called():
+    with pytest.raises(TypeError, match="Call the async function"):
+        run_sync(Store().session("chat", user="alice").messages)

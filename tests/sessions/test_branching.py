@@ -385,3 +385,35 @@ async def test_a_rewind_of_no_session_creates_none(store):
     with pytest.raises(HistoryError, match="no message"):
         await session.rewind("abc")
     assert await session.info() is None
+
+
+@pytest.mark.parametrize("how", ["delete", "erase", "erase later"])
+async def test_the_runs_that_a_turn_started_are_erased_with_it(session, how):
+    store = session.store
+    innermost = Agent(ScriptedModel("Seen.", repeat=True), store=store)
+
+    async def pass_on(words: str) -> str:
+        return (await innermost.run(words, picture())).text
+
+    async def ask(words: str) -> str:
+        model = ScriptedModel(call("pass_on", words=words), "Passed on.")
+        return (await Agent(model, tools=[pass_on], store=store).run(words)).text
+
+    async def left():
+        rows = (await store.maintenance.sessions()).items
+        return sorted(row.title for row in rows if row.user != session.user)
+
+    other = store.session("other", user=session.user)
+    for where, words in (other, "elsewhere"), (session, "first"), (session, "second"):
+        model = ScriptedModel(call("ask", words=words), "Done.")
+        await Agent(model, tools=[ask]).run("Go", session=where)
+    if how == "delete":
+        assert (await session.delete()).assets == 2
+        assert await left() == ["elsewhere"] * 2
+        return
+    second = (await session.messages())[4].id
+    if how == "erase later":
+        await session.rewind(second)
+        assert len(await left()) == 6
+    assert (await session.rewind(second, erase=True)).assets == 1
+    assert await left() == ["elsewhere"] * 2 + ["first"] * 2
