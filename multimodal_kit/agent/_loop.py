@@ -25,6 +25,7 @@ from multimodal_kit.errors import (
     ConfigurationError,
     ContentFilterError,
     Deferred,
+    HistoryError,
     LimitError,
     RefusedError,
 )
@@ -46,6 +47,11 @@ Events = AsyncGenerator[Event, None]
 
 async def turn_events(run: Run, opening: Events) -> Events:
     """A whole turn. `opening` adds the user's message, or takes up what history has left off."""
+    if run.resumes is not None and await run.session.info() is None:  # a turn would create it
+        raise HistoryError(
+            "The session is empty, so there is nothing to answer or resume. It may have been "
+            "deleted. Give a prompt."
+        )
     async with run.turn, aclosing(opening):
         trace = run.turn.trace
         yield TurnStart(session_id=run.session.id, trace_id=trace.id, request_id=trace.request_id)
@@ -152,7 +158,7 @@ async def from_decisions(run: Run, given: Mapping[str, Any], approvals_only: boo
     if decisions or not given:  # before any result's media is stored
         await run.session.check_decisions(decisions)
     run.tools = _requests.offered_tools(run, run.model)
-    for call in run.turn.history.pending:
+    for call in run.turn.history.open_calls.values():
         if decisions.get(call.id) is True and call.name not in run.tools:
             raise ConfigurationError(
                 f"This agent has no tool {call.name!r}, so the call still waits. Resume it with an "

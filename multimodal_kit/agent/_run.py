@@ -110,10 +110,12 @@ class Run:
         options: RunOptions,
         streamed: bool,
         caller: RunContext | None = None,
-        resumes: Collection[str] = (),
+        resumes: Collection[str] | None = None,
     ) -> None:
         check_options("A run", options, RunOptions)
         self.config, self.session, self.streamed = config, session, streamed
+        self.resumes = resumes
+        """For a run with no prompt, the ids of the calls that it takes up, if any."""
         self.turn = session.turn(
             request_id=options.get("request_id"),
             idempotency_key=options.get("idempotency_key"),
@@ -123,7 +125,7 @@ class Run:
                 options.get("also_spent", ()),
             ),
             max_conversions=_PARALLEL_CONVERSIONS if config.router.parallel else 1,
-            resumes=resumes,
+            resumes=resumes or (),
         )
         self.tally = Tally(config.max_generations, caller._tally if caller else None)
         self.context = RunContext(session, options.get("deps"), self.turn, None, self.tally)

@@ -19,7 +19,7 @@ from multimodal_kit.agent._schemas import Output
 from multimodal_kit.agent.run_context import Deps, Hook, RunContext
 from multimodal_kit.agent.stream import TurnStream
 from multimodal_kit.agent.tools import Tool, sorted_tools
-from multimodal_kit.assets import Asset, Media, MediaInput
+from multimodal_kit.assets import Asset, MediaInput
 from multimodal_kit.context import ContextPolicy
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.events import OutputT, Reply
@@ -222,8 +222,22 @@ class Agent(Generic[OutputT, Deps]):
         With no prompt it answers the session's last message, or goes on after its last tool result.
         Without `session` it runs in a new one: in `store`, or else in memory while the reply lives.
         """
-        run = Run(self._config, session or self.new_session(), options, streamed=False)
-        return await _loop.finished(run, _loop.from_inputs(run, _inputs(prompt, media)))
+        return await _loop.finished(*self._opening(prompt, media, session, options, streamed=False))
+
+    def _opening(
+        self,
+        prompt: "Prompt | None",
+        media: Sequence[MediaInput],
+        session: Session | None,
+        options: RunOptions[Deps],
+        streamed: bool,
+    ) -> tuple[Run, _loop.Events]:
+        inputs = None
+        if prompt is not None or media:
+            inputs = gather_inputs([] if prompt is None else prompt, media)
+        session = session or self.new_session()
+        run = Run(self._config, session, options, streamed, resumes=None if inputs else ())
+        return run, _loop.from_inputs(run, inputs)
 
     async def add_message(
         self, prompt: "Prompt", *media: MediaInput, session: Session, deps: Deps | None = None
@@ -251,8 +265,7 @@ class Agent(Generic[OutputT, Deps]):
         **options: Unpack[RunOptions[Deps]],
     ) -> TurnStream[OutputT]:
         """`run`, as events. The last is `TurnEnd`, which has the reply."""
-        run = Run(self._config, session or self.new_session(), options, streamed=True)
-        opening = _loop.from_inputs(run, _inputs(prompt, media))
+        run, opening = self._opening(prompt, media, session, options, streamed=True)
         return TurnStream(run, _loop.turn_events(run, opening))
 
     async def resume(
@@ -332,9 +345,3 @@ class Agent(Generic[OutputT, Deps]):
     def new_session(self) -> Session:
         """A session with a new id: in `store`, or else in memory for as long as it is held."""
         return (self.store or Store()).new_session()
-
-
-def _inputs(prompt: "Prompt | None", media: Sequence[MediaInput]) -> list[str | Media] | None:
-    if prompt is None and not media:
-        return None
-    return gather_inputs([] if prompt is None else prompt, media)

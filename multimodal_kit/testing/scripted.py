@@ -54,6 +54,9 @@ class ScriptedModel:
         self.requests: list[GenerateRequest] = []
         self._script, self._repeat, self._played = script, repeat, 0
 
+    def cost(self, usage: Usage) -> Decimal | None:
+        return Decimal(0)
+
     async def generate(self, request: GenerateRequest) -> GenerateResponse:
         self.requests.append(request)
         check_request(request, self.capabilities)

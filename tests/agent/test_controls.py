@@ -146,17 +146,12 @@ async def test_instructions_may_be_a_function_of_the_run(session):
     assert model.requests[0].messages[0].text == "alice is on the free plan."
 
 
-class Priced(ScriptedModel):
-    def cost(self, usage):
-        return Decimal(0)
-
-
 async def test_ceilings_stop_the_next_paid_step():
     def spend(run: RunContext):
         run.charge(0.4)
 
     with pytest.raises(LimitError, match="max_cost") as raised:
-        await Agent(Priced(call("spend"), repeat=True), tools=[spend]).run("Go", max_cost=1)
+        await Agent(ScriptedModel(call("spend"), repeat=True), tools=[spend]).run("Go", max_cost=1)
     assert raised.value.usage.cost == Decimal("1.2")
     with pytest.raises(LimitError, match="max_tokens") as raised:
         await Agent(ScriptedModel(call("spend"), repeat=True), tools=[spend], max_tokens=400).run(

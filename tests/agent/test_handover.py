@@ -342,3 +342,13 @@ def test_hooks_and_instructions_of_the_wrong_kind_are_named(wrong):
 def test_run_sync_refuses_a_function_that_was_not_called():
     with pytest.raises(TypeError, match="Call the async function"):
         run_sync(Store().session("chat", user="alice").messages)
+
+
+async def test_a_late_result_or_a_retry_does_not_bring_a_deleted_session_back(session):
+    agent = Agent(ScriptedModel(asked := call("render", scene="a")), tools=[render])
+    await agent.run("Go", session=session, max_cost=1)
+    await session.delete()
+    for late in agent.resume(session, {asked.id: picture()}), agent.run(session=session):
+        with pytest.raises(HistoryError, match="may have been deleted"):
+            await late
+    assert not (await session.store.maintenance.sessions()).items

@@ -36,7 +36,6 @@ def label(request):
 
 def labeller(step=label):
     model = ScriptedModel(step, repeat=True)
-    model.cost = lambda usage: Decimal(0)
     return Agent(model, output_type=Label), model
 
 

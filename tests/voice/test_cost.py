@@ -7,11 +7,6 @@ from multimodal_kit.testing.voice import ScriptedRecognizer, ScriptedSpeaker
 from tests.voice.rig import talking
 
 
-class FreeModel(ScriptedModel):
-    def cost(self, usage):
-        return Decimal(0)
-
-
 class DollarSpeaker(ScriptedSpeaker):
     def cost(self, usage):
         return Decimal(1)
@@ -26,7 +21,7 @@ class DollarRecognizer(ScriptedRecognizer):
 
 async def test_a_free_speaker_takes_over_at_the_ceiling_and_the_next_exchange_starts_afresh():
     paid, free = DollarSpeaker(), ScriptedSpeaker()
-    model = FreeModel("One. Two. Three. Four.", repeat=True)
+    model = ScriptedModel("One. Two. Three. Four.", repeat=True)
     heard = DollarRecognizer("Count", repeat=True)
     async with talking(heard, model, speaker=[paid, free], max_cost=2.5) as rig:
         for _ in range(2):
@@ -38,7 +33,7 @@ async def test_a_free_speaker_takes_over_at_the_ceiling_and_the_next_exchange_st
 
 
 async def test_recognition_past_the_ceiling_stops_the_turn():
-    async with talking(DollarRecognizer("Hi"), FreeModel("Hello."), max_cost=0.5) as rig:
+    async with talking(DollarRecognizer("Hi"), ScriptedModel("Hello."), max_cost=0.5) as rig:
         await rig.say()
         assert (await rig.until("turn_error")).code == "limit"
     assert rig.model.requests == []
