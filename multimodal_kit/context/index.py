@@ -219,6 +219,8 @@ class SessionIndex:
         """The best passages of these assets, each cut to the stretch that matters."""
         names, sources = Corpus(), list[Source]()
         for number, asset in enumerate(assets):
+            if number and number % _MANY_ROWS == 0:
+                await asyncio.sleep(0)
             names.add(number, " ".join(filter(None, [asset.filename, asset.description])))
             read = self._shared_texts.of(asset.content_id)
             if asset.kind != "file" and reader.has_work(asset.kind, read):

@@ -6,6 +6,7 @@ places. The text comes first there, and the pictures share the room that is left
 out or could not be read is told to both the model and the caller.
 """
 
+import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -36,6 +37,7 @@ _PLACING_TOKENS = 40  # of a picture's caption, and of the fence that opens agai
 _SMALLEST_SIDE = 512  # to which pictures shrink so that more of them fit
 _SPACER_SIDE = 8  # a picture that is thinner is a rule or a spacer
 _MAX_OCR_PICTURES = 40  # in one conversion, since each takes time or money
+_PAGES_AT_ONCE = 4  # so that each worker has one to draw
 _NOT_WORDS = re.compile(r"!\[[^\n]*?\]\(picture-\d+\)|<!-- Slide number[^>]*>|\W")
 
 
@@ -117,9 +119,18 @@ async def _add_pdf_pages(builder: ConversionBuilder, pages: Sequence["media.Page
     """Add pages for as long as they fit, and return their numbers."""
     request, pdf = builder.request, Pdf(builder.request.asset)
     shown, undrawn = list[int](), list[int]()
-    for number in _numbers(request):
+    numbers, ahead = _numbers(request), list[Items | BaseException]()
+    for at, number in enumerate(numbers):
         page = pages[number - 1]
-        image = await _page_image(request, pdf, number, page)
+        ahead = ahead or await asyncio.gather(
+            *(
+                _page_image(request, pdf, n, pages[n - 1])
+                for n in numbers[at : at + _PAGES_AT_ONCE]
+            ),
+            return_exceptions=True,  # a page that cannot be drawn matters only if it is reached
+        )
+        if isinstance(image := ahead.pop(0), BaseException):
+            raise image
         words = await _page_words(builder, pdf, number, page)
         items = _page_items(request, number, page, image, words)
         if whole := builder.fits(request.cost_of(items)):

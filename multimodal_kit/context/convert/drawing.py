@@ -3,6 +3,7 @@
 One that is very long is cut into overlapping tiles, since shrinking it would make its text unreadable.
 """
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -108,7 +109,7 @@ class Pdf:
     """Draws pages from one reading of the file, which may be large and far away."""
 
     def __init__(self, asset: Asset) -> None:
-        self._asset, self._data = asset, b""
+        self._asset, self._data, self._reading = asset, b"", asyncio.Lock()
 
     async def draw(
         self, page: int, lay_out: Callable[[Region], Layout], types: Sequence[str], max_bytes: int
@@ -118,7 +119,8 @@ class Pdf:
         def cuts(size: Size) -> list[media.Cut]:
             return [media.Cut(*tile) for tile in lay_out((0, 0, *size)).tiles]
 
-        self._data = self._data or await self._asset.read()
+        async with self._reading:
+            self._data = self._data or await self._asset.read()
         work = partial(
             media.cut_page, BytesIO(self._data), page, cuts, types=types, max_bytes=max_bytes
         )
