@@ -60,6 +60,8 @@ class Preset:
     """Prefixes of the models whose prompts are cached only when asked."""
     hides_schema: bool = False
     """Whether it enforces an output schema without showing it, or its descriptions, to the model."""
+    cuts_prompts: bool = False
+    """Whether it answers a prompt that is too long from a part of it, and does not say so."""
 
 
 _OPENAI_DIALECT: dict[str, Any] = {
@@ -195,6 +197,7 @@ PRESETS: dict[str, Preset] = {
             version_path="/v1",
             needs_key=False,
             hides_schema=True,
+            cuts_prompts=True,
             capabilities={"input_types": frozenset({"image/jpeg", "image/png", "image/webp"})},
         ),
         Preset(

@@ -220,6 +220,16 @@ async def test_azure_submits_waits_and_deletes_at_its_own_address():
     assert (reading.text, reading.segments[0].box) == ("Total 12\nPaid", (0, 0, 0.5, 0.1))
 
 
+@pytest.mark.parametrize("total", [2, 3])
+async def test_pages_that_azure_did_not_read_are_a_doubt(total):
+    first, *rest = [Image.new("L", (60, 60))] * total
+    first.save(pdf := io.BytesIO(), "PDF", save_all=True, append_images=rest)
+    done = {"status": "succeeded", "analyzeResult": {"pages": [{}, {}]}}
+    _, settings = playing(azure_started(), done, httpx.Response(204))
+    reading = await azure_read(settings).read(Attachment(pdf.getvalue(), "application/pdf"))
+    assert ["only 2 of 3 pages" in doubt for doubt in reading.doubts] == [True] * (total - 2)
+
+
 async def test_azures_result_is_deleted_after_a_failure_and_after_a_cancel():
     failed = {"status": "failed", "error": {"code": "InvalidContent", "message": "Corrupted."}}
     seen, settings = playing(azure_started(), failed, httpx.Response(204))

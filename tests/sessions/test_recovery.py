@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 import pytest
 from PIL import Image
 
-from multimodal_kit import Agent, Capabilities, Message, Store, errors
+from multimodal_kit import Agent, Capabilities, Media, Message, Store, errors
 from multimodal_kit.messages import GenerateResponse
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.usage import Usage
@@ -126,6 +126,31 @@ async def test_arguments_that_are_nested_too_deeply_are_not_written():
     await session.append(Message.user("Go"), Message.assistant(call("f", **nested(100))))
     with pytest.raises(errors.HistoryError, match="100 levels"):
         await session.append(Message.assistant(call("f", **nested(101))))
+
+
+async def test_a_files_metadata_is_readable_at_the_limit_and_refused_past_it():
+    session = Store().session("s", user="u")
+    await say(session, "See", Media(photo(), metadata=nested(100)))
+    assert (await session.assets.list())[0].metadata == nested(100)
+    with pytest.raises(errors.ConfigurationError, match="100 levels"):
+        Media(photo(), metadata=nested(101))
+
+
+@pytest.mark.parametrize("garbage", [b"\xff{", b"{}"])
+@pytest.mark.parametrize("cell", ["assets SET info", "derived SET data", "traces SET data"])
+async def test_a_damaged_row_stops_no_turn_export_or_erasure(tmp_path, cell, garbage):
+    async with Store(tmp_path) as store:
+        notes = Media(b"Some notes", filename="notes.txt")
+        await say(store.session("s", user="u"), "ZEBRA", photo(), notes)
+    with closing(sqlite3.connect(tmp_path / "store.db")) as db, db:
+        assert db.execute(f"UPDATE {cell} = ?", (garbage,)).rowcount
+    async with Store(tmp_path) as store:
+        _, (request,) = await say(store.session("s", user="u"), "hello")
+        assert "ZEBRA" in text_of(request)
+        await store.maintenance.export(tmp_path / "u.zip", user="u")
+        is_made_again = cell.startswith("derived")
+        assert len(await store.maintenance.check()) == (0 if is_made_again else 1)
+        assert (await store.delete_user("u")).assets == 2
 
 
 @pytest.mark.parametrize("lost", range(4))

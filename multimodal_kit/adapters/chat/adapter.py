@@ -61,6 +61,7 @@ Exchange = Callable[[Call], Awaitable[Response]]
 _MAX_MENDS = 5
 _MAX_PAUSES = 10
 _SLOW_MODEL = 128_000 / 3600  # tokens a second: the rate by which Anthropic's SDK judges a call
+_SMALLEST_CONTEXT, _MOST_CHARACTERS_PER_TOKEN = 1024, 6
 _OTHER_API = Workaround("other_api")
 
 
@@ -368,6 +369,8 @@ class _ChatCall:
             *(Degradation(kind="adjusted", reason=r, model=adapter.id) for r in encoder.changes),
             *(Degradation(kind="omitted", reason=r, model=adapter.id) for r in draft.losses),
         ]
+        if adapter.preset.cuts_prompts and (cut := _prompt_was_cut(request, usage.input_tokens)):
+            degradations.append(Degradation(kind="trimmed", reason=cut, model=adapter.id))
         response = GenerateResponse(
             message,
             media,
@@ -484,6 +487,18 @@ async def _next_deltas(http: HttpAttempt, decoder: Decoder) -> Iterable[Delta]:
     chunk = await http.read()
     small = len(chunk) + decoder.parser.held < LARGE
     return decoder.feed(chunk) if small else await decoder.feed_large(chunk)
+
+
+def _prompt_was_cut(request: GenerateRequest, read: int | None) -> str | None:
+    """What to tell the caller, if the server read fewer tokens than the text alone must have."""
+    characters = sum(len(message.text) for message in request.messages)
+    if not read or characters <= max(read, _SMALLEST_CONTEXT) * _MOST_CHARACTERS_PER_TOKEN:
+        return None
+    return (
+        f"The server read only {read:,} tokens of a request of {characters:,} characters, so it "
+        "seems to have cut the rest. Start it with a longer context, or give the adapter's "
+        "capabilities the context_tokens that it has."
+    )
 
 
 def _as_deltas(message: Message) -> Iterator[Delta]:

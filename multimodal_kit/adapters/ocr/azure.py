@@ -8,9 +8,13 @@ import logging
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from io import BytesIO
 from typing import Unpack
 from urllib.parse import quote, urlsplit
 
+from multimodal_kit import media
 from multimodal_kit._tasks import uninterrupted
 from multimodal_kit.adapters.images.base import InputLimits
 from multimodal_kit.adapters.ocr.base import (
@@ -22,12 +26,13 @@ from multimodal_kit.adapters.ocr.base import (
     reading_of,
 )
 from multimodal_kit.adapters.presets import Preset
-from multimodal_kit.errors import ConfigurationError, ProviderError
+from multimodal_kit.errors import ConfigurationError, MediaError, MissingExtraError, ProviderError
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.net import Base64, Call
 
 _MODEL = "documentintelligence/documentModels/prebuilt-read"
 _DELETE_TIMEOUT = 10
+_FREE_PAGES = 2  # of a PDF, the free tier reads no more
 _log = logging.getLogger("multimodal_kit")
 
 
@@ -63,18 +68,23 @@ class AzureRead(HostedReader):
             )
         finally:
             await uninterrupted(self._delete(path))
-        return await self.interpret(response, self._reading)
+        return await self.interpret(response, partial(self._reading, image))
 
-    def _reading(self, job: Json) -> Reading:
+    def _reading(self, file: Attachment, job: Json) -> Reading:
         if job["status"] != "succeeded":
             error = job.get("error") or {"message": f"The job's status is {job['status']}."}
             raise self.service.failure(error, 400)
         result = job["analyzeResult"]
         pages = result.get("pages", ())
+        doubts = [f"{self.id} warned: {each['message']}" for each in result.get("warnings", ())]
+        if len(pages) == _FREE_PAGES and file.mime_type == media.PDF:
+            with suppress(MediaError, MissingExtraError):  # its pages cannot be counted
+                if (total := media.inspect(BytesIO(file.data)).pages or 0) > _FREE_PAGES:
+                    doubts.append(f"{self.id} read only {_FREE_PAGES} of {total} pages.")
         return reading_of(
             [line for page in pages for line in _lines(page)],
             text=result.get("content", ""),
-            doubts=[f"{self.id} warned: {each['message']}" for each in result.get("warnings", ())],
+            doubts=doubts,
             usage=self.usage_for(len(pages), images=len(pages)),
         )
 

@@ -272,3 +272,10 @@ async def test_a_citation_that_cannot_be_right_is_reported_and_the_rest_is_kept(
     reply = await Agent(answering(Responses, cite).adapter, settings=settings).run("Hi")
     assert [reply.text[it.start : it.end] for it in reply.citations] == ["Hello"]
     assert "citation" in reply.degradations[0].reason
+
+
+@pytest.mark.parametrize(("words", "kinds"), [(1000, []), (5000, ["trimmed"])])
+async def test_a_prompt_that_ollama_cuts_in_silence_is_reported(words, kinds):
+    server = Chat("qwen3", provider="ollama")  # which always counts 1,000 tokens
+    reply = await Agent(server.adapter).run("word " * words)
+    assert [degradation.kind for degradation in reply.degradations] == kinds
