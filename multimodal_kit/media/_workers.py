@@ -13,6 +13,7 @@ tells the pool whose file it is and passes a cancel on.
 
 import atexit
 import faulthandler
+import gc
 import os
 import pickle
 import subprocess
@@ -392,9 +393,13 @@ def serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the user's file
+    # A reader builds millions of small objects, which the collector would go through again and
+    # again. So it runs seldom during a job, and after each one, while nobody is waiting.
+    gc.set_threshold(200_000)
     _write(results, os.getpid())
     while jobs.peek(1):
         _write(results, _do_job(jobs, results))
+        gc.collect(1)
 
 
 def _do_job(jobs: IO[bytes], results: IO[bytes]) -> tuple[str, object]:

@@ -71,7 +71,8 @@ class Corpus:
             if (postings := self._postings.get(word)) is None:
                 postings = self._postings[word] = array("I")
                 self._words.append(word)
-            postings.extend((passage, count))
+            postings.append(passage)
+            postings.append(count)
         if from_ocr:  # it often loses spaces, or finds some inside words
             self._run_together[passage] = "".join(words)
         self.places.append(place)

@@ -1,7 +1,7 @@
 """Documents as text, beside markitdown, in wall time with warm workers.
 
     uv venv /tmp/markitdown && uv pip install -p /tmp/markitdown 'markitdown[docx,xlsx,pptx,pdf]'
-    uv run python -m tests.bench.readers /tmp/markitdown/bin/python
+    uv run python -m tests.bench.readers /tmp/markitdown/bin/python [docx xlsx pptx pdf]
 
 markitdown is no dependency of the project, so it runs in its own interpreter, and times itself
 there. The two take turns on the same bytes, after one reading each that is not counted. Our time
@@ -105,7 +105,7 @@ def ours(data):
     return time.perf_counter() - start, sum(len(page.text) for page in pages)
 
 
-def main(python):
+def main(python, *suffixes):
     print(
         "| file | ours, ms | markitdown, ms | ratio | characters, ours / theirs |\n|---|---|---|---|---|"
     )
@@ -120,6 +120,8 @@ def main(python):
             return tuple(map(float, other.stdout.readline().split()))
 
         for suffix, build, unit, small, large in CASES:
+            if suffixes and suffix not in suffixes:
+                continue
             for amount, repeats in (small, 15), (large, 3):
                 (path := Path(folder, f"file.{suffix}")).write_bytes(data := build(amount))
                 (first, *runs) = [(*ours(data), *theirs(path)) for _ in range(1 + repeats)]
@@ -130,4 +132,4 @@ def main(python):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -118,9 +118,12 @@ def _workbook(
         if sheet.get("hidden"):  # all of a workbook's pictures are listed under its last sheet
             texts += [f"\n{_block(node, content)}\n" for node in nodes if node["type"] == "image"]
             continue
-        stored = [row for node in nodes if node["type"] == "table" for row in _rows(node, content)]
-        shown = cells.pop(name.strip(), None) or (stored and cells.pop("", stored))
-        hidden = max(sum(map(any, stored)) - sum(map(any, shown)), 0)
+        stored = [row for node in nodes if node["type"] == "table" for row in node["rows"]]
+        shown = cells.pop(name.strip(), None) or (cells.pop("", None) if stored else [])
+        if shown is None:
+            shown = [list(_cells(row, content)) for row in stored]
+        filled = sum(any(_cells(row, content)) for row in stored)
+        hidden = max(filled - sum(map(any, shown)), 0)
         if values:
             shown = [[cell_value(cell, values) for cell in row] for row in shown]
         after = [_block(node, content) for node in nodes if node["type"] != "table"]
@@ -200,12 +203,10 @@ def _line(node: Node) -> str:
     return text.strip()
 
 
-def _rows(table: Node, content: DocumentContent) -> Iterator[list[str]]:
-    for row in table["rows"]:
-        cells = []
-        for cell in row["cells"]:
-            cells += [_blocks(cell.get("content") or [], content)] + [""] * (cell["col_span"] - 1)
-        yield cells
+def _cells(row: Node, content: DocumentContent) -> Iterator[str]:
+    for cell in row["cells"]:
+        yield _blocks(cell.get("content") or [], content)
+        yield from [""] * (cell["col_span"] - 1)
 
 
 def _blocks(nodes: list[Node], content: DocumentContent) -> str:
@@ -218,7 +219,7 @@ def _block(node: Node, content: DocumentContent) -> str:
         text = _line(node)
         return f"{'#' * node['level']} {text}" if text and kind == "heading" else text
     if kind == "table":
-        return f"\n{markdown_table(_rows(node, content))}\n"
+        return f"\n{markdown_table(_cells(row, content) for row in node['rows'])}\n"
     if kind == "list":
         lines = []
         for number, item in enumerate(node["items"], node.get("start_number") or 1):

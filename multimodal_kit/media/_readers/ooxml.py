@@ -157,7 +157,7 @@ def drawn_line(paragraph: Element, package: Package, part: str) -> str:
 
 def _drawn_run(run: Element, package: Package, part: str) -> tuple[str, str | None]:
     """A run's text, and the address that it links to."""
-    text = "".join(run.itertext("{*}t", with_tail=False))
+    text = "".join([child.text or "" for child in run if local_name(child) == "t"])
     if not len(run) or not (style := run[0]).tag.endswith("rPr"):
         return text, None
     link = None

@@ -35,6 +35,7 @@ _HREF = "{http://www.w3.org/1999/xlink}href"
 _FAMILY = "{urn:oasis:names:tc:opendocument:xmlns:svg-compatible:1.0}font-family"
 _P, _FRAME, _BOX = f"{_TEXT}p", f"{_DRAW}frame", f"{_DRAW}text-box"
 _PARAGRAPHS = _P, f"{_TEXT}h"
+_CELL, _REPEATS = f"{_TABLE}table-cell", f"{_TABLE}number-columns-repeated"
 _HIDDEN = ("collapse", "filter")
 
 
@@ -127,9 +128,8 @@ class _Document:
             pair = f" [{''.join(base.itertext())}: {guide.text}]"
             etree.SubElement(paragraph, f"{_TEXT}span").text = pair
         etree.strip_elements(body, *(_TEXT + name for name in dropped), with_tail=False)
-        for element in list(
-            body.iter(*_PARAGRAPHS, f"{_TEXT}span", f"{_TEXT}section", f"{_TEXT}hidden-text")
-        ):
+        texts = body.iter(*_PARAGRAPHS, f"{_TEXT}span", f"{_TEXT}section", f"{_TEXT}hidden-text")
+        for element in [each for each in texts if each.keys()]:
             style = self._styles.get(element.get(f"{_TEXT}style-name"), {})
             display = element.get(f"{_TEXT}display") or style.get("display")
             if display == "none" or element.get(f"{_TEXT}is-hidden") == "true":
@@ -238,7 +238,7 @@ class _Document:
                 continue
             after = []
             floating = (f"{_OFFICE}annotation", f"{_DRAW}*")
-            holders = (f"{_TABLE}shapes", f"{_TABLE}table-cell", f"{_TABLE}covered-table-cell")
+            holders = (f"{_TABLE}shapes", _CELL, f"{_TABLE}covered-table-cell")
             for element in [e for e in table.iter(*floating) if e.getparent().tag in holders]:
                 cell = element.getparent()
                 cell.remove(element)
@@ -269,10 +269,8 @@ class _Document:
             row: list[str] = []
             column = 0
             for cell in element:
-                times = min(
-                    int(cell.get(f"{_TABLE}number-columns-repeated", 1)), MAX_COLUMNS - column
-                )
-                if local_name(cell) == "table-cell" and (text := _cell_text(cell)):
+                times = min(int(cell.get(_REPEATS, 1)), MAX_COLUMNS - column)
+                if cell.tag == _CELL and (text := _cell_text(cell)):
                     row += [""] * (column - len(row)) + [text] * times
                 column += times
             if row and element.get(f"{_TABLE}visibility") not in _HIDDEN:
@@ -323,15 +321,13 @@ def _styled_cells(table: Element) -> Iterator[tuple[Element, str]]:
     """Each cell with the name of its style, which may be that of its column."""
     usual: list[str] = []
     for column in table.iter(f"{_TABLE}table-column"):
-        times = min(
-            int(column.get(f"{_TABLE}number-columns-repeated", 1)), MAX_COLUMNS - len(usual)
-        )
+        times = min(int(column.get(_REPEATS, 1)), MAX_COLUMNS - len(usual))
         usual += [column.get(f"{_TABLE}default-cell-style-name", "")] * times
     for row in table.iter(f"{_TABLE}table-row"):
         at = 0
         for cell in row:
             yield cell, cell.get(f"{_TABLE}style-name") or "".join(usual[at : at + 1])
-            at += int(cell.get(f"{_TABLE}number-columns-repeated", 1))
+            at += int(cell.get(_REPEATS, 1))
 
 
 def _replace(element: Element, text: str, tag: str) -> None:
@@ -340,6 +336,8 @@ def _replace(element: Element, text: str, tag: str) -> None:
 
 
 def _plain(element: Element) -> str:
+    if len(element) == 1 and (only := element[0]).tag == _P and not len(only):  # as most cells are
+        return only.text or ""
     for space in element.iter(f"{_TEXT}s", f"{_TEXT}tab", f"{_TEXT}line-break"):
         space.text = "\n" if local_name(space) == "line-break" else " "
     paragraphs = list(element.iter(*_PARAGRAPHS)) or [element] * element.tag.startswith(_TEXT)
@@ -362,7 +360,7 @@ def _cell_text(cell: Element) -> str:
 def _hidden_columns(table: Element) -> set[int]:
     hidden, column = set[int](), 0
     for element in table.iter(f"{_TABLE}table-column"):
-        end = min(column + int(element.get(f"{_TABLE}number-columns-repeated", 1)), MAX_COLUMNS)
+        end = min(column + int(element.get(_REPEATS, 1)), MAX_COLUMNS)
         if element.get(f"{_TABLE}visibility") in _HIDDEN:
             hidden.update(range(column, end))
         column = end

@@ -225,20 +225,22 @@ class _Workbook:
     def _row(self, element: Element, numbers: list[_Unformatted]) -> list[str]:
         """A row's cells. Those that need a number format are noted in `numbers`, to be filled in."""
         row: list[str] = []
-        column = -1
-        for cell in element:
-            address = cell.get("r")
+        column, formats, fonts = -1, self._formats, self._fonts
+        value_tag = element.tag.removesuffix("row") + "v"
+        for cell in element:  # lxml looks attributes up sooner by bytes
+            address = cell.get(b"r")
             column = _COLUMNS[address.rstrip(_DIGITS)] if address else column + 1
             if not len(cell):
                 continue
-            kind, last = cell.get("t"), cell[-1]
-            text = last.text if last.tag.endswith("}v") else cell.findtext("{*}v")
-            if not text:
+            kind, last = cell.get(b"t"), cell[-1]
+            if kind == "inlineStr" and len(cell) == 1 and len(last):
+                text = _rich_text(last)
+            elif not (text := last.text if last.tag == value_tag else cell.findtext("{*}v")):
                 text = _without_value(cell, kind)
             elif kind == "s":
                 text = self._strings[int(text)]
             elif kind is None or kind == "n":
-                if code := self._formats.get(cell.get("s", "0")):
+                if code := formats.get(cell.get(b"s", "0")):
                     numbers.append((row, column, (text, code), None))
                 else:
                     text = general(text)
@@ -246,7 +248,7 @@ class _Workbook:
                 text = "TRUE" if is_true(text) else "FALSE"
             else:
                 text = iso_date(text) if kind == "d" else _unescaped(text)
-            if self._fonts and (font := self._fonts.get(cell.get("s"))):
+            if fonts and (font := fonts.get(cell.get(b"s"))):
                 if numbers and numbers[-1][0] is row and numbers[-1][1] == column:
                     numbers[-1] = (*numbers[-1][:3], font)
                 else:
@@ -322,6 +324,8 @@ def _without_value(cell: Element, kind: str | None) -> str:
 
 
 def _rich_text(item: Element) -> str:
+    if len(item) == 1 and (only := item[0]).tag.endswith("}t"):  # as nearly all are
+        return _unescaped(only.text or "")
     text = ""
     for child in item:
         if child.tag.endswith("}t"):
