@@ -5,6 +5,7 @@ the same machine can reach a loopback port too.
 """
 
 import argparse
+import hmac
 import os
 import secrets
 import socket
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from multimodal_kit._imports import needs_extra
 from multimodal_kit.cli import options
-from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.errors import ConfigurationError, StorageError
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _TOKEN = "MULTIMODAL_KIT_TOKEN"
 _SHORTEST_TOKEN = 16
+_SECRET_FILE, _SECRET_BYTES = "serve.secret", 32
 
 
 def add_parsers(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -53,14 +55,30 @@ async def serve(arguments: argparse.Namespace) -> None:
         )
     agent = options.agent(arguments, speaks=bool(find_spec("piper")))
     async with options.store(arguments) as store, agent:
-        gateway = _gateway(agent, store, arguments.user, token)
         await store.maintenance.sessions(user=arguments.user, limit=1)  # a bad store is told here
+        gateway = _gateway(agent, store, arguments.user, token, _link_secret(arguments.store))
         # A token from the environment stays out of whatever keeps this output.
         shown = f"${_TOKEN}" if _TOKEN in os.environ else token
         await host(gateway, arguments.host, arguments.port, f"/#token={shown}")
 
 
-def _gateway(agent: "Agent", store: "Store", user: str, token: str) -> "Gateway":
+def _link_secret(location: str | None) -> bytes:
+    """What signs links. It is kept in the store's folder, so that they outlast a restart."""
+    from multimodal_kit.storage.filesystems import create_private, failing_as, local_path
+
+    secret = secrets.token_bytes(_SECRET_BYTES)
+    if not (folder := location and local_path(location)):
+        return secret
+    path = folder / _SECRET_FILE
+    with failing_as(StorageError, f"Cannot keep the secret that signs links in {path}"):
+        if not path.exists() or path.stat().st_size < _SECRET_BYTES:
+            with create_private(path) as file:
+                file.write(secret)
+        # With the key mixed in, a copy of an encrypted folder is not enough to forge a link.
+        return hmac.digest(path.read_bytes(), os.environ.get(options.KEY, "").encode(), "sha256")
+
+
+def _gateway(agent: "Agent", store: "Store", user: str, token: str, secret: bytes) -> "Gateway":
     from multimodal_kit.voice import VoiceSession
     from multimodal_kit.web import Gateway
 
@@ -72,7 +90,7 @@ def _gateway(agent: "Agent", store: "Store", user: str, token: str) -> "Gateway"
         agent,
         store,
         authenticate=authenticate,
-        secret=secrets.token_bytes(32),
+        secret=secret,
         voice=VoiceSession if find_spec("piper") and find_spec("faster_whisper") else None,
         page=True,
     )
