@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from multimodal_kit.errors import ConfigurationError, LimitError
+from multimodal_kit.limits import MAX_JSON_DEPTH
+from multimodal_kit.messages.message import nests_too_deeply
 from multimodal_kit.storage import Database, Namespace, namespaces, trace_sql
 from multimodal_kit.storage.trace_sql import FLAG_BITS, KIND_BITS, Figures, Filters, Flag
 
@@ -119,11 +121,18 @@ def _session(row: Sequence[Any]) -> SessionSummary:
         updated_at=datetime.fromtimestamp(updated_at, UTC),
         turns=turns,
         busy=bool(flags & FLAG_BITS["running"]),
-        title=(title or b"").decode(),
-        metadata=from_json(metadata or b"{}"),
+        title=(title or b"").decode(errors="replace"),
+        metadata=_metadata(metadata),
         forked_from=source,
         **_fields(Figures(*figures), flags),
     )
+
+
+def _metadata(data: bytes | None) -> Any:
+    try:
+        return from_json(data or b"{}")
+    except ValueError:  # one damaged row must not fail the whole page
+        return {}
 
 
 def _fields(figures: Figures, flags: int) -> dict[str, Any]:
@@ -149,6 +158,8 @@ def _encoded(name: str, value: object) -> bytes | None:
         return None
     if not isinstance(value, str | Mapping) or isinstance(value, str) != (name == "title"):
         raise TypeError(f"A title is a str and metadata a dict; {name} is {type(value).__name__}.")
+    if isinstance(value, Mapping) and nests_too_deeply({**value}):
+        raise ConfigurationError(f"The metadata has over {MAX_JSON_DEPTH} levels. Flatten it.")
     try:
         data = value.encode() if isinstance(value, str) else to_json({**value}, inf_nan_mode="null")
     except (PydanticSerializationError, UnicodeError) as error:
