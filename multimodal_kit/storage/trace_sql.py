@@ -8,13 +8,14 @@ their free text.
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import groupby, takewhile
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from pydantic_core import from_json, to_json
 
 from multimodal_kit._value import check_options
-from multimodal_kit.errors import ConfigurationError
+from multimodal_kit.errors import ConfigurationError, StorageError
 from multimodal_kit.messages import Kind
 from multimodal_kit.storage.namespaces import Namespace, checked_name, owner_id
 from multimodal_kit.storage.sql import Connection, insert_row, marks, one
@@ -164,7 +165,7 @@ class Filters(TypedDict, total=False):
     """Any of these. Unlike `status` and `model`, this and `called` look at all of a session's turns."""
     without_flags: Collection[Flag] | None
     called: str | None
-    """A model that was called, even in vain, in upper or lower case."""
+    """A model that was called, even in vain: in any case, and with or without its provider."""
     user_in_any_case: str | None
     """For an operator's search. Never use it for access: `Ann` and `ann` are two users."""
     request_id: str | None
@@ -278,14 +279,16 @@ def _conditions(db: Connection, table: _Table, filters: Filters) -> dict[str, li
     if (user := filters.get("user")) is not None:
         conditions["owner = ?"] = [owner_id(checked_name(user, "user id"))]
     if (user := filters.get("user_in_any_case")) is not None:
-        names = _spellings(db, "spaces", "owner_name", checked_name(user, "user id"))
+        wanted = checked_name(user, "user id").casefold()
+        names = [user, *_values(db, "spaces", "owner_name", lambda name: name.casefold() == wanted)]
         conditions[f"owner IN ({marks(names)})"] = [*map(owner_id, names)]
     for column, value in ("status", filters.get("status")), ("model", filters.get("model")):
         if value is not None:
             conditions[f"{column} = ?"] = [checked_name(value, column)]
     if (model := filters.get("called")) is not None:
-        sets = _spellings(db, "traces", "models", checked_name(model, "model"))
-        last = _spellings(db, table.name, "model", model)  # all that is known without traces
+        has_model = partial(_has_model, checked_name(model, "model").casefold())
+        sets = [model, *_values(db, "traces", "models", has_model)]
+        last = [model, *_values(db, table.name, "model", has_model)]  # known without traces too
         called = table.has_trace.format(f"models IN ({marks(sets)})")
         conditions[f"({called} OR model IN ({marks(last)}))"] = [*sets, *last]
     if (request := filters.get("request_id")) is not None:
@@ -302,14 +305,14 @@ def _conditions(db: Connection, table: _Table, filters: Filters) -> dict[str, li
     return conditions
 
 
-def _spellings(db: Connection, table: str, column: str, name: str) -> list[str]:
-    """The name, and the column's values that have it as a line in any case.
-
-    They are compared here because an encrypted database cannot ignore case.
-    """
+def _values(db: Connection, table: str, column: str, test: Callable[[str], bool]) -> list[str]:
+    """The column's values that pass a test, which an encrypted database could not make itself."""
     values = db.execute(f"SELECT DISTINCT {column} FROM {table}").fetchall()
-    wanted = name.casefold()
-    return [name, *(text for (text,) in values if text and wanted in text.casefold().split("\n"))]
+    return [text for (text,) in values if text and test(text)]
+
+
+def _has_model(wanted: str, lines: str) -> bool:
+    return any(wanted in (id, id.partition(":")[2]) for id in lines.casefold().split("\n"))
 
 
 def _bits(option: str, given: Collection[str], known: Mapping[Any, int]) -> int:
@@ -354,14 +357,23 @@ def scrub_traces(
     for column in ("space", "library"):
         sql = f"SELECT id FROM traces WHERE {column} = ? AND ended_at >= ?"
         for (trace_id,) in db.execute(sql, (namespace_id, since)).fetchall():
-            row = one(db, "SELECT data FROM traces WHERE id = ?", trace_id)
-            if row and mention.search(row[0]):
-                data = scrubbed(row[0], lambda key: key not in keys)
-            elif row and _HAS_INSTRUCTIONS.search(row[0]):
-                data = to_json(_without_instructions(from_json(row[0])))
-            else:
-                continue
-            db.execute("UPDATE traces SET data = ? WHERE id = ?", (data, trace_id))
+            try:
+                _scrub_trace(db, trace_id, mention, keys)
+            except (ValueError, LookupError, StorageError):  # damaged, so it cannot be scrubbed
+                db.execute("DELETE FROM traces WHERE id = ?", (trace_id,))
+
+
+def _scrub_trace(
+    db: Connection, trace_id: str, mention: re.Pattern[bytes], keys: Collection[str]
+) -> None:
+    row = one(db, "SELECT data FROM traces WHERE id = ?", trace_id)
+    if row and mention.search(row[0]):
+        data = scrubbed(row[0], lambda key: key not in keys)
+    elif row and _HAS_INSTRUCTIONS.search(row[0]):
+        data = to_json(_without_instructions(from_json(row[0])))
+    else:
+        return
+    db.execute("UPDATE traces SET data = ? WHERE id = ?", (data, trace_id))
 
 
 def _any_of(words: Sequence[bytes], depth: int = 16) -> bytes:

@@ -5,12 +5,13 @@ cover. An encrypted store can compare text only for equality, so messages and id
 compared here.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from multimodal_kit.storage.namespaces import Namespace
 from multimodal_kit.storage.sql import Connection, one
 from multimodal_kit.storage.trace_sql import FLAG_BITS
 
@@ -68,12 +69,12 @@ def prompts(db: Connection, trace_ids: Sequence[str]) -> list[str]:
         "SELECT e.data FROM traces t JOIN entries e ON e.space = t.space AND e.seq >= t.first_seq"
         " AND e.seq < t.end_seq WHERE t.id = ? AND e.kind = ? ORDER BY e.seq LIMIT 3"
     )
+    found = (db.execute(sql, (id, "message")).fetchall() for id in trace_ids)
+    return [_first_words(data for (data,) in rows) for rows in found]
 
-    def prompt(trace_id: str) -> str:
-        rows = db.execute(sql, (trace_id, "message")).fetchall()
-        return next(filter(None, (_text_of(data, ("user",)) for (data,) in rows)), "")
 
-    return [prompt(id) for id in trace_ids]
+def _first_words(messages: Iterable[bytes]) -> str:
+    return next(filter(None, (_text_of(data, ("user",)) for data in messages)), "")
 
 
 def trace_starting_with(db: Connection, start: str, owner_id: str | None) -> str | None:
@@ -97,7 +98,7 @@ class OpenTurn(NamedTuple):
     trace_id: str
     user: str
     session_id: str
-    is_running: bool
+    state: Literal["running", "died"]
 
 
 def open_turns(db: Connection, owner_id: str | None, namespace_id: str | None) -> list[OpenTurn]:
@@ -109,7 +110,22 @@ def open_turns(db: Connection, owner_id: str | None, namespace_id: str | None) -
         f" WHERE holder IS NOT NULL{tests} ORDER BY held_until DESC"
     )
     rows, now = db.execute(sql, [*filter(None, given.values())]).fetchall(), db.now()
-    return [OpenTurn(id, user, name, until >= now) for id, user, name, until in rows]
+    return [
+        OpenTurn(id, user, name, "running" if until >= now else "died")
+        for id, user, name, until in rows
+    ]
+
+
+def open_prompts(db: Connection, turns: Sequence[OpenTurn]) -> list[str]:
+    """For each open turn, the user's words that began it, if they are among its latest messages."""
+    sql = "SELECT data FROM entries WHERE space = ? AND kind = ? ORDER BY seq DESC LIMIT 50"
+
+    def prompt(turn: OpenTurn) -> str:
+        rows = db.execute(sql, (Namespace(turn.user, turn.session_id).id, "message")).fetchall()
+        own = [data for (data,) in rows if turn.trace_id.encode() in data]
+        return _first_words(reversed(own))
+
+    return [prompt(turn) for turn in turns]
 
 
 class EndedTurn(NamedTuple):

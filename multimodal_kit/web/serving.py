@@ -91,20 +91,14 @@ def _unpadded(data: bytes) -> str:
 
 
 async def media_response(
-    request: Request,
-    asset: Asset,
-    *,
-    thumbnail: int | None = None,
-    page: int = 1,
-    transparent: bool = False,
+    request: Request, asset: Asset, *, thumbnail: int | None = None, page: int = 1
 ) -> Response:
     """The original, or a JPEG or PNG of up to `thumbnail` pixels a side (404 if it has none).
 
-    A thumbnail is opaque, unless `transparent` is set. An asset that is gone or damaged raises
-    here, before anything is sent.
+    An asset that is gone or damaged raises here, before anything is sent.
     """
     if thumbnail is not None:
-        return await _thumbnail(request, asset, thumbnail, page, transparent)
+        return await _thumbnail(request, asset, thumbnail, page)
     headers = _headers(asset.mime_type, asset.filename or file_name(asset))
     status, start, end = _select(request, asset.size, f'"{asset.digest}"', headers)
     if start == end or request.method == "HEAD":
@@ -113,15 +107,18 @@ async def media_response(
     return _StreamedFile(await anext(chunks), chunks, status, headers)
 
 
+def full_side(asset: Asset) -> int | None:
+    """The `thumbnail` that gives a picture at its own size, in a format that browsers show."""
+    return max(asset.info.width or 1, asset.info.height or 1) if asset.kind == "image" else None
+
+
 def bytes_response(request: Request, data: bytes, mime_type: str) -> Response:
     """Serve bytes from memory, such as a rendition, with the same ranges and headers as an asset."""
     return _from_memory(request, data, mime_type, None)
 
 
-async def _thumbnail(
-    request: Request, asset: Asset, side: int, page: int, transparent: bool
-) -> Response:
-    transparent &= page == 1 and bool(_MAY_BE_TRANSPARENT.fullmatch(asset.mime_type))
+async def _thumbnail(request: Request, asset: Asset, side: int, page: int) -> Response:
+    transparent = page == 1 and bool(_MAY_BE_TRANSPARENT.fullmatch(asset.mime_type))
 
     def draw(file: BinaryIO) -> Attachment | None:
         clear = _transparent_thumbnail(file, side) if transparent else None
@@ -144,7 +141,6 @@ def _transparent_thumbnail(file: BinaryIO, side: int) -> Attachment | None:
     image = media.open_image(file.read())
     if not image.has_transparency_data:
         return None
-    image = image.convert("RGBA")
     if not any(image.getchannel("A").histogram()[:255]):
         return None
     image.thumbnail((side, side))

@@ -8,6 +8,7 @@ import json
 from contextlib import suppress
 from urllib.parse import quote
 
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -20,7 +21,7 @@ from multimodal_kit.sessions.listing import SessionSummary
 from multimodal_kit.web.admission import RequestRefused, whole_number
 from multimodal_kit.web.gateway.context import GatewayRequest, GatewayState, json_response
 from multimodal_kit.web.gateway.forms import ForkForm, RewindForm, TitleForm
-from multimodal_kit.web.serving import media_response
+from multimodal_kit.web.serving import full_side, media_response
 
 _THUMBNAIL_SIDES = (128, 256, 512, 1024, 2048)  # few, because each that is made is stored
 _MESSAGES_A_PAGE = _ASSETS_A_PAGE = 200
@@ -149,13 +150,21 @@ async def _failure(session: Session, history: HistoryView) -> dict[str, str] | N
 
 async def library(request: GatewayRequest) -> Response:
     home = await _library(request)
-    assets, start = await home.list(), whole_number(request.connection.query_params, "after") or 0
+    keys, start = (
+        await home.list_keys(),
+        whole_number(request.connection.query_params, "after") or 0,
+    )
     end = start + _ASSETS_A_PAGE
+    found = await home.find(keys[start:end])
     return json_response(
         {
-            "assets": [asset_with_url(request, asset) for asset in assets[start:end]],
+            "assets": [
+                asset_with_url(request, asset)
+                for key in keys[start:end]
+                if (asset := found.get(key))
+            ],
             "aliases": await home.aliases(),
-            "next": end if end < len(assets) else None,
+            "next": end if end < len(keys) else None,
         }
     )
 
@@ -213,20 +222,24 @@ def signed_path(gateway: GatewayState, asset: Asset, seconds: float | None = Non
 
 async def download(gateway: GatewayState, request: Request) -> Response:
     asset = await asset_for_token(gateway, request.path_params["token"])
-    side, page = (
-        whole_number(request.query_params, "thumbnail"),
-        whole_number(request.query_params, "page"),
-    )
-    if side is not None and side not in _THUMBNAIL_SIDES:
-        raise RequestRefused(
-            "bad_request", f"thumbnail is one of {', '.join(map(str, _THUMBNAIL_SIDES))}."
-        )
+    query = request.query_params
+    side, page = _thumbnail_side(query, asset), whole_number(query, "page")
     response = await media_response(
         request, asset, thumbnail=side, page=1 if page is None else page
     )
     if response.status_code == 404:
         raise RequestRefused("not_found", "There is no picture of this file, or of this page.")
     return response
+
+
+def _thumbnail_side(query: QueryParams, asset: Asset) -> int | None:
+    if query.get("thumbnail") == "full":
+        return full_side(asset) or _THUMBNAIL_SIDES[-1]
+    side = whole_number(query, "thumbnail")
+    if side is not None and side not in _THUMBNAIL_SIDES:
+        sides = ", ".join(map(str, _THUMBNAIL_SIDES))
+        raise RequestRefused("bad_request", f"thumbnail is one of {sides} and full.")
+    return side
 
 
 async def asset_for_token(gateway: GatewayState, token: str) -> Asset:

@@ -14,7 +14,7 @@ from multimodal_kit.assets import LIBRARY_PREFIX, Asset
 from multimodal_kit.errors import ConfigurationError
 from multimodal_kit.messages import Attachment, Kind, Measures, View
 from multimodal_kit.sessions import Session
-from multimodal_kit.web.serving import bytes_response, media_response
+from multimodal_kit.web.serving import bytes_response, full_side, media_response
 from multimodal_kit.web.viewer import html
 from multimodal_kit.web.viewer.context import ErrorPage, ViewerRequest, link
 from multimodal_kit.web.viewer.html import Child, Html, absent, tag
@@ -23,7 +23,7 @@ from multimodal_kit.web.viewer.rendering import MessageRenderer
 if TYPE_CHECKING:
     from starlette.responses import Response
 
-THUMBNAIL_SIDES = {"small": 256, "medium": 1024, "large": 4096}
+_THUMBNAIL_SIDES = {"small": 256, "medium": 1024, "large": 4096}
 """There are few sizes, because each thumbnail that is made is stored with its asset."""
 _NATIVE_KINDS: tuple[Kind, ...] = ("image", "audio", "video")
 _Region = tuple[int, int, int, int]
@@ -203,14 +203,14 @@ async def serve_media(request: ViewerRequest) -> "Response":
         raise ErrorPage(404, "Deleted", "This file was deleted or has expired.")
     if not request.access.media(asset):
         raise ErrorPage(403, "Not permitted", "You may not see this file.")
-    side, page = THUMBNAIL_SIDES.get(request.param("side") or ""), request.number("page", 1)
+    side, page = _THUMBNAIL_SIDES.get(request.param("side") or ""), request.number("page", 1)
     if rendition:
         return await _serve_rendition(request, asset, rendition, int(piece), side, page)
     if asset.kind == "image" and (region := request.param("region")):
         return await _serve_region(request, asset, region, page)
-    if asset.kind == "image" and request.param("side") == "full":
-        side = max(asset.info.width or 1, asset.info.height or 1)
-    return await media_response(request.http, asset, thumbnail=side, page=page, transparent=True)
+    if request.param("side") == "full":
+        side = full_side(asset)
+    return await media_response(request.http, asset, thumbnail=side, page=page)
 
 
 async def _serve_region(request: ViewerRequest, asset: Asset, text: str, page: int) -> "Response":

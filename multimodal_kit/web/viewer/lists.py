@@ -24,7 +24,7 @@ from multimodal_kit.web.viewer.html import Child, Html, badge, moment, tag
 from multimodal_kit.web.viewer.rendering import flag_badges
 from multimodal_kit.web.viewer.replay import session_heading
 
-SHORT_ID = 12
+_SHORT_ID = 12
 _ROWS = 50
 _SEARCH_SECONDS = 2
 _SNIPPET = 120  # characters
@@ -189,13 +189,19 @@ def _session_row(s: SessionSummary, found: turn_sql.Written | None, words: Seque
 
 
 def _trace_row(t: TraceSummary, prompt: str) -> Html:
+    return _row(_turn_name(prompt, t.id, link("trace", id=t.id)), t, _session_link(t), t.ended_at)
+
+
+def _turn_name(prompt: str, trace_id: str, address: str) -> Child:
     title = prompt.strip()[:_SNIPPET] or "(no words)"
-    name = [
-        tag("a", title, href=link("trace", id=t.id), dir="auto", data_step=True),
-        tag("small", tag("code", t.id[:SHORT_ID])),
+    return [
+        tag("a", title, href=address, dir="auto", data_step=True),
+        tag("small", tag("code", trace_id[:_SHORT_ID])),
     ]
-    session = tag("a", t.session_id, href=link("session", user=t.user, session=t.session_id))
-    return _row(name, t, session, t.ended_at)
+
+
+def _session_link(turn: TraceSummary | turn_sql.OpenTurn) -> Html:
+    return tag("a", turn.session_id, href=link("session", user=turn.user, session=turn.session_id))
 
 
 async def _open_rows(request: ViewerRequest, session: Session | None) -> list[Html]:
@@ -205,18 +211,20 @@ async def _open_rows(request: ViewerRequest, session: Session | None) -> list[Ht
     only, user = request.access.only, (request.param("user") or "").casefold()
     scope = only and owner_id(only), session.namespace.id if session else None
     wanted = _STATUSES.get(_choice(request, "status") or "", {"flags": ("running", "died")})
-    rows = []
-    for turn in await request.store.backend.db.read(turn_sql.open_turns, *scope):
-        state = "running" if turn.is_running else "died"
-        if state in (wanted.get("flags") or ()) and user in ("", turn.user.casefold()):
-            address = link("session", user=turn.user, session=turn.session_id, trace=turn.trace_id)
-            name = [
-                tag("a", "(not ended)", href=address, data_step=True),
-                tag("small", tag("code", turn.trace_id[:SHORT_ID])),
-            ]
-            rest = [turn.user, None, None, turn.session_id, None]
-            rows.append(_cells(name, badge(state, state), rest, [html.UNKNOWN] * 3))
-    return rows[:_ROWS]
+    read = request.store.backend.db.read
+    turns = [
+        turn
+        for turn in await read(turn_sql.open_turns, *scope)
+        if turn.state in (wanted.get("flags") or ()) and user in ("", turn.user.casefold())
+    ][:_ROWS]
+    return [*map(_open_row, turns, await read(turn_sql.open_prompts, turns))]
+
+
+def _open_row(turn: turn_sql.OpenTurn, prompt: str) -> Html:
+    address = link("session", user=turn.user, session=turn.session_id, trace=turn.trace_id)
+    name = _turn_name(prompt, turn.trace_id, address)
+    rest = [turn.user, None, None, _session_link(turn), None]
+    return _cells(name, badge(turn.state, turn.state), rest, [html.UNKNOWN] * 3)
 
 
 def _row(name: Child, s: SessionSummary | TraceSummary, extra: Child, when: datetime) -> Html:
@@ -224,7 +232,7 @@ def _row(name: Child, s: SessionSummary | TraceSummary, extra: Child, when: date
     status = [badge("ok", "ok") if is_ok else None, flag_badges(s.flags)]
     model = tag("span", s.model or html.UNKNOWN, title=s.model)
     numbers = (
-        html.duration(s.seconds),
+        html.duration(s.seconds) if s.status else html.UNKNOWN,
         html.tokens(s.input_tokens, s.output_tokens),
         html.dollars(s.cost),
     )

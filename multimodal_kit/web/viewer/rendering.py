@@ -187,7 +187,11 @@ def media_badges(span: Span) -> list[Html]:
             return "label only", "plain"
         return item["kind"] + " as text" * (item["form"] in ("text", "label")), item["kind"]
 
-    counts = Counter(map(words, sorted(sent_media, key=lambda item: item["form"] == "label")))
+    # A recalled asset has a label in its old place too, and counts as sent.
+    sent = [item for item in sent_media if item["form"] != "label"]
+    keys = {item["key"] for item in sent}
+    labelled = {item["key"]: item for item in sent_media if item["key"] not in keys}
+    counts = Counter(map(words, [*sent, *labelled.values()]))
     return [badge(text + f" ×{n}" * (n > 1), tone) for (text, tone), n in counts.items()]
 
 

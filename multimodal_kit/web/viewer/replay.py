@@ -93,7 +93,7 @@ async def turns_of(session: Session, info: SessionSummary | None) -> list[Logged
             turns.append(LoggedTurn(holder.trace_id))
         for turn in turns:
             if turn.trace_id == holder.trace_id and not turn.has_trace:
-                turn.state = "running" if holder.is_running else "died"
+                turn.state = holder.state
     for number, turn in enumerate(turns, 1):
         turn.number = number
     return turns

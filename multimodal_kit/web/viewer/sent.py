@@ -24,7 +24,12 @@ from multimodal_kit.web.viewer import html
 from multimodal_kit.web.viewer.context import link
 from multimodal_kit.web.viewer.gallery import Gallery
 from multimodal_kit.web.viewer.html import Child, Html, absent, badge, counted, facts, tag
-from multimodal_kit.web.viewer.rendering import BY_THE_LIBRARY, MessageRenderer, side_by_side
+from multimodal_kit.web.viewer.rendering import (
+    BY_THE_LIBRARY,
+    MessageRenderer,
+    recalled_items,
+    side_by_side,
+)
 
 _MAX_LABELS = 20  # a long session has thousands
 _MAX_MESSAGES = 40
@@ -82,6 +87,8 @@ class SentRequest:
             altered = absent("not-captured", cause, " They are shown as they were prepared.")
         return [
             altered,
+            recalled_items(self.span.attributes),
+            [self._excerpts(row.index) for row in self.rows],
             self._instructions(),
             self._notice(),
             await self._messages(),
@@ -253,11 +260,11 @@ class SentRequest:
         """The trimmed messages that recall showed again after this row."""
         if not any(item.get("key") is None for item in self.span.attributes.get("recalled", ())):
             return
-        sent = {each.index for each in self.rows}
         for entry in self.history.recalls.entries:
-            trimmed = [each for each in entry.messages if each.row not in sent]
-            if trimmed and row == entry.row:
-                yield tag("pre", recalled_messages(trimmed).text, dir="auto")
+            if entry.row == row:
+                sent = {each.index for each in self.rows}
+                if trimmed := [each for each in entry.messages if each.row not in sent]:
+                    yield tag("pre.recalled", recalled_messages(trimmed).text, dir="auto")
 
 
 async def _what_went(gallery: Gallery, asset: Asset, item: SentMedia) -> Child:

@@ -19,7 +19,6 @@ from multimodal_kit.web.viewer.rendering import (
     degradation_facts,
     error_text,
     outcome,
-    recalled_items,
 )
 from multimodal_kit.web.viewer.replay import LoggedTurn, title_of, turn_messages, turns_of
 from multimodal_kit.web.viewer.sent import SentRequest
@@ -142,7 +141,7 @@ async def _detail(gallery: Gallery, span: Span, messages: Sequence[Message]) -> 
     if span is root and span.error and answers:
         shown += [tag("h3", "The last answer"), await gallery.renderer.message(answers[-1])]
     if span.kind == "model":
-        shown += [recalled_items(attributes), await (await SentRequest.of(gallery, span)).shown()]
+        shown.append(await (await SentRequest.of(gallery, span)).shown())
     if span.kind == "tool":
         shown.append(await _call(gallery, attributes.get("call_id"), messages))
     if keys := attributes.get("assets") or [*filter(None, [attributes.get("key")])]:
