@@ -1,10 +1,11 @@
-"""Real Chromium for tests: `from tests.browser import page`, then take `page` as a fixture."""
+"""Real Chromium for tests. Those that take the `page` fixture run on the session's event loop."""
 
 import contextlib
 import shutil
 
 import pytest
-from playwright.async_api import async_playwright
+import pytest_asyncio
+from playwright.async_api import async_playwright, expect
 
 # Without these Chromium calls its maker's services as it starts.
 OFFLINE = [
@@ -17,6 +18,8 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
 ]
+PATIENCE = 60_000  # ms, which only a failure or a very busy machine uses up
+expect.set_options(timeout=PATIENCE)
 
 
 @contextlib.asynccontextmanager
@@ -33,12 +36,18 @@ async def chromium(*flags):
             await browser.close()
 
 
-@pytest.fixture
-async def page():
-    """A tab in a new browser. An uncaught error in the page's scripts fails the test."""
-    async with chromium("--autoplay-policy=no-user-gesture-required") as browser:
-        tab = await browser.new_page(viewport={"width": 1280, "height": 800})
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def browser():
+    async with chromium("--autoplay-policy=no-user-gesture-required") as launched:
+        yield launched
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(browser):
+    """A tab with storage of its own. An uncaught error in any tab's scripts fails the test."""
+    async with await browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        context.set_default_timeout(PATIENCE)
         errors = []
-        tab.on("pageerror", errors.append)
-        yield tab
+        context.on("weberror", lambda error: errors.append(error.error.stack))
+        yield await context.new_page()
     assert not errors

@@ -45,7 +45,7 @@ def user_routes(app):
     for route in app._router.routes:
         if route.path not in ("/media/{token}", "/results/{token}", "/voice"):
             for method in route.methods - {"HEAD"}:
-                yield method, route.path.format(conversation="c", key=UPLOAD)
+                yield method, route.path_format.format(conversation="c", key=UPLOAD, model="m")
 
 
 async def test_no_route_is_open():

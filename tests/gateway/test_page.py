@@ -11,11 +11,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-import pytest_asyncio
+from PIL import Image
 from playwright.async_api import expect
 
 from multimodal_kit import Agent, GenerateResponse, Message, RunContext, Store, media, tool
-from multimodal_kit.errors import Deferred, ProviderError
+from multimodal_kit.errors import ContentFilterError, Deferred, ProviderError
 from multimodal_kit.messages import Citation, Degradation, TextPart
 from multimodal_kit.testing import ScriptedModel, call
 from multimodal_kit.testing.voice import ScriptedDetector, ScriptedRecognizer, ScriptedSpeaker
@@ -25,9 +25,11 @@ from tests.gateway.hosting import LOGO, MEDIA, UPLOAD, authenticate, form, gatew
 from tests.gateway.test_turns import Paused
 from tests.interop.hosting import invert
 from tests.local.models import SMALL_VISION
+from tests.media.fixtures import saved
 from tests.storage.servers import free_ports
+from tests.viewer.looking import loaded, pixel
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
 SVG = b'<svg xmlns="http://www.w3.org/2000/svg" width="99" height="99"><script>alert(1)</script></svg>'
 LOADED = "all => all.length && all.every(each => each.naturalWidth > 0 || each.readyState > 0)"
@@ -45,23 +47,6 @@ FORMATTED = """## Three lakes
 print("<b>deep</b>")
 ```
 """
-expect.set_options(timeout=30_000)
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    async with chromium("--autoplay-policy=no-user-gesture-required") as shared:
-        yield shared
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def page(browser):
-    """A tab with storage of its own. An uncaught error in any tab's scripts fails the test."""
-    async with await browser.new_context(viewport={"width": 1280, "height": 800}) as context:
-        errors = []
-        context.on("weberror", lambda error: errors.append(error.error.stack))
-        yield await context.new_page()
-    assert not errors
 
 
 @asynccontextmanager
@@ -159,6 +144,7 @@ async def test_a_double_click_allows_one_call_and_each_outcome_survives_a_reload
         await page.reload()
         await button(page, "Allow").first.dblclick()
         await expect(page.locator(".approval [aria-pressed=true]")).to_have_count(1)
+        await expect(page.locator(".approval").first).to_contain_text("answered the others")
         await keep(page, "approval")
         await button(page, "Deny").last.click()
         await expect(page.locator(".outcome")).to_have_text(["Done", "Denied", "Failed", "Running"])
@@ -260,6 +246,20 @@ async def test_an_answer_that_is_not_whole_says_so_after_a_reload_and_is_tried_a
         await expect(page.locator(".error")).to_have_count(0)
 
 
+async def test_a_refused_message_and_a_damaged_file_are_told_in_plain_words(page):
+    async with chatting(page, scripted(ContentFilterError("policy 7"), "Hello")):
+        await ask(page, "Something bad")
+        await expect(page.locator(".error")).to_contain_text("refused this content")
+        await ask(page, "Hi")
+        await reads(page, "Something bad", "Hi", "Hello")
+        await expect(page.locator(".user").first).to_contain_text("no longer sees it")
+        damaged = {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": PHOTO.read_bytes()[:300]}
+        await page.set_input_files("#files", damaged)
+        await expect(page.locator(".chip.failed")).to_contain_text("may be damaged")
+        await expect(button(page, "Retry")).to_have_count(0)
+        await keep(page, "refused")
+
+
 async def test_a_stopped_answer_is_marked_and_what_the_model_lacked_is_told(page):
     def read_notes(run: RunContext) -> str:
         """Read them."""
@@ -290,21 +290,25 @@ async def test_a_picture_whose_link_has_expired_is_fetched_again(page):
         await shown(page, "#log img", 1)
 
 
-async def test_a_new_tab_goes_on_and_after_a_restart_the_page_says_what_to_open(page):
-    tokens = {"Bearer alice": "alice"}
-    async with chatting(
-        page, authenticate=lambda request: tokens.get(request.headers.get("authorization"))
-    ):
-        await ask(page, "Hi")
-        await reads(page, "Hi", "Hello there.")
+async def test_after_a_restart_links_still_work_and_the_page_says_what_to_open(page, tmp_path):
+    async with Store(tmp_path) as store:
+        session = store.session("c", user="default")
+        await session.append(Message.user("Look", await session.assets.add(PHOTO)))
+    (port,) = free_ports(1)
+    serve = ["-m", "multimodal_kit", "serve", f"--port={port}", "--model=vllm:unused", "--store=."]
+    with started(*serve, cwd=tmp_path) as url:
+        await page.goto(url.replace("#", "?c=c#"))
+        await shown(page, "#log img", 1)
+        link = await page.locator("#log img").evaluate("picture => picture.src")
         assert "token" not in page.url
-        await reads(await second_tab(page), "Hi", "Hello there.")
-        tokens["Bearer new"] = tokens.pop("Bearer alice")
+        await reads(await second_tab(page), "Look")
+    with started(*serve, cwd=tmp_path) as url:
+        assert (await page.request.get(link)).status == 200
         await page.reload()
         await expect(page.locator(".error")).to_contain_text("open the new address")
-        await page.goto(f"{page.url}#token=new")
-        await reads(page, "Hi", "Hello there.")
-        await expect(page.locator(".error")).to_have_count(0)
+        await (await page.context.new_page()).goto(url)
+        await reads(page, "Look")
+        await expect(page.locator(".error")).to_contain_text("without an answer")
 
 
 async def test_a_message_sent_while_the_page_still_loads_runs_once(page):
@@ -464,15 +468,33 @@ async def test_a_picture_is_shown_once_and_opens_at_full_size_to_be_saved(page):
         await expect(page.locator("#viewer img")).to_have_js_property("width", width)
         async with page.expect_download() as saving:
             await page.get_by_role("link", name="Save").click()
-        saved = await saving.value
-        assert saved.suggested_filename == PHOTO.name
-        assert (await saved.path()).read_bytes() == PHOTO.read_bytes()
+        download = await saving.value
+        assert download.suggested_filename == PHOTO.name
+        assert (await download.path()).read_bytes() == PHOTO.read_bytes()
         await page.keyboard.press("Escape")
         await page.click("#send")
         await shown(page, "#log :is(video, audio)", 2)
         await expect(page.locator(".error")).to_contain_text("cannot read that kind of file")
         await page.set_viewport_size(PHONE)
         await keep(page, "pictures-phone")
+
+
+async def test_text_and_a_format_that_browsers_lack_open_too(page):
+    clear = Image.new("RGBA", (2500, 40))
+    clear.paste("crimson", (100, 0, 2500, 40))
+    files = [
+        {"name": "wide.tiff", "mimeType": "image/tiff", "buffer": saved(clear, "TIFF")},
+        {"name": "notes.txt", "mimeType": "text/plain", "buffer": f"Grüße {MARKUP}".encode()},
+    ]
+    async with chatting(page):
+        await attach(page, *files)
+        await button(page, "Open wide.tiff").click()
+        assert await loaded(page.locator("#viewer img")) == (2500, 40)
+        assert (await pixel(page.locator("#viewer img"), 5, 5))[3] == 0
+        await page.keyboard.press("Escape")
+        await button(page, "Open notes.txt").click()
+        await expect(page.locator("#viewer pre")).to_have_text(f"Grüße {MARKUP}")
+        await keep(page, "text")
 
 
 # Going back, and finding one's way.
@@ -486,6 +508,9 @@ async def test_regenerate_edit_and_branch(page):
         await reads(page, "First", "One", "Second", "Two")
         await button(page, "Regenerate").click()
         await reads(page, "First", "One", "Second", "Other")
+        await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        await button(page, "Copy").last.click()
+        assert await page.evaluate("navigator.clipboard.readText()") == "Other"
         await button(page, "Edit").last.click()
         await page.locator(".editor textarea").fill("Changed")
         await keep(page, "edit")

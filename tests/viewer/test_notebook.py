@@ -13,12 +13,9 @@ from traitlets.config import Config
 from multimodal_kit import Agent, Media, Message, Store
 from multimodal_kit.testing import ScriptedModel
 from multimodal_kit.web import notebook
-from tests import browser
 from tests.media.fixtures import photo, recording, saved, tone
 from tests.pictures import picture
 from tests.viewer.scenes import MEDIA
-
-page = browser.page
 
 
 @pytest.fixture
@@ -35,6 +32,7 @@ def shown(shell, value):
     return shell.display_formatter.format(value)[0]["text/html"]
 
 
+@pytest.mark.asyncio(loop_scope="session")
 async def test_the_tour_runs_and_what_it_shows_loads_and_plays(page):
     tour = nbformat.read(MEDIA.parent / "tour.ipynb", 4)
     await NotebookClient(tour, resources={"metadata": {"path": MEDIA.parent}}).async_execute()

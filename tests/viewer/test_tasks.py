@@ -16,7 +16,6 @@ from tests.viewer.looking import loaded, pixel, viewing
 from tests.viewer.scenes import INSTRUCTIONS, UPLOAD, everything, pay, saying
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
-expect.set_options(timeout=30_000)
 
 
 @pytest_asyncio.fixture(
@@ -74,6 +73,8 @@ async def test_filters_count_every_turn_ignore_case_and_take_a_date(page, site):
         "status=Error": ["poster", "typed", "weather", "damaged"],
         "status=failed+tool": ["weather"],
         "model=SCRIPTED:First": ["poster"],
+        "model=first": ["poster"],
+        "model=firs": [],
         "user=carol&since=2020-01-01": ["weather"],
         "user=carol&until=2020-01-01": [],
     }.items():
@@ -152,6 +153,9 @@ async def test_a_trimmed_call_shows_its_notice_what_was_recalled_and_every_pictu
     await expect(page.locator(".notice")).to_contain_text("Ninety snaps.")
     tally = await page.locator(".facts", has_text="90 assets").inner_text()
     assert "not mentioned" in tally
+    labelled = re.search(r"(\d+) as a label", tally)[1]
+    await expect(page.locator(".span[aria-current]")).to_contain_text(f"label only ×{labelled}")
+    await expect(page.locator(".detail > .recalled")).to_contain_text("locker code is 4417")
     assert sum(map(int, re.findall(r"\d+", tally)[1:])) == 90
     await expect(page.locator(f"[data-key={UPLOAD}]").first).to_contain_text("the message names it")
     await page.get_by_text("Messages sent").click()
@@ -231,6 +235,7 @@ async def test_a_turn_shows_that_it_runs_waits_and_died_without_a_reload(page, s
     await open_session(page, site, "live", "dave")
     await expect(page.locator("#turn-1 .badge").first).to_have_text("running")
     assert await states() == [["running"], ["running"]]
+    assert ">Pay it</a>" in await (await page.request.get(f"{site.url}/traces?user=dave")).text()
     answer.set()
     (waiting,) = (await first).pending
     await expect(page.locator("#turn-1 .badge").first).to_have_text("waiting for approval")

@@ -24,8 +24,8 @@ function unreachable() {
   throw new Problem({ code: "offline" });
 }
 
-async function request(method, path, body) {
-  const headers = token() ? { authorization: `Bearer ${token()}` } : {};
+async function request(method, path, body, headers = {}) {
+  if (token()) headers.authorization = `Bearer ${token()}`;
   if (body && !(body instanceof Blob)) body = JSON.stringify(body);
   const response = await fetch(path, { method, headers, body }).catch(unreachable);
   if (response.ok) return response;
@@ -35,6 +35,11 @@ async function request(method, path, body) {
 }
 
 export const json = async (...call) => (await request(...call)).json().catch(unreachable);
+
+export async function startOfText(url, bytes) {
+  const response = await request("GET", url, null, { range: `bytes=0-${bytes - 1}` });
+  return response.text().catch(unreachable);
+}
 
 export async function* events(...call) {
   const response = await request(...call);

@@ -3,13 +3,15 @@
 // All that is on screen is drawn from this one object by `view.js`. An action changes the state and
 // calls `redraw`. The open conversation's id is in the address as ?c=...
 
-import { Problem, json, newId, storageName, takeToken } from "./api.js";
+import { Problem, json, newId, startOfText, storageName, takeToken } from "./api.js";
 import { Conversation, expected } from "./conversation.js";
 import { patch } from "./dom.js";
 import { Player, call } from "./sound.js";
 import { page } from "./view.js";
 
 const WATCH_EVERY = 1000; // ms
+const COPIED_FOR = 1500; // ms
+const TEXT_PREVIEW = 100_000; // bytes
 const otherTabs = new BroadcastChannel(storageName("changes"));
 
 class Chat {
@@ -21,7 +23,8 @@ class Chat {
   current = null;
   isListOpen = false; // on a narrow screen
   newTitle = null;
-  viewing = null; // {asset, url, page, isZoomed}
+  copied = null;
+  viewing = null; // {asset, url, page, isZoomed, text}
   library = null;
   readsAloud = false;
   callState = null;
@@ -195,11 +198,20 @@ class Chat {
     });
   }
 
+  async copy(text) {
+    await navigator.clipboard.writeText(text);
+    this.set({ copied: text });
+    setTimeout(() => this.set({ copied: null }), COPIED_FOR);
+  }
+
   // Files.
 
   view(key, page = 1) {
     return this.current.attempt(async () => {
-      this.viewing = { ...(await this.current.freshLink(key)), page, isZoomed: false };
+      const link = await this.current.freshLink(key);
+      const isText = link.asset.size > 0 && /^text\/|^application\/(json|xml)$/.test(link.asset.mime_type);
+      const text = isText && (await startOfText(link.url, TEXT_PREVIEW)) + (link.asset.size > TEXT_PREVIEW ? "…" : "");
+      this.viewing = { ...link, page, isZoomed: false, text };
     });
   }
 

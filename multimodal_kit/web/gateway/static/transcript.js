@@ -3,7 +3,7 @@
 import { identity, keysOf, textOf } from "./conversation.js";
 import { button, h } from "./dom.js";
 import { embeddedKeys, externalLink, markdown, withMarks } from "./markdown.js";
-import { ENDINGS, degradationNotice, explain, fileSize } from "./words.js";
+import { ENDINGS, degradationNotice, explain, fileSize, isAboutTheFile } from "./words.js";
 
 const STOPPED = "The answer was stopped before it was finished.";
 const PROVIDER_STEPS = { web_search: "Searched the web", code_execution: "Ran code" };
@@ -60,7 +60,10 @@ function questionView(chat, message) {
   const { current } = chat;
   if (current.editing?.replaces === message.id) return editor(chat, current.editing);
   const edit = button("Edit", () => current.beginEdit(message), { enabled: canGoBack(current) });
-  return userMessage(chat, "question", textOf(message), keysOf(message), h("div", { class: "actions" }, edit));
+  return userMessage(chat, "question", textOf(message), keysOf(message),
+    message.withdrawn && h("small", {}, "This message was refused, and the model no longer sees it."),
+    h("div", { class: "actions" }, edit),
+  );
 }
 
 function editor(chat, editing) {
@@ -192,7 +195,7 @@ function sourcesView(chat, sources) {
 }
 
 function step(label, outcome, detail, key) {
-  const badge = outcome && h("span", { class: `outcome ${outcome.toLowerCase()}` }, outcome);
+  const badge = outcome && h("span", { class: "outcome", "data-outcome": outcome }, outcome);
   return h("details", { key, class: "step" }, h("summary", {}, label, " ", badge), h("pre", {}, detail));
 }
 
@@ -228,10 +231,12 @@ function callView(chat, call, result, index) {
       enabled: !current.isWorking,
       "aria-pressed": String(current.decisions.get(call.id) === isAllowed),
     });
+  const awaitsOthers = current.decisions.has(call.id) && current.decisions.size < current.questions.length;
   return h("div", { key: call.id, class: "approval", role: "group", "aria-label": `Allow ${call.name}?` },
     h("div", {}, h("strong", {}, `Allow ${call.name}?`), given && h("pre", {}, given)),
     choice("Deny", false),
     choice("Allow", true),
+    h("small", { role: "status" }, awaitsOthers && "This waits until you have answered the others."),
   );
 }
 
@@ -241,7 +246,7 @@ function shortfall(current, { question, answers }, next) {
   const response = visible.findLast(({ role }) => role === "assistant");
   if (!next && current.pending.length) return null;
   if (!next && current.failure) return explain(current.failure);
-  if (question?.withdrawn) return "This message was refused, and the model no longer sees it.";
+  if (question?.withdrawn) return next ? null : "This was left without an answer.";
   if (response?.finish_reason in ENDINGS) return ENDINGS[response.finish_reason];
   if (visible.at(-1)?.interrupted) return STOPPED;
   const isContinued = next && !visible.length && next.question?.trace_id === question?.trace_id;
@@ -270,7 +275,7 @@ function answerActions(chat, { question, answers }, next) {
   if (!text.trim() || (!next && current.pending.length)) return null;
   const enabled = canGoBack(current);
   return h("div", { key: "actions", class: "actions" },
-    navigator.clipboard && button("Copy", () => navigator.clipboard.writeText(text)),
+    navigator.clipboard && button(chat.copied === text ? "Copied" : "Copy", () => chat.copy(text), { key: "copy" }),
     !next && question && button("Regenerate", () => current.answerAgain(answers[0]), { enabled }),
     button("Branch", () => chat.branch(next?.question), { enabled, title: "Go on from here in a new conversation" }),
   );
@@ -288,7 +293,7 @@ function fileView(chat, key, alt) {
   const link = current.link(key);
   if (!link) return h("figure", { key }, h("figcaption", {}, link === null ? `${alt || key} is not available` : "…"));
   const { asset } = link;
-  const name = button(asset.filename ?? "Open", () => chat.view(key), { class: "name" });
+  const name = button(asset.filename ?? (alt || "Open"), () => chat.view(key), { class: "name" });
   return h("figure", { key: identity(asset) },
     !link.isUnshowable && preview(chat, link, alt || (asset.description ?? nameOf(asset))),
     h("figcaption", {}, name, button(asset.key, () => current.reuse(asset), { class: "key", title: "Attach it again" })),
@@ -324,7 +329,7 @@ export function chip(chat, file, remove) {
   return h("div", { key: file.id, class: problem ? "chip failed" : "chip" },
     h("button", open, face),
     h("div", {}, h("span", {}, name), h("small", { role: problem && "alert" }, state)),
-    problem && source && button("Retry", () => current.upload(file)),
+    problem && source && !isAboutTheFile(problem) && button("Retry", () => current.upload(file)),
     button("×", remove, { class: "quiet", "aria-label": `Remove ${name}` }),
   );
 }

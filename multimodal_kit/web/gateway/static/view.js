@@ -189,7 +189,7 @@ function dialog(id, title, onclose, controls, content) {
 }
 
 function viewer(chat, viewing) {
-  const { asset, url, page, isZoomed } = viewing;
+  const { asset, url, page, isZoomed, text } = viewing;
   const change = (changes) => chat.set({ viewing: { ...viewing, ...changes } });
   const pages = hasPicture(asset) ? (asset.pages ?? 1) : 1;
   const turn = (label, to) => {
@@ -205,8 +205,9 @@ function viewer(chat, viewing) {
   ];
   let content = h("p", {}, `This file has no preview. Save it to open it (${fileSize(asset.size)}).`);
   if (asset.kind === "audio" || asset.kind === "video") content = h(asset.kind, { src: url, controls: true });
+  else if (text) content = h("pre", { dir: "auto" }, text);
   else if (hasPicture(asset)) {
-    const src = isOriginal ? url : `${url}?thumbnail=2048&page=${page}`;
+    const src = isOriginal ? url : `${url}?thumbnail=full&page=${page}`;
     content = h("img", { src, alt: asset.description ?? nameOf(asset), onclick: () => change({ isZoomed: !isZoomed }) });
   }
   const stage = h("div", { class: isZoomed ? "stage zoomed" : "stage", tabindex: 0 }, content);

@@ -41,6 +41,9 @@ export function explain({ code, message }) {
     : "You are not signed in. Sign in, or open the whole address that the server printed.";
 }
 
+// Sending the same file again would not help.
+export const isAboutTheFile = ({ code }) => ["media", "damaged_media", "unsupported_media", "too_large"].includes(code);
+
 export const ENDINGS = {
   length: "The answer was cut off at its length limit.",
   refusal: "The model declined to answer.",
