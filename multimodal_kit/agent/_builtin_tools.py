@@ -122,17 +122,17 @@ _PAGE = 30
 
 async def list_assets(run: RunContext, page: int = 1) -> str:
     """List assets, newest first."""
-    assets = await run.session.all_assets()
-    pages = max((len(assets) - 1) // _PAGE + 1, 1)
+    refused = run.turn.history.withdrawn_keys
+    every = [key for key in reversed(await run.assets.list_keys()) if key not in refused]
+    pages = max((len(every) - 1) // _PAGE + 1, 1)
     page = min(max(page, 1), pages)
-    listed = assets[(page - 1) * _PAGE : page * _PAGE]
-    lines = [labels.label(asset.info, "not shown") for asset in listed]
+    found = await run.assets.find(keys := every[(page - 1) * _PAGE : page * _PAGE])
+    lines = [labels.label(found[key].info, "not shown") for key in keys if key in found]
     aliases = await run.assets.aliases()
     aliases |= await run.assets.library.aliases() if run.assets.library else {}
-    keys = {asset.key for asset in listed}
     if aliases := {name: key for name, key in aliases.items() if key in keys}:
         lines.append(labels.aliases_note(aliases))
-    return "\n".join([f"{len(assets)} assets, page {page} of {pages}.", *lines])
+    return "\n".join([f"{len(every)} assets, page {page} of {pages}.", *lines])
 
 
 async def search_history(

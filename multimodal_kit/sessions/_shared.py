@@ -6,6 +6,7 @@ turns can use the store without importing the module that makes them.
 
 import builtins
 from collections.abc import Collection, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Protocol, Unpack
 
 from multimodal_kit.assets import AssetRegistry, Erasure, StorageBackend
@@ -115,9 +116,9 @@ class Traces:
             model,
             sum([KIND_BITS[kind] for kind in kinds]),
             root.seconds,
-            usage.input_tokens,
-            usage.output_tokens,
-            None if usage.cost is None else round(usage.cost * 10**9),
+            _figure(usage.input_tokens),
+            _figure(usage.output_tokens),
+            _figure(None if usage.cost is None else usage.cost * 10**9),
         )
         data = dump_trace(trace) if self._enabled else None
         if data and redactions:
@@ -126,6 +127,11 @@ class Traces:
         flags = trace_sql.flags_of(trace) | waits * trace_sql.FLAG_BITS["waiting"]
         models = trace_sql.models_of(trace)
         return Ending(figures, flags, models, entries, trace.id, trace.request_id, data, most)
+
+
+def _figure(value: int | Decimal | None) -> int | None:
+    """An absurd one counts as unknown, since it or a sum of it would overflow its column."""
+    return round(value) if value is not None and -(10**15) < value < 10**15 else None
 
 
 # The runs and jobs that a turn starts hold its words and files, in sessions of their own. Their names

@@ -188,14 +188,19 @@ class Session:
         return any(row.message is message for row in self._log.history.rows)
 
     async def append(
-        self, *items: Message | GenerateResponse, internal: bool = False
+        self,
+        *items: Message | GenerateResponse,
+        internal: bool = False,
+        continues_turn: bool = False,
     ) -> list[Message]:
         """Add messages, all or none, and return them as stored. Outside a turn this waits for one.
 
-        With `internal` they are prompts of the program's own, which only the model is shown.
+        With `internal` they are prompts of the program's own, which only the model is shown. With
+        `continues_turn`, a user message belongs to the turn before it, as when it only carries a
+        tool's pictures.
         """
         async with self._some_turn() as turn:
-            return await turn._append(items, internal=internal)
+            return await turn._append(items, internal=internal, continues_turn=continues_turn)
 
     async def prepare(
         self,

@@ -304,7 +304,11 @@ class Turn:
             await self._log.append(entries, self.trace.id, self._assets)
 
     async def _append(
-        self, items: Sequence[Message | GenerateResponse], *first: Entry, internal: bool = False
+        self,
+        items: Sequence[Message | GenerateResponse],
+        *first: Entry,
+        internal: bool = False,
+        continues_turn: bool = False,
     ) -> list[Message]:
         """Store the messages in one write, with `first` ahead of them."""
         messages: list[Message] = []
@@ -320,7 +324,8 @@ class Turn:
         for message in _rules.with_closings(history, messages):
             # Outside `turn()`, a turn starts wherever the user speaks after someone else.
             is_first = not has_input if self._traced else role != "user"
-            starts, role = message.role == "user" and is_first and not internal, message.role
+            role = message.role
+            starts = role == "user" and is_first and not (internal or continues_turn)
             has_input |= starts
             entry = MessageEntry(
                 message=_rules.with_id(message),

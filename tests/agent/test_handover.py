@@ -352,3 +352,11 @@ async def test_a_late_result_or_a_retry_does_not_bring_a_deleted_session_back(se
         with pytest.raises(HistoryError, match="may have been deleted"):
             await late
     assert not (await session.store.maintenance.sessions()).items
+
+
+async def test_absurd_usage_is_listed_as_unknown(session):
+    usage = Usage(input_tokens=2**63, output_tokens=1, cost=Decimal("1e30"))
+    model = ScriptedModel(GenerateResponse(Message.assistant("Hi."), usage=usage))
+    await Agent(model).run("Go", session=session)
+    row = await session.info()
+    assert (row.input_tokens, row.output_tokens, row.cost) == (None, 1, None)
