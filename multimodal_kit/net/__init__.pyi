@@ -5,6 +5,7 @@ from .calls import Call as Call
 from .calls import Response as Response
 from .calls import retrying as retrying
 from .downloads import Download as Download
+from .downloads import bounded_client as bounded_client
 from .downloads import download as download
 from .failures import failure as failure
 from .service import Service as Service

@@ -200,6 +200,34 @@ class _Fetch:
         return Download(self.file, mime_type or None, name or None)
 
 
+def bounded_client(limits: Limits) -> httpx.AsyncClient:
+    """For an SDK that reads responses whole. All of them together may hold `max_download_bytes`."""
+    size = 0
+
+    class Counted(httpx.AsyncByteStream):
+        def __init__(self, stream: httpx.AsyncByteStream) -> None:
+            self._stream = stream
+
+        async def __aiter__(self) -> AsyncIterator[bytes]:
+            nonlocal size
+            async for chunk in self._stream:
+                if (size := size + len(chunk)) > limits.max_download_bytes:
+                    raise _too_large("The answer", limits)
+                yield chunk
+
+        async def aclose(self) -> None:
+            await self._stream.aclose()
+
+    async def count(response: httpx.Response) -> None:
+        if response.headers.get("content-encoding", "identity") != "identity":
+            raise MediaError("The answer came in an encoding that was not asked for.")
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = Counted(response.stream)
+
+    headers = {"accept-encoding": "identity"}
+    return httpx.AsyncClient(headers=headers, event_hooks={"response": [count]})
+
+
 def _web_url(url: httpx.URL) -> httpx.URL:
     if not is_web_url(url):
         raise MediaError(
