@@ -50,6 +50,7 @@ from multimodal_kit.errors import (
 from multimodal_kit.events import Reply, plain
 from multimodal_kit.limits import MAX_RETRY_WAIT
 from multimodal_kit.sessions import Session, Store
+from multimodal_kit.sessions._shared import helper_prefix
 from multimodal_kit.sessions.store import helper_owner
 from multimodal_kit.storage.namespaces import job_owner
 from multimodal_kit.usage import Usage
@@ -249,7 +250,7 @@ class MapJob:
         deps = self._options.get("deps")
         self._task = await asyncio.to_thread(task_id, self._config, self._prompt, deps)
         if self._user != self._job:  # jobs that a user's tools start all have one owner
-            self._task = hashed([self._job, self._task])[:12]
+            self._task = helper_prefix(outlasts_turn=True) + hashed([self._job, self._task])[:12]
         if self._throttle.money_left is not None:
             # Now, because new inputs may come before those that have been paid for.
             self._counted = await _costs(self._store, self._user, self._task)

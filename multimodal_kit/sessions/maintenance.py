@@ -33,7 +33,7 @@ from multimodal_kit.messages import AssetInfo
 from multimodal_kit.protocols import FileHost, ProviderFile
 from multimodal_kit.sessions._branching import rewound_messages
 from multimodal_kit.sessions._expiry import Swept, sweep
-from multimodal_kit.sessions._shared import SharedStore
+from multimodal_kit.sessions._shared import SharedStore, helper_sessions
 from multimodal_kit.sessions.listing import Page, SessionSummary, session_page
 from multimodal_kit.sessions.session import Session
 from multimodal_kit.storage import Database, Namespace, asset_sql, copying, trace_sql
@@ -109,6 +109,8 @@ class Maintenance:
         if not held:
             wanted = "nothing" if session is None else f"no session {session!r}"
             raise ConfigurationError(f"The store holds {wanted} of the user {user!r}.")
+        if session:
+            held += await helper_sessions(self._backend, held[0])
         sessions = (Session(store, namespace, None) for namespace in held if namespace.name)
         library = store.library(user) if session is None else None
         await _export(Path(path), user, sessions, library)

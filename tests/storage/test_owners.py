@@ -35,9 +35,10 @@ async def test_no_login_reaches_a_run_or_a_job_and_each_can_be_erased(store):
     assert await owners(store) == set()
 
 
+@pytest.mark.parametrize("session", [None, "c"])
 @pytest.mark.parametrize("how", ["run", "run_sync", "map"])
-async def test_what_a_tool_gives_to_another_agent_is_exported_and_erased_with_its_user(
-    tmp_path, how
+async def test_what_a_tool_gives_to_another_agent_is_exported_and_erased_with_its_caller(
+    tmp_path, how, session
 ):
     store = Store(tmp_path / "store")
     helper = Agent(ScriptedModel("A passport.", repeat=True), store=store)
@@ -58,12 +59,15 @@ async def test_what_a_tool_gives_to_another_agent_is_exported_and_erased_with_it
         "Check", Media(b"Passport 0123", filename="p.txt"), session=store.session("c", user="alice")
     )
     assert len((await store.maintenance.sessions(user="alice")).items) == 1
-    await store.maintenance.export(tmp_path / "out.zip", user="alice")
+    await store.maintenance.export(tmp_path / "out.zip", user="alice", session=session)
     with zipfile.ZipFile(tmp_path / "out.zip") as archive:
         assert b"A passport." in archive.read("sessions/2/session.json")
-    assert (await store.delete_user("alice")).assets == 2
+    erasing = (
+        store.session(session, user="alice").delete() if session else store.delete_user("alice")
+    )
+    assert (await erasing).assets == 2
     assert await owners(store) == set()
-    assert not list((tmp_path / "store" / "blobs").glob("*/*"))
+    assert not any(path.is_file() for path in (tmp_path / "store" / "blobs").rglob("*"))
 
 
 async def test_the_viewer_shows_a_run_only_to_someone_who_may_see_everyone():
