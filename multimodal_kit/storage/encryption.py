@@ -7,6 +7,7 @@ data uses AES-GCM, and says which generation of data key it needs.
 """
 
 import hmac
+import logging
 import os
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ with needs_extra("encryption", "encryption_key"):
 
 _KEY, _NAME_KEY, _NONCE, _GENERATION, _TAG = 32, 64, 12, 2, 16
 CHUNK_OVERHEAD = _GENERATION + _TAG
+_log = logging.getLogger("multimodal_kit")
 
 
 def checked_keys(given: bytes | str | Sequence[bytes | str]) -> list[bytes]:
@@ -112,10 +114,15 @@ class Keyring:
         return number.to_bytes(_GENERATION) + _encrypt(self._generations[number][1], data)
 
     def unseal(self, data: bytes, db: Connection) -> bytes:
+        """Decrypt a value. A changed one comes back empty, so that it costs only its own row."""
         number = int.from_bytes(data[:_GENERATION])
         if number >= len(self._generations):
             self.reload(db)  # another process may have rotated the key
-        return _decrypt(self._generations[number][1], data[_GENERATION:])
+        try:
+            return _decrypt(self._generations[number][1], data[_GENERATION:])
+        except (InvalidTag, IndexError, ValueError):
+            _log.warning("An encrypted value has been changed. Run store.maintenance.check().")
+            return b""
 
     def seal_chunk(self, blob: str, index: int, chunk: bytes) -> bytes:
         """Encrypt one chunk of a blob.
@@ -169,7 +176,7 @@ class _EncryptedConnection:
             return [tuple(map(self._plain, row)) for row in self._cursor.fetchall()]
         except ConfigurationError:
             raise
-        except (InvalidTag, IndexError, ValueError):
+        except (InvalidTag, ValueError):
             raise StorageError(
                 "An encrypted row has been changed. Restore the database from a backup."
             ) from None

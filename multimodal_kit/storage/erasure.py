@@ -11,7 +11,6 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from multimodal_kit.errors import StorageError
 from multimodal_kit.storage import asset_sql, session_sql, trace_sql
 from multimodal_kit.storage.asset_sql import IN_ITS_TURN
 from multimodal_kit.storage.blobs import OWNER_DIGITS
@@ -138,7 +137,7 @@ def _erase_lapsed(db: Connection, namespace: str, keys: Sequence[str], erased: E
 def _fields(db: Connection, namespace: str, key: str) -> dict[str, Any]:
     """Of an asset's description. One that is damaged must not prevent its erasure."""
     sql = "SELECT info FROM assets WHERE space = ? AND key = ?"
-    with suppress(StorageError, ValueError, TypeError):
+    with suppress(ValueError, TypeError):
         return dict(from_json(one(db, sql, namespace, key)[0]))
     return {}
 

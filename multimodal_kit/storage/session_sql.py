@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from multimodal_kit._value import new_id
-from multimodal_kit.errors import StorageError
 from multimodal_kit.storage import asset_sql, trace_sql
 from multimodal_kit.storage.namespaces import INSERT_NAMESPACE, Namespace, claim, set_first_words
 from multimodal_kit.storage.sql import Connection, insert_row, one
@@ -64,23 +63,11 @@ def _tail(db: Connection, namespace: Namespace, known: Position, end: Position) 
     if end == known:
         return Tail(known, end, [])
     start = known if known.revision == end.revision else Position(end.revision, 0)
-    entries = "FROM entries WHERE space = ? AND seq >= ? AND seq < ? ORDER BY seq"
-    bounds = namespace.id, start.next_seq, end.next_seq
-    try:
-        rows = db.execute(f"SELECT data, seq, kind {entries}", bounds).fetchall()
-    except StorageError:
-        places = db.execute(f"SELECT seq, kind {entries}", bounds).fetchall()
-        rows = [(_data_if_intact(db, namespace, seq), seq, kind) for seq, kind in places]
+    rows = db.execute(
+        "SELECT data, seq, kind FROM entries WHERE space = ? AND seq >= ? AND seq < ? ORDER BY seq",
+        (namespace.id, start.next_seq, end.next_seq),
+    ).fetchall()
     return Tail(start, end, [r[0] for r in rows], [r[1] for r in rows], [r[2] for r in rows])
-
-
-def _data_if_intact(db: Connection, namespace: Namespace, seq: int) -> bytes:
-    """An entry that fails to decrypt comes back empty, and then counts as damaged."""
-    found = db.execute("SELECT data FROM entries WHERE space = ? AND seq = ?", (namespace.id, seq))
-    try:
-        return b"".join(data for (data,) in found.fetchall())
-    except StorageError:
-        return b""
 
 
 def append(

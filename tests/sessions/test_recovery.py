@@ -136,18 +136,20 @@ async def test_a_files_metadata_is_readable_at_the_limit_and_refused_past_it():
         Media(photo(), metadata=nested(101))
 
 
+@pytest.mark.parametrize("key", [None, bytes(32)], ids=["plain", "encrypted"])
 @pytest.mark.parametrize("garbage", [b"\xff{", b"{}"])
 @pytest.mark.parametrize("cell", ["assets SET info", "derived SET data", "traces SET data"])
-async def test_a_damaged_row_stops_no_turn_export_or_erasure(tmp_path, cell, garbage):
-    async with Store(tmp_path) as store:
+async def test_a_damaged_row_stops_no_turn_export_copy_or_erasure(tmp_path, cell, garbage, key):
+    async with Store(tmp_path, encryption_key=key) as store:
         notes = Media(b"Some notes", filename="notes.txt")
         await say(store.session("s", user="u"), "ZEBRA", photo(), notes)
     with closing(sqlite3.connect(tmp_path / "store.db")) as db, db:
         assert db.execute(f"UPDATE {cell} = ?", (garbage,)).rowcount
-    async with Store(tmp_path) as store:
+    async with Store(tmp_path, encryption_key=key) as store:
         _, (request,) = await say(store.session("s", user="u"), "hello")
         assert "ZEBRA" in text_of(request)
         await store.maintenance.export(tmp_path / "u.zip", user="u")
+        assert (await store.maintenance.copy_to(Store())).damaged == 0  # which counts files
         is_made_again = cell.startswith("derived")
         assert len(await store.maintenance.check()) == (0 if is_made_again else 1)
         assert (await store.delete_user("u")).assets == 2
