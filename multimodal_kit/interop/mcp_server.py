@@ -15,7 +15,7 @@ from multimodal_kit import media, tracing
 from multimodal_kit._imports import needs_extra
 from multimodal_kit._value import new_id
 from multimodal_kit.agent import RunContext, Tool
-from multimodal_kit.assets import Asset, AssetRegistry, ImageAsset, file_name
+from multimodal_kit.assets import Asset, ImageAsset, file_name
 from multimodal_kit.errors import AssetNotFoundError, ConfigurationError, MediaError, ToolError
 from multimodal_kit.events import TurnError
 from multimodal_kit.interop import exchange
@@ -205,7 +205,8 @@ async def add_file(url: str, run: RunContext, filename: str | None = None) -> As
 
 async def list_files(run: RunContext) -> str:
     """List the stored files and their keys."""
-    return "\n".join(map(_label, await _visible_assets(run.assets))) or "Nothing is stored."
+    assets = [*await run.assets.list(), *await run.assets.list_library()]
+    return "\n".join(map(_label, assets)) or "Nothing is stored."
 
 
 async def show_file(key: Asset) -> Asset:
@@ -223,11 +224,11 @@ async def _list_resources(
     session: Session, page: types.PaginatedRequestParams | None
 ) -> types.ListResourcesResult:
     after = page.cursor or "" if page else ""
-    assets = [asset for asset in await _visible_assets(session.assets) if asset.key > after]
-    assets.sort(key=lambda asset: asset.key)
+    keys = sorted(key for key in await session.assets.list_keys() if key > after)
+    found = await session.assets.find(keys[:_PAGE])
     return types.ListResourcesResult(
-        resources=[_as_resource(asset) for asset in assets[:_PAGE]],
-        next_cursor=assets[_PAGE - 1].key if len(assets) > _PAGE else None,
+        resources=[_as_resource(found[key]) for key in keys[:_PAGE] if key in found],
+        next_cursor=keys[_PAGE - 1] if len(keys) > _PAGE else None,
     )
 
 
@@ -237,10 +238,6 @@ async def _read_resource(session: Session, uri: str) -> types.ReadResourceResult
         return types.ReadResourceResult(contents=[await _blob(asset)])
     except (AssetNotFoundError, MediaError) as error:
         raise MCPError(types.INVALID_PARAMS, str(error)) from None
-
-
-async def _visible_assets(assets: AssetRegistry) -> list[Asset]:
-    return [*await assets.list(), *(await assets.library.list() if assets.library else ())]
 
 
 def _label(asset: Asset) -> str:

@@ -155,15 +155,19 @@ class Window:
         specs = [ToolSpec("tool", "", schema, _kinds(schema)) for schema in schemas]
         async with session._some_turn():  # or another run could line its own history up meanwhile
             stored = (await line_up(session, list(posted))).stored
-            request = await session.prepare(
-                external,
-                policy=options.get("policy"),
-                tools=[VIEW.spec, *specs] if external.capabilities.tools else (),
-                instructions=instructions,
-                ocr=options.get("ocr"),
-                transcriber=options.get("transcriber"),
-                embedder=options.get("embedder"),
-            )
+            try:
+                request = await session.prepare(
+                    external,
+                    policy=options.get("policy"),
+                    tools=[VIEW.spec, *specs] if external.capabilities.tools else (),
+                    instructions=instructions,
+                    ocr=options.get("ocr"),
+                    transcriber=options.get("transcriber"),
+                    embedder=options.get("embedder"),
+                )
+            except UnsupportedMediaError as error:
+                error.add_note("With this plug-in, ocr= and transcriber= go to MediaWindow(...).")
+                raise
             sizes = to_json(request.shown_sizes).decode()
             if sizes != (await session.get_state(_SHOWN_SIZES) or "{}"):
                 await session.set_state(_SHOWN_SIZES, sizes)

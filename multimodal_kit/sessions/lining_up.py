@@ -9,6 +9,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from multimodal_kit.assets import Asset, AssetRegistry, Media
 from multimodal_kit.assets.keys import KEY
@@ -42,8 +43,14 @@ from multimodal_kit.sessions.session import Session
 from multimodal_kit.sessions.turn import Turn
 
 _Screen = Callable[[PostedMessage], Awaitable[PostedMessage]]
-_Add = Callable[[Media], Awaitable[Asset]]
 _log = logging.getLogger("multimodal_kit.sessions")
+
+
+class _Origin(NamedTuple):
+    """What made a message's files. An upload has no tool."""
+
+    tool: str | None = None
+    parents: Sequence[Asset] = ()
 
 
 async def line_up(
@@ -116,10 +123,11 @@ async def _reusing_files(session: Session, earlier: Sequence[PostedMessage]) -> 
     state, by_mark = (await session._log.refresh()).state, dict[object, list[Message]]()
     for each in await session.messages():
         by_mark.setdefault((each.role, state.get(mark_name(each))), []).append(each)
+    marks = await asyncio.to_thread(lambda: {m: m.fingerprint for m in earlier if m.files})
     known = {
         message: same.pop(0)
-        for message in earlier
-        if message.files and (same := by_mark.get((message.role, message.fingerprint)))
+        for message, mark in marks.items()
+        if (same := by_mark.get((message.role, mark)))
     }
 
     async def as_stored(message: PostedMessage) -> PostedMessage:
@@ -153,9 +161,10 @@ async def append_posted(
     calls = {call.id: call for message in posted[:start] for call in message.calls}
     stored, batch = dict[PostedMessage, Message](), dict[PostedMessage, Message]()
 
-    async def flush() -> None:
+    async def flush(continues_turn: bool = False) -> None:
         if batch:
-            stored.update(zip(batch, await session.append(*batch.values()), strict=True))
+            added = await session.append(*batch.values(), continues_turn=continues_turn)
+            stored.update(zip(batch, added, strict=True))
             batch.clear()
 
     for number, message in enumerate(posted[start:end], start):
@@ -174,8 +183,8 @@ async def append_posted(
             continue
         if kept.files:  # a rewind takes a file to belong to the message that is stored next
             await flush()
-        add = await _adder(session, kept, calls, posted[start:number] if kept.relays else ())
-        parts = await _parts(session, kept, add, assets or {}, is_old=number < latest)
+        origin = await _origin(session, kept, calls, posted[start:number] if kept.relays else ())
+        parts = await _parts(session, kept, origin, assets or {}, is_old=number < latest)
         if kept.role == "tool":
             call = calls[kept.call_id or ""]
             batch[message] = Message.tool(
@@ -184,7 +193,7 @@ async def append_posted(
         else:
             batch[message] = Message(role=kept.role, parts=(*parts, *kept.calls))
         if message.files or kept is not message:
-            await flush()
+            await flush(continues_turn=kept.relays and origin.tool is not None)
             await remember(session, message, stored[message])
     await flush()
     return stored
@@ -197,20 +206,21 @@ async def remember(session: Session, message: PostedMessage, stored: Message) ->
         await session.set_state(mark_name(stored), fingerprint)
 
 
-async def _adder(
+async def _origin(
     session: Session,
     message: PostedMessage,
     calls: Mapping[str, ToolCallPart],
     earlier: Sequence[PostedMessage],
-) -> _Add:
-    """How to store a message's files, so that an edit takes its source's place in the window.
+) -> _Origin:
+    """Where a message's files came from, by which an edit takes its source's place in the window.
 
     `earlier` has the messages that arrived with this one. Files that a user message relays count
     as a result only if just one of the calls before it named an asset and has returned no file.
     """
-    add = session.assets.add
-    if message.role == "assistant" or not message.files:
-        return partial(add, tool="model")
+    if not message.files:
+        return _Origin()
+    if message.role == "assistant":
+        return _Origin("model")
     results = [message] if message.role == "tool" else []
     for each in reversed(earlier):
         if each.role != "tool":
@@ -220,10 +230,10 @@ async def _adder(
     sources = [(call, await named_assets(session.assets, call.arguments)) for call in made]
     sources = [source for source in sources if source[1] or message.role == "tool"]
     if len(sources) != 1:
-        return add
+        return _Origin()
     call, parents = sources[0]
     fits_a_key = KEY.fullmatch(f"gen_v1000_{call.name}")
-    return partial(add, tool=call.name if fits_a_key else "tool", parents=parents)
+    return _Origin(call.name if fits_a_key else "tool", parents)
 
 
 async def named_assets(assets: AssetRegistry, arguments: Mapping[str, object]) -> list[Asset]:
@@ -241,7 +251,11 @@ def _strings(value: object) -> list[str]:
 
 
 async def _parts(
-    session: Session, message: PostedMessage, add: _Add, assets: Mapping[Media, Asset], is_old: bool
+    session: Session,
+    message: PostedMessage,
+    origin: _Origin,
+    assets: Mapping[Media, Asset],
+    is_old: bool,
 ) -> list[TextPart | AnyMediaPart]:
     """Store a message's files.
 
@@ -259,7 +273,9 @@ async def _parts(
             if isinstance(item, PostedKey):
                 asset = await session.assets.get(item.key)
             else:
-                asset = assets.get(item) or await add(item)
+                asset = assets.get(item) or await session.assets.add(
+                    item, tool=origin.tool, parents=origin.parents
+                )
             parts.append(media_part(asset.kind, asset.key, item.view))
         except (MediaError, MissingExtraError, AssetNotFoundError) as error:
             if not is_old:

@@ -4,6 +4,7 @@ import asyncio
 import re
 from contextlib import asynccontextmanager
 
+import docx
 import openai
 import pytest
 
@@ -19,10 +20,12 @@ from multimodal_kit import (
 )
 from multimodal_kit.agent import BeforeInput
 from multimodal_kit.limits import GatewayLimits
+from multimodal_kit.messages import Capabilities
 from multimodal_kit.testing import ScriptedModel, call
-from tests.gateway.hosting import UPLOAD, gateway, serving
+from tests.gateway.hosting import MEDIA, UPLOAD, gateway, serving
 from tests.interop.hosting import invert
-from tests.interop.posting import answer, result, said, user
+from tests.interop.posting import answer, data_url, result, said, user
+from tests.media.fixtures import office, phone_photo, quadrants
 from tests.pictures import last_result, numbered, picture, text_of
 
 BOTH = pytest.mark.parametrize("stream", [False, True])
@@ -86,6 +89,27 @@ async def test_upload_follow_up_edit_and_regenerate(stream):
         assert (await said(session))[:4] == ["Colour?", "Red.", "Size?", "Small."]
         assert all(list(request.media) == [UPLOAD] for request in model.requests)
         assert [model.id async for model in chat.client.models.list()] == ["scripted:model"]
+
+
+async def test_heic_office_files_and_video_reach_a_model_that_takes_only_pictures():
+    (document := docx.Document()).add_paragraph("The rent is 900.")
+    files = {
+        "photo.heic": phone_photo(quadrants(), format="HEIF"),
+        "lease.docx": office(document),
+        "tour.mp4": (MEDIA / "video.mp4").read_bytes(),
+    }
+    parts = [
+        {"type": "file", "file": {"filename": name, "file_data": data_url(data, "")}}
+        for name, data in files.items()
+    ]
+    capabilities = Capabilities(input_types=frozenset({"image/jpeg", "image/png"}))
+    model = ScriptedModel("Seen.", capabilities=capabilities)
+    async with chatting(Agent(model)) as chat:
+        await chat.ask({"role": "user", "content": parts})
+    assert "The rent is 900." in text_of(model.requests[0])
+    assert "[frame at 0s]" in text_of(model.requests[0])
+    assert UPLOAD in model.requests[0].media
+    assert "user_upload_003" in [each["key"] for each in chat.last.degradations]
 
 
 async def test_a_named_conversation_is_rewound_but_not_by_a_side_request():
@@ -173,7 +197,7 @@ async def test_edits_by_the_clients_tool_replace_each_other_though_they_come_as_
             done = result(messages[-1]["tool_calls"][0]["id"], "Done.")
             messages += [done, user("Here are the tool's images.", numbered(number))]
             messages.append(await chat.ask(*messages, tools=tools("paint")))
-        assert list(model.requests[-1].media)[:2] == [UPLOAD, "gen_v3_paint"]
+        assert list(model.requests[-1].media) == [UPLOAD, "gen_v3_paint"]
         assert len(await chat.sessions()) == 1
 
 

@@ -96,6 +96,7 @@ def framework(request):
     return request.param
 
 
+@pytest.mark.filterwarnings("error:Could not generate return schema")
 async def test_tools_take_assets_and_return_media_and_history_holds_keys(framework):
     session = Store().session("c", user="alice")
     script = [
