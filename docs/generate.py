@@ -95,6 +95,8 @@ def aliases():
     for path in sorted(Path(multimodal_kit.__file__).parent.rglob("*.py")):
         for node, following in pairwise(ast.parse(path.read_text("utf-8")).body):
             if isinstance(node, ast.Assign | ast.AnnAssign) and is_docstring(following):
+                if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.List | ast.Dict):
+                    node.value = None  # a table's rows are data, and no part of the interface
                 found[name_of(node)] = f'{ast.unparse(node)}\n"""{following.value.value}"""'
     return found
 
