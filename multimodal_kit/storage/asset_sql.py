@@ -142,8 +142,16 @@ def set_alias(db: Connection, namespace: Namespace, name: str, key: str) -> None
         raise AssetKeyError(
             f"{name!r} is a key, and keys never move, so it cannot be an alias. Choose another name."
         )
-    row = namespace.id, name, key, *_next_place(db, namespace)
+    position, seq = _next_place(db, namespace)
+    row = namespace.id, name, key, position, seq
     insert_row(db, "aliases", "space, name, key, position, seq", row)
+    bring_back(db, namespace, key, seq)
+
+
+def bring_back(db: Connection, namespace: Namespace, key: str, seq: int) -> None:
+    """List an asset again if a rewind has removed it, as if it had been added at `seq`."""
+    sql = "UPDATE assets SET rewound = 0, seq = ? WHERE space = ? AND key = ? AND rewound = 1"
+    db.execute(sql, (seq, namespace.id, key))
 
 
 def drop_aliases_of(db: Connection, namespace_id: str, keys: Iterable[str]) -> None:

@@ -229,6 +229,14 @@ async def test_titles_and_metadata_are_listed(store, session):
         await session.update(metadata={"a": object()})
 
 
+async def test_an_alias_brings_back_an_asset_that_a_rewind_removed(session):
+    await tinted(session, "blue", picture())
+    await session.rewind((await session.messages())[0].id)
+    await session.assets.alias("kept", "gen_v1_tint")
+    assert await keys(session) == ["gen_v1_tint"]
+    assert (await (await session.fork("draft")).assets.get("kept")).key == "gen_v1_tint"
+
+
 async def test_an_alias_moves_and_history_keeps_the_key_that_it_stood_for(session):
     await tinted(session, "blue", picture())
     assert "[final is gen_v2_tint]" in last_result(await tinted(session, "green")).text
