@@ -22,7 +22,7 @@ from multimodal_kit.assets import Asset, Media
 from multimodal_kit.errors import ConfigurationError, ProviderError, ToolError
 from multimodal_kit.interop import exchange
 from multimodal_kit.limits import CONNECT_TIMEOUT, MAX_LINKS, REQUEST_TIMEOUT, Limits
-from multimodal_kit.net import Call, Service
+from multimodal_kit.net import Call, Service, bounded_client
 
 with needs_extra("a2a", "A2A"):
     from a2a import types
@@ -113,7 +113,7 @@ class _RemoteAgent:
             parts=[types.Part(text=message), *await a2a_parts.file_parts(files or (), outgoing)],
         )
         try:
-            task = await self._send(sent, run.request_id)
+            task = await self._send(sent, run.request_id, session.store.limits)
         except A2AError as error:
             words = f"The remote agent failed: {error}"
             is_refused = isinstance(error, InvalidParamsError | InvalidRequestError)
@@ -142,14 +142,16 @@ class _RemoteAgent:
         address = self.card.supported_interfaces[0].url
         return f"a2a/{sha256(address.encode()).hexdigest()[:16]}/{what}"
 
-    async def _send(self, message: types.Message, request_id: str) -> types.Task:
+    async def _send(self, message: types.Message, request_id: str, limits: Limits) -> types.Task:
         """Send a message and wait until its task stops running. Cancelling this cancels the task."""
         headers = {"x-request-id": request_id, **self.headers}
         call = ClientCallContext(timeout=REQUEST_TIMEOUT, service_parameters=headers)
         request = types.SendMessageRequest(message=message, configuration={"history_length": 0})
-        factory = ClientFactory(ClientConfig(supported_protocol_bindings=_BINDINGS))
+        http = await asyncio.to_thread(bounded_client, limits)  # it loads the TLS certificates
+        config = ClientConfig(httpx_client=http, supported_protocol_bindings=_BINDINGS)
         task = types.Task()
-        async with await asyncio.to_thread(factory.create, self.card) as client:
+        async with http:
+            client = ClientFactory(config).create(self.card)
             try:
                 events: Any = client.send_message(request, context=call)
                 async with aclosing(events):

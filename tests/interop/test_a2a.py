@@ -30,7 +30,7 @@ from multimodal_kit import (
 )
 from multimodal_kit.interop import a2a_app, remote_agent
 from multimodal_kit.interop.a2a_parts import joined
-from multimodal_kit.limits import GatewayLimits
+from multimodal_kit.limits import GatewayLimits, Limits
 from multimodal_kit.testing import ScriptedModel, call
 from tests.images.services import b64
 from tests.interop.hosting import (
@@ -297,6 +297,16 @@ async def test_the_sdks_server_gets_a_file_asks_back_and_returns_one(streaming):
     assert question.text.startswith("Which wood?")
     assert answer.text == "Framed in oak"
     assert [await asset.read() for asset in reply.assets] == [RED]
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_an_answer_past_the_download_limit_is_refused(streaming):
+    session = Store(limits=Limits(max_download_bytes=50)).session("chat", user="alice")
+    async with hosted(lambda url: sdk_app(url, streaming)) as url:
+        asking = call("ask_framer", message="Frame", files=[UPLOAD])
+        _, (result,) = await use([await remote_agent(url)], asking, media=[RED], session=session)
+    assert result.is_error
+    assert "max_download_bytes" in result.text
 
 
 async def test_a_remote_agent_cannot_make_us_fetch_a_path_or_a_private_address(tmp_path):
