@@ -5,8 +5,6 @@ for the user. The best one is continued, or forked where the request differs. It
 because the request may belong to another chat that began alike, or may only ask for a title.
 """
 
-import re
-import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,7 +14,6 @@ from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, Field
-from pydantic_core import to_json
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -35,17 +32,17 @@ from multimodal_kit.agent._schemas import ValidationContext
 from multimodal_kit.agent.tools import call_off_loop
 from multimodal_kit.assets import Asset
 from multimodal_kit.errors import ConfigurationError, Deferred, HistoryError
-from multimodal_kit.events import Event, ReasoningDelta, TextDelta, ToolStarted, TurnEnd, TurnError
+from multimodal_kit.events import ReasoningDelta, TurnEnd
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.sessions import Session
 from multimodal_kit.sessions.lining_up import check_posted, check_results, named_assets
 from multimodal_kit.sessions.posted import Match, PostedMessage, match
 from multimodal_kit.storage import trace_sql
 from multimodal_kit.storage.namespaces import owner_id
-from multimodal_kit.usage import Usage
 from multimodal_kit.web.admission import RequestRefused, error_event, status_and_headers
 from multimodal_kit.web.chat_completions import read_messages
 from multimodal_kit.web.gateway.context import GatewayRequest, json_response
+from multimodal_kit.web.gateway.openai_answers import Completion, error_body
 from multimodal_kit.web.gateway.posted_turns import (
     CLIENT_CALL,
     EventStream,
@@ -61,10 +58,6 @@ Json = dict[str, Any]
 _PREFIX = "v1-"
 _CANDIDATES = 100  # of the sessions that began alike, and again of the latest
 _TELLING_LENGTH = 200  # characters that two chats are unlikely to share by chance
-_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
-# The protocol's only word for an answer that was cut off is "length".
-_REASONS = {"length": "length", "abort": "length", "unknown": "length", "refusal": "content_filter"}
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class _Function(BaseModel):
@@ -145,7 +138,13 @@ async def completions(request: GatewayRequest) -> Response:
     session, is_named = await _session_for(request, posted)
     agent = _agent_for(await request.agent(session), form, listed, options)
     turn = await start_turn(request, agent, session, posted, may_rewind=is_named)
-    completion = _Completion(form, agent, session, Links(request, session, turn))
+    completion = Completion(
+        agent.router.models[0].id,
+        session,
+        Links(request, session, turn),
+        wants_usage=bool((form.stream_options or {}).get("include_usage")),
+        wants_json=form.wants_json,
+    )
     response = (_Stream if form.stream else _Whole)(request, session, turn, completion)
     response.headers["x-conversation-id"] = quote(session.id)
     return response
@@ -158,13 +157,7 @@ def failure_response(error: Exception, request_id: str) -> Response:
     if status >= 500:
         # The server has tried again already, and the client's own retry would run tools again.
         headers["x-should-retry"] = "false"
-    return JSONResponse(_error(event, status), status, headers)
-
-
-def _error(error: TurnError, status: int) -> Json:
-    kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    code = "context_length_exceeded" if error.code == "context_overflow" else error.code
-    return {"error": {"message": error.message, "type": kind, "param": None, "code": code}}
+    return JSONResponse(error_body(event, status), status, headers)
 
 
 # Finding the conversation.
@@ -348,130 +341,7 @@ class _RequestOptions:
         return not (self._rounds and self._choice == "required")
 
 
-# The answer.
-
-
-class _Completion:
-    """Turns one turn's events into chunks, or into a whole completion."""
-
-    def __init__(
-        self, form: CompletionForm, agent: Agent[Any], session: Session, links: Links
-    ) -> None:
-        self._session, self._links = session, links
-        self._wants_usage = bool((form.stream_options or {}).get("include_usage"))
-        model = agent.router.models[0].id
-        self._head = {"id": f"chatcmpl-{new_id()}", "created": int(time.time()), "model": model}
-        self._role = {"role": "assistant"}
-        self._has_text = self._is_new_round = self._is_holding = False
-        self._wants_json = form.wants_json
-
-    async def of(self, event: Event) -> list[Json]:
-        match event:
-            case TextDelta() if self._wants_json:
-                return self._json_delta(event.text)
-            case TextDelta():
-                gap = "\n\n" * (self._has_text and self._is_new_round)
-                self._has_text, self._is_new_round = True, False
-                text = await self._links.rewrite(gap + event.text)
-                return [self._chunk({"content": text})] if text else []
-            case ReasoningDelta():
-                return [self._chunk({"reasoning_content": event.text})]
-            case ToolStarted():
-                self._is_new_round, self._is_holding = True, False
-            case TurnEnd():
-                return await self._last_chunks(event)
-        return []
-
-    def _json_delta(self, text: str) -> list[Json]:
-        """Text that does not begin as JSON is held: it has a fence, or is a remark before a call."""
-        if not self._has_text:
-            if self._is_holding or not text.lstrip().startswith("{"):
-                self._is_holding |= bool(text.strip())
-                return []
-            self._has_text = True
-        return [self._chunk({"content": text})]
-
-    def of_error(self, error: TurnError) -> list[Json]:
-        return [_error(error, 500)]
-
-    async def whole(self, end: TurnEnd[Any], reasoning: str) -> Json:
-        text = "" if self._wants_json else await self._links.rewrite(end.text)
-        text += self._ending(end, has_text=bool(text))
-        calls = await self._calls(end)
-        message: Json = {**self._role, "content": text or (None if calls else ""), "refusal": None}
-        message |= {"tool_calls": calls} if calls else {}
-        message |= {"reasoning_content": reasoning} if reasoning else {}
-        choice = {"index": 0, "message": message, "finish_reason": _reason(end, calls)}
-        return {
-            **self._head,
-            "object": "chat.completion",
-            "model": end.model,
-            "choices": [{**choice, "logprobs": None}],
-            "usage": _usage(end.usage),
-            **self._extras(end),
-        }
-
-    def _extras(self, end: TurnEnd[Any]) -> Json:
-        assets = {asset.key: self._links.url(asset) for asset in end.reply.assets}
-        return {"degradations": end.degradations, "assets": assets}
-
-    async def _last_chunks(self, end: TurnEnd[Any]) -> list[Json]:
-        self._head["model"], calls = end.model, await self._calls(end)
-        chunks = []
-        if text := self._ending(end, self._has_text):
-            chunks.append(self._chunk({"content": text}))
-        chunks += [self._chunk({"tool_calls": [{"index": n, **c}]}) for n, c in enumerate(calls)]
-        chunks.append({**self._chunk({}, _reason(end, calls)), **self._extras(end)})
-        if self._wants_usage:
-            chunks.append({**self._chunk({}), "choices": [], "usage": _usage(end.usage)})
-        return chunks
-
-    def _chunk(self, delta: Json, reason: str | None = None) -> Json:
-        delta, self._role = {**self._role, **delta}, {}
-        choice = {"index": 0, "delta": delta, "finish_reason": reason}
-        return {**self._head, "object": "chat.completion.chunk", "choices": [choice]}
-
-    def _ending(self, end: TurnEnd[Any], has_text: bool) -> str:
-        """The text that was held back, and a link to each new asset that the text has not named."""
-        if self._wants_json:  # which a link would spoil
-            fenced = _FENCED.fullmatch(end.text)
-            return "" if has_text else fenced[1].strip() if fenced else end.text
-        links = [
-            f"{'!' * (asset.kind == 'image')}[{asset.key}]({self._links.url(asset)})"
-            for asset in end.reply.assets
-            if asset.key not in self._links.linked
-        ]
-        return self._links.flush() + "\n\n".join([""] * bool(has_text and links) + links)
-
-    async def _calls(self, end: TurnEnd[Any]) -> list[Json]:
-        deferred = await self._session.deferred() if end.pending else {}
-        return [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": to_json(call.arguments).decode()},
-            }
-            for call, token in deferred.values()
-            if token == CLIENT_CALL
-        ]
-
-
-def _reason(end: TurnEnd[Any], calls: Sequence[Json]) -> str:
-    if calls:
-        return "tool_calls"
-    return _REASONS.get(end.finish_reason, "stop")
-
-
-def _usage(usage: Usage) -> Json | None:
-    if usage.total_tokens is None:
-        return None
-    return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.total_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }
+# The response.
 
 
 class _Stream(EventStream):
@@ -482,7 +352,7 @@ class _Whole(Response):
     """One JSON answer when the turn ends. The turn is cancelled if the client leaves."""
 
     def __init__(
-        self, request: GatewayRequest, session: Session, turn: TurnStream, completion: _Completion
+        self, request: GatewayRequest, session: Session, turn: TurnStream, completion: Completion
     ) -> None:
         self.init_headers()
         self._events, self._completion = shared(turn, request, session, spoken=False), completion
