@@ -70,6 +70,7 @@ def arrange(
     turns: list[WireMessage] = []
     waiting: list[WireMessage] = []  # what must not come between a call and its results
     returning: Collection[int] | None = None
+    offered = {tool.name for tool in request.tools}
     for message in request.messages:
         role, parts = message.role, message.parts
         if role == "system":
@@ -78,7 +79,8 @@ def arrange(
             else:
                 system.append(message.text)
         elif role == "tool":
-            _add(turns, role, [_result(part, rules, waiting) for part in message.tool_results])
+            results = (_well_named(part, offered) for part in message.tool_results)
+            _add(turns, role, [_result(part, rules, waiting) for part in results])
         else:
             while waiting:
                 _add(turns, *waiting.pop(0))
@@ -92,7 +94,8 @@ def arrange(
                     returning = _returning(request, rules) if returning is None else returning
                     if id(message) not in returning:
                         parts = with_provider_tools_as_text(message).parts
-                _add(turns, role, _answer(parts, rules, waiting))
+                kept = _answer(parts, rules, waiting)
+                _add(turns, role, [_well_named(part, offered) for part in kept])
     for turn in waiting:
         _add(turns, *turn)
     _order_results(turns)
@@ -110,6 +113,14 @@ def call_id(original: str, *, short: bool = False) -> str:
     from hashlib import sha256
 
     return sha256(original.encode()).hexdigest()[: 9 if short else 24]
+
+
+def _well_named(part: Any, offered: Collection[str]) -> Any:
+    """A model can make up a tool's name that its own API then refuses in every later request."""
+    if part.type not in ("tool_call", "tool_result") or part.name in offered:
+        return part
+    name = re.sub(r"[^a-zA-Z0-9_-]", "_", part.name[:64]) or "unnamed"
+    return part if name == part.name else part.model_copy(update={"name": name})
 
 
 def result_text(result: ToolResultPart) -> str:

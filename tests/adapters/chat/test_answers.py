@@ -279,3 +279,15 @@ async def test_a_prompt_that_ollama_cuts_in_silence_is_reported(words, kinds):
     server = Chat("qwen3", provider="ollama")  # which always counts 1,000 tokens
     reply = await Agent(server.adapter).run("word " * words)
     assert [degradation.kind for degradation in reply.degradations] == kinds
+
+
+@pytest.mark.parametrize("fake", FAKES)
+@pytest.mark.parametrize("name", ["multi_tool_use.parallel", "", "ls -l " * 50], ids=len)
+async def test_a_made_up_tool_name_goes_back_in_a_form_that_providers_take(fake, name):
+    server = fake()
+    server.calls = [(name, {})]
+    reply = await Agent(server.adapter).run("Hi")
+    sent = re.findall(r'"name": "(.*?)"', json.dumps(server.body))
+    assert sent
+    assert all(re.fullmatch(r"[\w-]{1,64}", each) for each in sent)
+    assert (await reply.session.messages())[1].tool_calls[0].name == name
