@@ -155,7 +155,7 @@ class _Preparation:
         first_needed = min(self._window.start, summarized if target.policy.summarizer else inf)
         if first_needed < history.evicted_until:
             raise EvictedRowsError
-        self._rows = sent_rows(history, self._window.start, self._room)
+        self._rows, self._cut_short = sent_rows(history, self._window.start, self._room)
         self._refs: list[MediaRef] = []
         """Every place where an asset appears in those rows or outlasts its own, oldest first."""
         self._assets: dict[str, Asset] = {}
@@ -223,7 +223,7 @@ class _Preparation:
         """The request for a conversation of text that fits whole, which needs none of the steps."""
         tokens = sum([row.tokens for row in self._rows if row.message.role != "system"])
         in_pixels = self._target.capabilities.coordinates == "pixels"
-        if self._window.start or tokens > self._room or not in_pixels:
+        if self._window.start or self._cut_short or tokens > self._room or not in_pixels:
             return None
         messages = [*self._base.messages, *[row.sent for row in self._rows if row.is_sent]]
         estimate = round((self._fixed + tokens) * self._correction)
@@ -246,6 +246,9 @@ class _Preparation:
         ]
         if self.trimmed > first.start:
             found.append(_trimmed(self.trimmed, self._target.model))
+        if self._cut_short:
+            reason = f"Of the earlier messages, {self._cut_short} cannot fit and went as excerpts."
+            found.append(Degradation(kind="trimmed", reason=reason, model=self._target.model))
         return [*found, *(self._recall.degradations if self._recall else ())]
 
     # The media window.
@@ -298,7 +301,7 @@ class _Preparation:
     def _media_room(self) -> int:
         """The tokens that are left once all text that can go has gone."""
         start = last_cut(self._history, self._window.start)
-        rows = sent_rows(self._history, start, self._room)
+        rows, _ = sent_rows(self._history, start, self._room)
         named = {*self._selection.shown, *(ref for row in rows for ref in row.refs)}
         text = sum(row.tokens for row in rows if row.message.role != "system")
         if text > self._room:
@@ -412,7 +415,7 @@ class _Preparation:
         room = self._room - self._untrimmable_tokens(trimming) - self._notice_room() - pins
         in_rows = [ref for ref in self._refs if ref.key in self._assets and not ref.recalled]
         start, earlier = trimming.step(in_rows, room)
-        self._rows = sent_rows(self._history, start, self._room)
+        self._rows, self._cut_short = sent_rows(self._history, start, self._room)
         outlasting = [*earlier, *(ref for ref in self._refs if ref.recalled)]
         # What stays as a label must stay one, even once the asset that replaced it is out of sight.
         dropped = {ref.id for ref in outlasting if self._is_retired(ref)}

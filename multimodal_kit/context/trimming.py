@@ -32,14 +32,18 @@ def opening_rows(history: History, inside: int, end: int | None = None) -> list[
     return list(takewhile(lambda row: row.message.role == "user", said))
 
 
-def sent_rows(history: History, start: int, room: int) -> list[HistoryMessage]:
-    """The rows from `start` on.
+def sent_rows(history: History, start: int, room: int) -> tuple[list[HistoryMessage], int]:
+    """The rows from `start` on, and how many of them are cut short.
 
     A message of an earlier turn that could never fit is cut short, so that one mistaken paste does
     not push out all that came before it.
     """
     rows = [*opening_rows(history, start), *history.rows[start:]]
-    return [_cut_short(r) if r.tokens > room and r.index < history.turn_start else r for r in rows]
+    long = [n for n, row in enumerate(rows) if row.tokens > room and row.index < history.turn_start]
+    long = [n for n in long if rows[n].is_sent and rows[n].message.role != "system"]
+    for n in long:
+        rows[n] = _cut_short(rows[n])
+    return rows, len(long)
 
 
 def last_cut(history: History, start: int) -> int:
@@ -109,8 +113,6 @@ class Trimming:
 
 
 def _cut_short(row: HistoryMessage) -> HistoryMessage:
-    if row.message.role == "system":
-        return row
     message = row.message.model_copy(update={"parts": tuple(map(_shortened, row.message.parts))})
     short = row.changed(message)
     short.refs = row.refs

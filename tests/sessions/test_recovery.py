@@ -55,8 +55,8 @@ def test_the_faults_include_every_kind_of_provider_error():
 @pytest.mark.parametrize("seed", range(6))
 async def test_hello_sees_the_whole_conversation_after_any_faults(seed):
     chance, session = random.Random(seed), Store().session("s", user="u")
-    facts, thrown = ["ZEBRA"], list(faults())
-    await say(session, "ZEBRA " + "word " * 6000)  # so that a lowered limit has something to cut
+    facts, thrown = ["ZEBRA", "OKAPI"], list(faults())
+    await say(session, "ZEBRA " + "word " * 6000 + "OKAPI")  # enough for a lowered limit to cut
     chance.shuffle(thrown)
     while thrown:
         for fault in [thrown.pop() for _ in range(min(len(thrown), chance.randint(1, 4)))]:
@@ -70,10 +70,9 @@ async def test_hello_sees_the_whole_conversation_after_any_faults(seed):
         for _ in range(9):  # a limit that an answer bore out has to wear off
             reply, requests = await say(session, "hello")
             sent = text_of(requests[-1])
-            if "are left out" not in sent:
+            if all(fact in sent for fact in facts):
                 break
             assert "trimmed" in [it.kind for it in reply.degradations]
-        assert "are left out" not in sent
         assert [fact for fact in facts if fact not in sent] == []
 
 
