@@ -217,7 +217,7 @@ class SessionIndex:
         limit: int,
     ) -> SearchResult:
         """The best passages of these assets, each cut to the stretch that matters."""
-        names, sources = Corpus(), list[Source]()
+        names, sources, nothing = Corpus(), list[Source](), Source(Corpus())
         for number, asset in enumerate(assets):
             if number and number % _MANY_ROWS == 0:
                 await asyncio.sleep(0)
@@ -225,8 +225,9 @@ class SessionIndex:
             read = self._shared_texts.of(asset.content_id)
             if asset.kind != "file" and reader.has_work(asset.kind, read):
                 await reader.read(asset, read)
-            self._shared_texts.keep(asset.content_id, read)
-            sources.append(Source(read.corpus, asset.content_id))
+            if read.unread is not None or read.corpus:  # a library may hold many unread pictures
+                self._shared_texts.keep(asset.content_id, read)
+            sources.append(Source(read.corpus, asset.content_id) if read.corpus else nothing)
         messages = Source(self.messages if with_messages else Corpus(), registry.namespace.id)
         sources += [Source(names), messages]
         query = Query.of(text, self.messages.has_word, keep_all_if_none=True)

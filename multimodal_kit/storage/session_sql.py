@@ -93,10 +93,7 @@ def append(
             sql = "UPDATE assets SET turn = NULL WHERE space = ? AND key = ?"
             db.execute(sql, (namespace.id, key))
         for key in entry.attaches:
-            sql = (
-                "UPDATE assets SET rewound = 0, seq = ? WHERE space = ? AND key = ? AND rewound = 1"
-            )
-            db.execute(sql, (seq, namespace.id, key))
+            asset_sql.bring_back(db, namespace, key, seq)
         if entry.title:
             set_first_words(db, namespace.id, entry.title)
         for home, key in dict.fromkeys(entry.cites):
