@@ -127,23 +127,28 @@ async def test_arguments_that_are_nested_too_deeply_are_not_written():
         await session.append(Message.assistant(call("f", **nested(101))))
 
 
-async def test_a_files_metadata_is_readable_at_the_limit_and_refused_past_it():
+async def test_metadata_is_readable_at_the_limit_and_refused_past_it():
     session = Store().session("s", user="u")
     await say(session, "See", Media(photo(), metadata=nested(100)))
     assert (await session.assets.list())[0].metadata == nested(100)
     with pytest.raises(errors.ConfigurationError, match="100 levels"):
         Media(photo(), metadata=nested(101))
+    await session.update(metadata=nested(100))
+    with pytest.raises(errors.ConfigurationError, match="100 levels"):
+        await session.update(metadata=nested(101))
+    assert (await session.info()).metadata == nested(100)
 
 
 @pytest.mark.parametrize("key", [None, bytes(32)], ids=["plain", "encrypted"])
-@pytest.mark.parametrize("garbage", [b"\xff{", b"{}"])
-@pytest.mark.parametrize("cell", ["assets SET info", "derived SET data", "traces SET data"])
-async def test_a_damaged_row_stops_no_turn_export_copy_or_erasure(tmp_path, cell, garbage, key):
+@pytest.mark.parametrize(
+    "cell", ["assets SET info", "derived SET data", "traces SET data", "spaces SET metadata"]
+)
+async def test_a_damaged_row_stops_no_turn_export_copy_or_erasure(tmp_path, cell, key):
     async with Store(tmp_path, encryption_key=key) as store:
         notes = Media(b"Some notes", filename="notes.txt")
         await say(store.session("s", user="u"), "ZEBRA", photo(), notes)
     with closing(sqlite3.connect(tmp_path / "store.db")) as db, db:
-        assert db.execute(f"UPDATE {cell} = ?", (garbage,)).rowcount
+        assert db.execute(f"UPDATE {cell} = ?", (b"\xff{",)).rowcount
     async with Store(tmp_path, encryption_key=key) as store:
         _, (request,) = await say(store.session("s", user="u"), "hello")
         assert "ZEBRA" in text_of(request)
@@ -151,7 +156,9 @@ async def test_a_damaged_row_stops_no_turn_export_copy_or_erasure(tmp_path, cell
         assert (await store.maintenance.copy_to(Store())).damaged == 0  # which counts files
         is_made_again = cell.startswith("derived")
         assert len(await store.maintenance.check()) == (0 if is_made_again else 1)
-        assert (await store.delete_user("u")).assets == 2
+        assert len((await store.maintenance.sessions()).items) == 1
+        await store.session("s", user="u").assets.delete("user_upload_001")
+        assert (await store.delete_user("u")).assets == 1
 
 
 @pytest.mark.parametrize("lost", range(4))

@@ -185,6 +185,7 @@ class Responses(Fake):
         return {
             "id": "answer_1",
             "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [{"id": f"item_{next(_numbers)}", **item} for item in output],
             "usage": {"input_tokens": 1000, "output_tokens": 100},
         }
