@@ -5,7 +5,7 @@ cover. An encrypted store can compare text only for equality, so messages and id
 compared here.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -70,11 +70,16 @@ def prompts(db: Connection, trace_ids: Sequence[str]) -> list[str]:
         " AND e.seq < t.end_seq WHERE t.id = ? AND e.kind = ? ORDER BY e.seq LIMIT 3"
     )
     found = (db.execute(sql, (id, "message")).fetchall() for id in trace_ids)
-    return [_first_words(data for (data,) in rows) for rows in found]
+    return [_first_words([data for (data,) in rows]) for rows in found]
 
 
-def _first_words(messages: Iterable[bytes]) -> str:
-    return next(filter(None, (_text_of(data, ("user",)) for data in messages)), "")
+def _first_words(messages: Sequence[bytes]) -> str:
+    """The user's. A turn that was resumed or regenerated has none, so its answer follows an arrow."""
+    for role, mark in ("user", ""), ("assistant", "→ "):
+        for data in messages:
+            if text := _text_of(data, (role,)):
+                return mark + text
+    return ""
 
 
 def trace_starting_with(db: Connection, start: str, owner_id: str | None) -> str | None:
@@ -123,7 +128,7 @@ def open_prompts(db: Connection, turns: Sequence[OpenTurn]) -> list[str]:
     def prompt(turn: OpenTurn) -> str:
         rows = db.execute(sql, (Namespace(turn.user, turn.session_id).id, "message")).fetchall()
         own = [data for (data,) in rows if turn.trace_id.encode() in data]
-        return _first_words(reversed(own))
+        return _first_words(own[::-1])
 
     return [prompt(turn) for turn in turns]
 

@@ -4,6 +4,7 @@ uv run python -m tests.bench.viewer [TRACES]
 """
 
 import asyncio
+import html
 import logging
 import os
 import re
@@ -61,6 +62,17 @@ def elapsed(response):
     return response.elapsed.total_seconds()
 
 
+def whole_search(client, base):
+    """A search stops after two seconds, so this follows it to the end of the store."""
+    seconds, path = 0, "?q=zeppelin"
+    while path:
+        response = client.get(base + path)
+        seconds += elapsed(response)
+        further = re.search(r'href="\./([^"]+)" rel="next"', response.text)
+        path = further and html.unescape(further[1])
+    return seconds
+
+
 def pages(folder, trace_id):
     command = [sys.executable, "-m", "multimodal_kit", "view", folder]
     with httpx.Client(trust_env=False, timeout=60) as client:
@@ -79,7 +91,7 @@ def pages(folder, trace_id):
                     "the same within one user": "traces?status=error&user=alice",
                     "sessions by cost": "?order=cost",
                     "sessions that called a model": "?model=SCRIPTED:first",
-                    "a search of all sessions": "?q=zeppelin",
+                    "a search that fills its page": "?q=poster",
                     "a request id that is not there": "find?q=req-7",
                     "a short id that is not there": "find?q=0123456789ab",
                     "replay of 1,000 turns, first opened": "session?user=alice&session=long",
@@ -87,6 +99,7 @@ def pages(folder, trace_id):
                     "lineage": "lineage?user=alice&session=long",
                 }.items():
                     times[name] = elapsed(client.get(base + path))
+                times["a search of all sessions"] = whole_search(client, base)
             finally:
                 server.terminate()
     return times

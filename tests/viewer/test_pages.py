@@ -219,6 +219,17 @@ async def test_lists_filter_and_page(store):
     assert listed(await read(client, "traces", until="2020-01-01T00:00")) == []
 
 
+async def test_a_regenerated_turn_is_listed_by_its_answer(store, session):
+    agent = Agent(ScriptedModel("One", "Two"))
+    await agent.run("Count", session=session)
+    await session.rewind((await session.messages())[-1].id)
+    await agent.run(session=session)
+    assert re.findall(r'data-step="">([^<]+)', await read(visitor(store), "traces")) == [
+        "→ Two",
+        "Count",
+    ]
+
+
 async def test_a_trace_leads_back_to_its_turn_of_a_long_session(store, session):
     agent, client = Agent(ScriptedModel("Hello.", repeat=True)), visitor(store)
     replies = [await agent.run(f"Question {n}.", session=session) for n in range(1, 46)]
