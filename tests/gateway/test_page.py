@@ -509,7 +509,7 @@ async def test_regenerate_edit_and_branch(page):
         await button(page, "Regenerate").click()
         await reads(page, "First", "One", "Second", "Other")
         await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        await button(page, "Copy").last.click()
+        await button(page.locator(".turn").last, "Copy").click()
         assert await page.evaluate("navigator.clipboard.readText()") == "Other"
         await button(page, "Edit").last.click()
         await page.locator(".editor textarea").fill("Changed")
