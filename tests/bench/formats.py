@@ -5,7 +5,8 @@
 Each row is measured in a process of its own, on a folder store, for a model that takes only images
 and audio, after a file of the same kind has started the workers and loaded the decoders. The file
 goes once through `add` and `Session.prepare`, and once, as another user's, through `Agent.run`.
-CPU time is that of the process and all its workers, and memory is the sum of their peaks.
+CPU time is that of the process and all its workers, and memory is the sum of their peaks. A
+document that is too long to show whole also loads recall the first time, which `--repeats 3` hides.
 
 The rows for DOC, RTF, XLS, PPT and OpenDocument need LibreOffice's `soffice`, which saves those
 files. `--beside` measures the library in another checkout too, and `--files` keeps the files for the

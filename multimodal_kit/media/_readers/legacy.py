@@ -6,10 +6,11 @@ slides end. So one gives the body, and the other what the first leaves out.
 """
 
 import base64
+import json
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -112,18 +113,20 @@ def _workbook(
     cells = {}
     with suppress(anydoc.ConvertError):  # such as a file of Excel 4
         cells = dict(_tables(data, content))
-    texts, sheets = [], _sections(data, format, required=not cells)
+
+    def compact(node: Node) -> Node | list[str]:
+        """A row becomes its texts as soon as it is parsed, since a cell's nodes take a kilobyte."""
+        return _cells(node, content) if "cells" in node else node
+
+    texts, sheets = [], _sections(data, format, required=not cells, each_node=compact)
     for sheet in sheets:
         name, nodes = sheet.get("title") or "", sheet["elements"]
         if sheet.get("hidden"):  # all of a workbook's pictures are listed under its last sheet
             texts += [f"\n{_block(node, content)}\n" for node in nodes if node["type"] == "image"]
             continue
         stored = [row for node in nodes if node["type"] == "table" for row in node["rows"]]
-        shown = cells.pop(name.strip(), None) or (cells.pop("", None) if stored else [])
-        if shown is None:
-            shown = [list(_cells(row, content)) for row in stored]
-        filled = sum(any(_cells(row, content)) for row in stored)
-        hidden = max(filled - sum(map(any, shown)), 0)
+        shown = cells.pop(name.strip(), None) or (stored and cells.pop("", stored))
+        hidden = max(sum(map(any, stored)) - sum(map(any, shown)), 0)
         if values:
             shown = [[cell_value(cell, values) for cell in row] for row in shown]
         after = [_block(node, content) for node in nodes if node["type"] != "table"]
@@ -170,17 +173,22 @@ def read_ppt(data: bytes, content: DocumentContent) -> str:
 
 
 def _sections(
-    data: bytes, format: Literal["doc", "xls", "xlsx", "ppt"], *, required: bool = False
+    data: bytes,
+    format: Literal["doc", "xls", "xlsx", "ppt"],
+    *,
+    required: bool = False,
+    each_node: Callable[[Node], object] | None = None,
 ) -> list[Node]:
     """office-oxide's reading of a file: its sections, sheets or slides."""
     try:
-        sections: list[Node] = office_oxide.Document.from_bytes(data, format).to_ir()["sections"]
+        tree = office_oxide.Document.from_bytes(data, format).to_ir_json()
     except office_oxide.OfficeOxideError as error:
         if re.search("encrypt|password", str(error), re.IGNORECASE):
             raise locked() from None
         if required:
             raise
         return []
+    sections: list[Node] = json.loads(tree, object_hook=each_node)["sections"]
     return sections
 
 
@@ -203,10 +211,13 @@ def _line(node: Node) -> str:
     return text.strip()
 
 
-def _cells(row: Node, content: DocumentContent) -> Iterator[str]:
+def _cells(row: Node | list[str], content: DocumentContent) -> list[str]:
+    if isinstance(row, list):  # in a workbook, rows are texts already
+        return row
+    cells = []
     for cell in row["cells"]:
-        yield _blocks(cell.get("content") or [], content)
-        yield from [""] * (cell["col_span"] - 1)
+        cells += [_blocks(cell.get("content") or [], content)] + [""] * (cell["col_span"] - 1)
+    return cells
 
 
 def _blocks(nodes: list[Node], content: DocumentContent) -> str:
