@@ -113,3 +113,14 @@ async def test_a_template_that_takes_tools_is_used(tool_template_model):
 
     stuck = [message for number in range(3) for message in weather_round("Oslo", number)]
     assert not calls(await ask(tool_template_model, question, *stuck))
+
+
+async def test_a_tiny_model_reports_a_result_and_not_what_it_was_shown_before(default_model):
+    read = '<content of="user_upload_001" via="ocr">\nFERNHILL GROCERY\nEggs 4.79\n</content>'
+    call = ToolCallPart(id="1", name="claim", arguments={"receipt": "user_upload_001"})
+    earlier = Message.user("What is the shop?", LABELS[0], read), Message.assistant("Fernhill.")
+    question = Message.user("Submit an expense claim for cat.png", LABELS[0], read)
+    result = Message.tool(call, "Claim 5821 was submitted.")
+    response = await ask(default_model, *earlier, question, Message.assistant(call), result)
+    assert "5821" in response.message.text
+    assert "fernhill" not in response.message.text.lower()

@@ -1,4 +1,4 @@
-"""Finding a model's files. The hub is a stand-in that serves real GGUF files."""
+"""Finding a model's files and its threads. The hub is a stand-in that serves real GGUF files."""
 
 import json
 import os
@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import huggingface_hub
+import psutil
 import pytest
 
 from multimodal_kit.adapters import LocalModel
-from multimodal_kit.adapters.local.server import find_weights
+from multimodal_kit.adapters.local.server import default_threads, find_weights
 from multimodal_kit.adapters.local.weights import built_once
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, StorageError
 from tests.local.models import SMALL_VISION
@@ -147,3 +148,27 @@ print(LocalOcr().id, "PIL" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.stderr, done.stdout.split()) == ("", ["local:rapidocr", "False"])
+
+
+@pytest.mark.parametrize(
+    ("cores", "allowed", "files", "threads"),
+    [
+        (2, 2, {}, 2),
+        (4, 8, {}, 4),
+        (64, 3, {}, 3),
+        (None, 64, {"cpu.max": "max 100000\n"}, 8),
+        (64, 64, {"cpu.max": "250000 100000\n"}, 2),
+        (64, 64, {"cpu.max": "50000 100000\n"}, 1),
+        (6, 6, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 6),
+        (6, 6, {"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+    ],
+)
+def test_threads_stay_within_cores_affinity_and_quota(
+    tmp_path, monkeypatch, cores, allowed, files, threads
+):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert default_threads(tmp_path) == threads

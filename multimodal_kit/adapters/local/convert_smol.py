@@ -150,6 +150,7 @@ def _describe_vision_model(writer: gguf.GGUFWriter, config: Config, pixels: Conf
     writer.add_vision_use_gelu(True)
     writer.add_vision_image_size(vision["image_size"])
     # One tile for each picture. The publisher's 2048 makes up to 17, which is slow on a CPU.
+    # llama.cpp adds an overview even to a single tile, so it still encodes a picture twice.
     writer.add_vision_preproc_image_size(vision["image_size"])
     writer.add_vision_patch_size(vision["patch_size"])
     writer.add_vision_embedding_length(vision["hidden_size"])

@@ -9,14 +9,19 @@ whose template has no tools.
 import asyncio
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Self
 
 from multimodal_kit.adapters.local.embedder import LocalEmbedder
-from multimodal_kit.adapters.local.ocr import LocalOcr
-from multimodal_kit.adapters.local.prompt import asset_kinds, plain_messages, with_plain_text
+from multimodal_kit.adapters.local.ocr import LocalOcr, import_rapidocr
+from multimodal_kit.adapters.local.prompt import (
+    asset_kinds,
+    plain_messages,
+    question_and_results,
+    with_plain_text,
+)
 from multimodal_kit.adapters.local.server import LlamaServer
 from multimodal_kit.adapters.local.speech import LocalSpeaker, LocalTranscriber
 from multimodal_kit.adapters.local.tools import (
@@ -192,6 +197,11 @@ class LocalModel:
         )
         from multimodal_kit.adapters.openai_chat import OpenAIChat
 
+        if server.weights.one_tile and server.weights.projector:
+            # Each of its pictures needs OCR, whose import takes as long as the model's loading.
+            with suppress(ConfigurationError):
+                import_rapidocr()
+        server.wait()
         self.capabilities = _capabilities(server)
         chat = OpenAIChat(
             self.model,
@@ -223,15 +233,15 @@ class LocalModel:
 
 
 def _capabilities(server: LlamaServer) -> Capabilities:
-    able = server.parameters >= _ABLE
+    able, one_tile = server.parameters >= _ABLE, server.weights.one_tile
     return Capabilities(
         input_types=_IMAGE_TYPES if server.vision else frozenset(),
         builtin_tools=able and server.native_tools,
-        reads_small_print=able and not server.one_tile,
+        reads_small_print=able and not one_tile,
         context_tokens=server.context_tokens,
         max_output_tokens=server.context_tokens // (8 if server.parameters < _TINY else 4),
         max_frames=4,
-        image_tokens=_ONE_TILE if server.one_tile else _ANY_PROJECTOR,
+        image_tokens=_ONE_TILE if one_tile else _ANY_PROJECTOR,
     )
 
 
@@ -259,13 +269,15 @@ def _for_own_template(request: GenerateRequest) -> GenerateRequest:
 def _without_tools(request: GenerateRequest, tiny: bool) -> GenerateRequest:
     """The request for an answer, from a model whose chat template knows nothing of tools."""
     schema, note = request.output_schema, ""
-    if tiny and any(message.role == "tool" and message.media for message in request.messages[-1:]):
-        note = 'Answer in a full sentence that starts with "Here is".'  # not a long description
+    messages = request.messages
+    if tiny and schema is None and messages and messages[-1].role == "tool":
+        messages = question_and_results(messages)
+        if messages[-1].media:  # it would describe the picture at length
+            note = 'Answer in a full sentence that starts with "Here is".'
     if schema is not None:
         schema = with_known_keys(schema, asset_kinds(request.messages, ""))
         note = f"Answer in JSON with: {describe_fields(schema)}."
-    messages = plain_messages(request.messages, note)
-    return replace(request, messages=messages, tools=(), output_schema=schema)
+    return replace(request, messages=plain_messages(messages, note), tools=(), output_schema=schema)
 
 
 def _tidied(response: GenerateResponse, spent: Usage) -> GenerateResponse:

@@ -70,11 +70,7 @@ class LocalOcr:
         return await asyncio.to_thread(self._read, await self._engine.get(), image)
 
     def _load(self) -> Any:
-        with needs_extra("ocr", "Local OCR"):
-            # RapidOCR would miss its runtime only when it first reads.
-            import onnxruntime  # type: ignore[import-untyped]  # noqa: F401
-            from rapidocr import RapidOCR
-        return RapidOCR(
+        return import_rapidocr()(
             params={
                 "Global.log_level": "critical",
                 "Global.use_cls": False,  # it turns some lines of an upright page upside down
@@ -94,6 +90,15 @@ class LocalOcr:
             confidence=fmean(cell.confidence for cell in cells) if cells else None,
             usage=Usage.zero().model_copy(update={"input_images": 1}),
         )
+
+
+def import_rapidocr() -> Any:
+    """The engine's class."""
+    with needs_extra("ocr", "Local OCR"):
+        # RapidOCR would miss its runtime only when it first reads.
+        import onnxruntime  # type: ignore[import-untyped]  # noqa: F401
+        from rapidocr import RapidOCR
+    return RapidOCR
 
 
 def _decode(image: Attachment) -> "Image":

@@ -70,6 +70,19 @@ def plain_messages(messages: Sequence[Message], note: str = "") -> list[Message]
     return plain
 
 
+def question_and_results(messages: Sequence[Message]) -> list[Message]:
+    """Only the instructions, the user's last words, and the calls and results that answer them.
+
+    A tiny model that is shown more copies out an earlier picture's text in place of the result.
+    """
+    words = plain_turns(messages)[-1].words
+    if not words:  # the question is in the media, as in a voice note
+        return list(messages)
+    asked = max(place for place, message in enumerate(messages) if message.role == "user")
+    instructions = [message for message in messages[:asked] if message.role == "system"]
+    return [*instructions, Message.user(words), *messages[asked + 1 :]]
+
+
 def asset_kinds(
     messages: Sequence[Message], words: str, *, only_named: bool = False
 ) -> dict[str, str]:

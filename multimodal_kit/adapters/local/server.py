@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -29,10 +30,13 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _PRECISIONS = ("q4_k_m", "q8_0", "q4_0", "f16")  # in order of preference
 _PROJECTOR_PRECISIONS = ("q8_0", "f16")
 _CHOSEN = "files.json"  # in the cache: which files of a GGUF repository were chosen
+# llama.cpp's threads wait for each other hundreds of times a token. By default they spin while
+# they wait, which on busy cores keeps out the very thread that they are waiting for.
+_WAITING = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class LlamaServer:
-    """A running server. Constructing one blocks until the model is downloaded and loaded."""
+    """A server. Constructing one downloads the model and begins to load it; `wait` ends that."""
 
     def __init__(
         self, name: str, *, mmproj: str | None, threads: int | None, context_tokens: int
@@ -40,36 +44,43 @@ class LlamaServer:
         with needs_extra("local", "A local model"):
             if find_spec("xllamacpp") is None:
                 raise ModuleNotFoundError(name="xllamacpp")
-        weights = find_weights(name, mmproj)
-        self.one_tile = weights.one_tile
+        self.weights = weights = find_weights(name, mmproj)
         self.api_key = secrets.token_hex(24)
         settings = {
             "model": str(weights.model),
             "projector": str(weights.projector or ""),
             "api_key": self.api_key,
-            "threads": threads or _default_threads(),
+            "threads": threads or default_threads(),
             "context_tokens": context_tokens,
         }
-        log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("server_process.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=log,
+            stderr=self._log,
+            env=_WAITING | os.environ,
             # Ctrl-C is for the application, which may only want to stop one answer.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self.stop = weakref.finalize(self, _stop, self._process, log)
-        answer = self._ask(json.dumps(settings))
+        self.stop = weakref.finalize(self, _stop, self._process, self._log)
+        assert self._process.stdin
+        self._process.stdin.write(f"{json.dumps(settings)}\n".encode())
+        self._process.stdin.flush()
+
+    def wait(self) -> None:
+        """Block until the model has loaded, and learn what it can do."""
+        assert self._process.stdout
+        answer = self._process.stdout.readline()
         if not answer:
             self._process.wait()
-            log.seek(0)
-            complaint = log.read(1500).decode(errors="replace").strip()
+            self._log.seek(0)
+            complaint = self._log.read(1500).decode(errors="replace").strip()
             self.stop()
             raise ConfigurationError(
-                f"llama.cpp could not load {weights.model}. Check that the file is whole, is a "
-                f"chat model, fits in memory and matches its mmproj. It said:\n{complaint}"
+                f"llama.cpp could not load {self.weights.model}. Check that the file is whole, is "
+                f"a chat model, fits in memory and matches its mmproj. It said:\n{complaint}"
             )
         facts = json.loads(answer)
         self.base_url: str = f"{facts['address']}/v1"
@@ -82,20 +93,24 @@ class LlamaServer:
     def running(self) -> bool:
         return self._process.poll() is None
 
-    def _ask(self, line: str) -> bytes:
-        assert self._process.stdin
-        assert self._process.stdout
-        self._process.stdin.write(f"{line}\n".encode())
-        self._process.stdin.flush()
-        answer: bytes = self._process.stdout.readline()
-        return answer
 
+def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """One for each physical core that this process may use, up to eight."""
+    import psutil
 
-def _default_threads() -> int:
-    """About one for each real core that this process may use. Too many is far worse than few."""
     affinity = getattr(os, "sched_getaffinity", None)
     usable = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, min(usable // 2, 8))
+    physical: int = psutil.cpu_count(logical=False) or usable
+    return max(1, min(usable, physical, *_cpu_quotas(cgroup), 8))
+
+
+def _cpu_quotas(cgroup: Path) -> Iterator[int]:
+    """The whole CPUs that a container's quota allows. It still sees all of the host's cores."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
+        with suppress(OSError):
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdigit():  # no limit is "max" or -1
+                yield int(quota) // int(period)
 
 
 def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:

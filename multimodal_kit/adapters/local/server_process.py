@@ -23,6 +23,8 @@ def serve(settings: dict[str, Any]) -> Any:
     params.offline = True
     params.ui = False
     params.warmup = False
+    # Fitting loads the model an extra time, to find how many of its layers a GPU has room for.
+    params.fit_params = any(device["name"] != "CPU" for device in xllamacpp.get_device_info())
     params.verbosity = 1  # errors only
     params.n_ctx = settings["context_tokens"]
     params.cache_ram_mib = 512  # of earlier prompts, so that their pictures are not encoded again
