@@ -1,13 +1,15 @@
 """How long the command takes to start: its help, and a first reply from a server on loopback.
 
-python -m tests.bench.command [--runs N]
+python -m tests.bench.command [--runs N] [--beside CHECKOUT]
+
+With --beside, it times the README's question to the real local model, here and in another checkout
+by turns. Run `uv sync` in that checkout first.
 """
 
 import argparse
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,9 +17,10 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from statistics import median
 
 COMMAND = Path(sys.executable).with_name("multimodal-kit")
-PHOTO = Path(__file__).parents[2] / "examples" / "media" / "landscape.jpg"
+MEDIA = Path(__file__).parents[2] / "examples" / "media"
 ANSWER = {"choices": [{"delta": {"content": "Hello."}, "finish_reason": "stop"}]}
 
 
@@ -34,6 +37,7 @@ class Model(BaseHTTPRequestHandler):
 
 
 def children_cpu():
+    """It includes a model's server, because the command waits for that to end."""
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
@@ -49,29 +53,56 @@ def run(command, expected, env):
     return first, time.perf_counter() - start, children_cpu() - cpu
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=11)
-    runs = parser.parse_args().runs
+def compare(cases, runs, **variables):
+    """Run the cases by turns, print their medians, and return those of the time to the exit."""
+    env = os.environ | variables
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    # The first round compiles the modules and fills the caches, so it does not count.
+    rounds = [[run(*case, env) for case in cases.values()] for _ in range(runs + 1)][1:]
+    print(f"{'medians, in ms':16}{'first output':>14}{'exit':>8}{'CPU':>8}  range of exit")
+    exits = []
+    for name, times in zip(cases, zip(*rounds, strict=True), strict=True):
+        first, end, cpu = ([1000 * t for t in column] for column in zip(*times, strict=True))
+        medians = f"{median(first):14.0f}{median(end):8.0f}{median(cpu):8.0f}"
+        print(f"{name:16}{medians}  {min(end):.0f} to {max(end):.0f}")
+        exits.append(median(end))
+    return exits
+
+
+def start_up(runs):
     with HTTPServer(("127.0.0.1", 0), Model) as server, tempfile.TemporaryDirectory() as folder:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {**os.environ, "VLLM_BASE_URL": f"http://127.0.0.1:{server.server_port}/v1"}
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
         chat = [COMMAND, "chat", "--model", "vllm:any", "Hi"]
         cases = {
             "Python alone": ([sys.executable, "-c", "print('ready')"], b"ready"),
             "--help": ([COMMAND, "--help"], b"usage"),
             "chat": (chat, b"Hello."),
             "chat --store": ([*chat, "--store", folder], b"Hello."),
-            "chat -a PHOTO": ([*chat, "-a", PHOTO], b"Hello."),
+            "chat -a PHOTO": ([*chat, "-a", MEDIA / "landscape.jpg"], b"Hello."),
         }
-        print(f"{'medians, in ms':16}{'first output':>14}{'exit':>8}{'CPU':>8}")
-        for name, case in cases.items():
-            run(*case, env)  # compiles the modules
-            times = zip(*(run(*case, env) for _ in range(runs)), strict=True)
-            first, end, cpu = (1000 * statistics.median(column) for column in times)
-            print(f"{name:16}{first:14.0f}{end:8.0f}{cpu:8.0f}")
+        compare(cases, runs, VLLM_BASE_URL=f"http://127.0.0.1:{server.server_port}/v1")
         server.shutdown()
+
+
+def first_answer(other, runs):
+    question = ["chat", "-a", MEDIA / "receipt.jpg", "What is the total?"]
+    commands = {"the other": other, "this checkout": COMMAND}
+    cases = {name: ([command, *question], b"36.72") for name, command in commands.items()}
+    theirs, ours = compare(cases, runs)
+    print(f"This checkout is {theirs / ours:.2f} times as fast.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, help="default: 11, or 5 with --beside")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
+    arguments = parser.parse_args()
+    if not arguments.beside:
+        start_up(arguments.runs or 11)
+    elif (other := arguments.beside / ".venv" / "bin" / COMMAND.name).exists():
+        first_answer(other, arguments.runs or 5)
+    else:
+        parser.error(f"There is no {other}. Run `uv sync` in {arguments.beside}.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Questions about pictures, through an Agent. Usage: python tests/bench/local_pictures.py [MODEL]
+"""An Agent is asked about pictures. Usage: python -m tests.bench.local_pictures [MODEL]
 
 Each picture gets one conversation, so all but its first question are follow-ups. The questions
 and answers are model-labelled.
@@ -76,7 +76,7 @@ PICTURES = [
 
 async def main(name):
     right, asked, seconds = Counter(), Counter(), Counter()
-    async with LocalModel(name, threads=1) as model, Store() as store:
+    async with LocalModel(name) as model, Store() as store:
         agent = Agent(model, settings=ModelSettings(max_output_tokens=50))
         for number, (picture, questions) in enumerate(PICTURES):
             session, media = store.session(str(number), user="bench"), [picture]
