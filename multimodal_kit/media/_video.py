@@ -72,9 +72,7 @@ def sample_frames(
     with opened(file) as container:
         stream = video_stream(container)
         for time, frame in _frames_at(container, stream, times, 0 if interval else step / 2):
-            thumbprint = frame.to_image(
-                width=_THUMBPRINT[0], height=_THUMBPRINT[1], interpolation="AREA"
-            )
+            thumbprint = _scaled(frame, _THUMBPRINT, "AREA")
             if not thumbprints or _difference(thumbprints[-1], thumbprint) > _SAME:
                 picture = _as_shown(frame, size(shown_size(stream, frame)))
                 frames.append(
@@ -143,13 +141,20 @@ def _worth_seeking(stream: Any, now: float, wanted: float) -> bool:
 def _as_shown(frame: Any, size: Size) -> Image.Image:
     """Turned and mirrored as the file says, and in ordinary colours if it is HDR."""
     orientation = _orientation(frame)
-    width, height = size[::-1] if orientation > 4 else size
     is_hdr = frame.color_trc in HDR_TRANSFERS
     method = _exact_scaling() if is_hdr else "AREA"
-    picture: Image.Image = frame.to_image(width=width, height=height, interpolation=method)
+    picture = _scaled(frame, (size[1], size[0]) if orientation > 4 else size, method)
     if is_hdr:
         picture = tone_mapped(picture, int(frame.color_trc), int(frame.color_primaries))
     return picture.transpose(TURNS[orientation]) if orientation in TURNS else picture
+
+
+def _scaled(frame: Any, size: Size, method: str | int) -> Image.Image:
+    # PyAV keeps each thread's scaler. If that has threads of its own, a later fork() hangs on them.
+    picture: Image.Image = frame.to_image(
+        width=size[0], height=size[1], interpolation=method, threads=1
+    )
+    return picture
 
 
 def _exact_scaling() -> int:

@@ -92,6 +92,7 @@ def recording(
             eye = container.add_stream(video, rate=fps, options={"preset": "ultrafast", "g": "25"})
             eye.codec_context.width, eye.codec_context.height = first.size
             eye.set_display_rotation(rotation)
+            eye.codec_context.thread_count = 1  # libvpx's threads crawl on a busy machine
         if audio:
             ear = container.add_stream(audio, rate=16_000, layout="mono")
             for start in range(0, len(pcm), 32_000):

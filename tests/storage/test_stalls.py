@@ -260,3 +260,30 @@ def test_a_forked_child_has_its_own_copy_of_a_store_in_memory_even_if_it_was_bus
         each.join(SOON)
     assert [each.exitcode for each in children] == [0] * 5
     assert len(asyncio.run(session.messages())) == 2
+
+
+FORKS_AFTER_MEDIA = """
+import gc, multiprocessing, sys
+from pathlib import Path
+from multimodal_kit import Agent, Capabilities
+from multimodal_kit.testing import ScriptedModel
+
+def ask():
+    gc.collect()
+    model = ScriptedModel("ok", capabilities=Capabilities(input_types={"image/jpeg", "audio/mpeg"}))
+    Agent(model).run_sync("What is this?", *map(Path, sys.argv[1:]))
+
+ask()
+child = multiprocessing.get_context("fork").Process(target=ask)
+child.start()
+child.join(60)
+child.kill()
+sys.exit(child.exitcode != 0)
+"""
+
+
+def test_a_process_that_has_converted_media_can_fork():
+    media = Path(__file__).parents[2] / "examples" / "media"
+    files = [media / name for name in ("video.mp4", "voice_note.ogg", "scan.pdf", "logo.png")]
+    done = subprocess.run([sys.executable, "-c", FORKS_AFTER_MEDIA, *files], capture_output=True)
+    assert done.returncode == 0, done.stderr
