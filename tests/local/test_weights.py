@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from multimodal_kit.adapters import LocalModel
-from multimodal_kit.adapters.local.server import default_threads, find_weights
-from multimodal_kit.adapters.local.weights import built_once
+from multimodal_kit.adapters.local.server import find_weights
+from multimodal_kit.adapters.local.weights import built_once, default_threads
 from multimodal_kit.errors import ConfigurationError, ProviderConnectionError, StorageError
 from tests.local.models import SMALL_VISION
 

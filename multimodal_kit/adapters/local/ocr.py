@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from multimodal_kit import media
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.adapters.local.weights import Lazy
+from multimodal_kit.adapters.local.weights import Lazy, default_threads
 from multimodal_kit.adapters.ocr.base import bounding_box
 from multimodal_kit.messages import Attachment, Finding, Reading
 from multimodal_kit.usage import Usage
@@ -70,11 +70,12 @@ class LocalOcr:
         return await asyncio.to_thread(self._read, await self._engine.get(), image)
 
     def _load(self) -> Any:
+        threads = self._threads or default_threads()  # the runtime would overlook a CPU quota
         return import_rapidocr()(
             params={
                 "Global.log_level": "critical",
                 "Global.use_cls": False,  # it turns some lines of an upright page upside down
-                "EngineConfig.onnxruntime.intra_op_num_threads": self._threads or -1,
+                "EngineConfig.onnxruntime.intra_op_num_threads": threads,
             }
         )
 

@@ -13,8 +13,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -22,7 +21,7 @@ from pathlib import Path
 from typing import IO
 
 from multimodal_kit._imports import needs_extra
-from multimodal_kit.adapters.local.weights import built_once, download, list_files
+from multimodal_kit.adapters.local.weights import built_once, default_threads, download, list_files
 from multimodal_kit.errors import ConfigurationError
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w./-]+))?")
@@ -30,9 +29,10 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _PRECISIONS = ("q4_k_m", "q8_0", "q4_0", "f16")  # in order of preference
 _PROJECTOR_PRECISIONS = ("q8_0", "f16")
 _CHOSEN = "files.json"  # in the cache: which files of a GGUF repository were chosen
-# llama.cpp's threads wait for each other hundreds of times a token. By default they spin while
-# they wait, which on busy cores keeps out the very thread that they are waiting for.
-_WAITING = {"OMP_WAIT_POLICY": "PASSIVE"}
+# llama.cpp's threads wait for each other hundreds of times a token. By default they spin for
+# milliseconds, which on busy cores keeps out the very thread that they wait for. Sleeping at once
+# halves the speed of writing, so they spin for a few microseconds first.
+_WAITING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "300"}
 
 
 class LlamaServer:
@@ -92,25 +92,6 @@ class LlamaServer:
     @property
     def running(self) -> bool:
         return self._process.poll() is None
-
-
-def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """One for each physical core that this process may use, up to eight."""
-    import psutil
-
-    affinity = getattr(os, "sched_getaffinity", None)
-    usable = len(affinity(0)) if affinity else os.cpu_count() or 1
-    physical: int = psutil.cpu_count(logical=False) or usable
-    return max(1, min(usable, physical, *_cpu_quotas(cgroup), 8))
-
-
-def _cpu_quotas(cgroup: Path) -> Iterator[int]:
-    """The whole CPUs that a container's quota allows. It still sees all of the host's cores."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
-        with suppress(OSError):
-            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
-            if quota.isdigit():  # no limit is "max" or -1
-                yield int(quota) // int(period)
 
 
 def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:

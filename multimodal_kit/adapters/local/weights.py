@@ -2,7 +2,7 @@
 
 Downloads stay in Hugging Face's cache. What we convert or copy goes in the library's own cache
 folder, under a file lock, so that processes that start together do the work once. `Lazy` loads the
-result in a thread on first use.
+result in a thread on first use, and `default_threads` says how many cores it may then work on.
 
 The packages for downloading are imported only where they are used, because engines that download
 nothing, such as OCR, are installed without them.
@@ -14,7 +14,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Generic, TypeVar
@@ -62,6 +62,25 @@ class Lazy(Generic[T]):
             future.set_result(self._load())
         except BaseException as error:
             future.set_exception(error)
+
+
+def default_threads(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """One for each physical core that this process may use, up to eight."""
+    import psutil
+
+    affinity = getattr(os, "sched_getaffinity", None)
+    usable = len(affinity(0)) if affinity else os.cpu_count() or 1
+    physical: int = psutil.cpu_count(logical=False) or usable
+    return max(1, min(usable, physical, *_cpu_quotas(cgroup), 8))
+
+
+def _cpu_quotas(cgroup: Path) -> Iterator[int]:
+    """The whole CPUs that a container's quota allows. It still sees all of the host's cores."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
+        with suppress(OSError):
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota.isdigit():  # no limit is "max" or -1
+                yield int(quota) // int(period)
 
 
 def cache_folder() -> Path:
