@@ -44,7 +44,7 @@ from multimodal_kit.context.trimming import (
     summarize,
     summary_tokens,
 )
-from multimodal_kit.context.window import REPLACED_BY, MediaWindow, Selection
+from multimodal_kit.context.window import REPLACED_BY, Selection, WindowSelector
 from multimodal_kit.errors import ContextOverflowError, redact
 from multimodal_kit.messages import Degradation, GenerateRequest, Message, TextPart
 
@@ -160,7 +160,7 @@ class _Preparation:
         """Every place where an asset appears in those rows or outlasts its own, oldest first."""
         self._assets: dict[str, Asset] = {}
         self._selection = Selection()
-        self._media_window: MediaWindow | None = None
+        self._media_window: WindowSelector | None = None
         self._fitting: Fitting | None = None
         self._recall: Recall | None = None
         self._recalls = history.recalls
@@ -274,7 +274,7 @@ class _Preparation:
         self._degradations += gone_uploads(
             self._history, self._refs, self._assets, self._target.model
         )
-        window = MediaWindow(self._history, self._window, self._refs, self._assets, self._target)
+        window = WindowSelector(self._history, self._window, self._refs, self._assets, self._target)
         self._media_window, self._selection = window, window.select()
         fitting = self._start_fitting()
         fitting.check_unreadable()

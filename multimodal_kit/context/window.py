@@ -67,7 +67,7 @@ class Selection:
             self.dropped += [ref, *self.repeats.pop(ref.key, ())]
 
 
-class MediaWindow:
+class WindowSelector:
     """Sorts the media of one request into required, optional and labelled."""
 
     def __init__(

@@ -32,7 +32,7 @@ from multimodal_kit.messages import (
 from multimodal_kit.sessions.posted import (
     EMPTY,
     LINK,
-    Match,
+    Alignment,
     PostedKey,
     PostedMessage,
     mark_name,
@@ -60,7 +60,7 @@ async def line_up(
     may_rewind: bool = True,
     leave: Callable[[Sequence[PostedMessage]], int] | None = None,
     screen: Callable[[Turn, PostedMessage], Awaitable[PostedMessage]] | None = None,
-) -> Match:
+) -> Alignment:
     """Make the session hold the posted conversation, and return the match as it then stands.
 
     `leave` is given the new messages, and says how many at their end the caller will add itself.

@@ -104,7 +104,7 @@ class PostedMessage:
 
 
 @dataclass
-class Match:
+class Alignment:
     """How far a posted list and a session agree."""
 
     known: int = 0
@@ -122,11 +122,11 @@ class Match:
     """From `line_up`: how many messages the session had when it was let go."""
 
 
-async def match(session: Session, posted: Sequence[PostedMessage]) -> Match:
+async def match(session: Session, posted: Sequence[PostedMessage]) -> Alignment:
     """Compare a list with a session, and change nothing."""
     history = await session.history()
     if not (rows := list(history.rows)):
-        return Match()
+        return Alignment()
     marks = dict((await session._log.refresh()).state)
     assets = await session.assets.find(ref.key for row in rows for ref in row.refs)
     comparison = _Comparison(posted, rows, marks, assets)
@@ -141,9 +141,9 @@ class _Comparison:
     marks: Mapping[str, str | None]
     assets: Mapping[str, Asset]
 
-    def best(self) -> Match:
+    def best(self) -> Alignment:
         """The match from the session's start, or a longer one from a later message."""
-        best = self._follow(0, 0, Match())
+        best = self._follow(0, 0, Alignment())
         if best.known == len(self.posted) or (best.cut is None and best.answers):
             return best
         # A client that drops its oldest messages keeps its system message, and may keep results
@@ -157,7 +157,7 @@ class _Comparison:
         for start in range(len(system) + 1, len(self.rows)):
             if self.rows[start].message.role != self.posted[first].role:
                 continue
-            found = self._follow(first, start, Match(stored=dict(system), lost_oldest=True))
+            found = self._follow(first, start, Alignment(stored=dict(system), lost_oldest=True))
             if not found.answers:  # a "yes" alone could be any of the user's
                 continue
             # Of equal matches, one that goes on from the session's end loses nothing.
@@ -167,7 +167,7 @@ class _Comparison:
                 break
         return best
 
-    def _follow(self, at: int, row: int, found: Match) -> Match:
+    def _follow(self, at: int, row: int, found: Alignment) -> Alignment:
         """Walk both lists from these places for as long as they agree."""
         posted, rows = self.posted, self.rows
         while at < len(posted) and row < len(rows):
@@ -238,7 +238,7 @@ class _Comparison:
         is_unseen = rounds and (_broke_off(rounds) or not any(r.message.text for r in rounds))
         return end if is_unseen else None
 
-    def _answer(self, at: int, row: int, found: Match) -> tuple[int, int] | None:
+    def _answer(self, at: int, row: int, found: Alignment) -> tuple[int, int] | None:
         """Match an answer and its calls' results, and return the places after them."""
         message = self.posted[at]
         rounds, end = self._rounds(row, message.calls)

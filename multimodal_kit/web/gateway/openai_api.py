@@ -36,7 +36,7 @@ from multimodal_kit.events import ReasoningDelta, TurnEnd
 from multimodal_kit.messages import ModelSettings
 from multimodal_kit.sessions import Session
 from multimodal_kit.sessions.lining_up import check_posted, check_results, named_assets
-from multimodal_kit.sessions.posted import Match, PostedMessage, match
+from multimodal_kit.sessions.posted import Alignment, PostedMessage, match
 from multimodal_kit.storage import trace_sql
 from multimodal_kit.storage.namespaces import owner_id
 from multimodal_kit.web.admission import RequestRefused, error_event, status_and_headers
@@ -174,7 +174,7 @@ async def _session_for(
             return session, True
     opening = sha256(posted[0].text.encode(errors="replace")).hexdigest()[:12]
     new = f"{_PREFIX}{opening}-{new_id()[:16]}"
-    best: tuple[Session, Match] | None = None
+    best: tuple[Session, Alignment] | None = None
     if len(posted) > 1:
         async with aclosing(_candidates(request, opening)) as names:
             async for name in names:
@@ -189,7 +189,7 @@ async def _session_for(
     return await session.fork(new, before=found.cut) if found.cut else session, False
 
 
-def _is_this_chat(found: Match) -> bool:
+def _is_this_chat(found: Alignment) -> bool:
     """A list that matches a session's middle gets all that came before it. So a stock exchange, such
     as "Thanks" and "You are welcome", is not enough for that.
     """
@@ -199,11 +199,11 @@ def _is_this_chat(found: Match) -> bool:
     return has_more_than_words or sum(len(each.text) for each in found.stored) >= _TELLING_LENGTH
 
 
-def _rank(found: Match) -> tuple[int, bool, bool]:
+def _rank(found: Alignment) -> tuple[int, bool, bool]:
     return found.known, not found.lost_oldest, found.cut is None
 
 
-def _has_every_answer(found: Match, posted: Sequence[PostedMessage]) -> bool:
+def _has_every_answer(found: Alignment, posted: Sequence[PostedMessage]) -> bool:
     return all(message.role != "assistant" for message in posted[found.known :])
 
 
