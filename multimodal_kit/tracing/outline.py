@@ -7,6 +7,8 @@ attributes, so it reaches no log and no exporter.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from operator import attrgetter, is_
 from typing import Protocol, TypedDict
 
 from multimodal_kit.messages import ContentPart, GenerateRequest, Message, SentMedia
@@ -14,6 +16,7 @@ from multimodal_kit.messages import ContentPart, GenerateRequest, Message, SentM
 MAX_INSTRUCTIONS = 32_000  # characters; every turn stores them again
 NOTICE_ROW = -1
 """The row of a label that is in the notice, and not in a message of the history."""
+_sent = attrgetter("sent")
 
 
 class Outline(TypedDict, total=False):
@@ -46,9 +49,12 @@ def outline_of(
 ) -> Outline:
     """`request` was prepared from `rows`. Its messages that have no id are not among them."""
     outline = Outline(entries=entries, instructions="")
-    runs, rewritten = list[list[int]](), list[tuple[int, Message]]()
-    system, at = {rows[index].sent.id: index for index in system_rows}, len(rows) - 1
-    for message in reversed(request.messages):  # from the end, so that no trimmed row is visited
+    rewritten = list[tuple[int, Message]]()
+    # From the end, so that no trimmed row is visited. Most messages there are sent unchanged.
+    same = sum(takewhile(bool, map(is_, reversed(request.messages), map(_sent, reversed(rows)))))
+    system, at = {rows[index].sent.id: index for index in system_rows}, len(rows) - same - 1
+    runs = [[at + 1, at + same]] if same else []
+    for message in reversed(request.messages[: len(request.messages) - same]):
         if message.id is None:
             _note_prompt(outline, message)
             rewritten += [(NOTICE_ROW, message)] * (message.role == "user")
