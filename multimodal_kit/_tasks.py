@@ -179,11 +179,11 @@ class ForkAware:
 def fork_safe_lock() -> "threading.RLock":
     """A lock that a fork waits for, so that no child finds it held. It lasts as long as the process."""
     lock = threading.RLock()
-    _at_fork(lock.acquire, lambda in_child: lock.release())
+    at_fork(lock.acquire, lambda in_child: lock.release())
     return lock
 
 
-def _at_fork(before: Callable[[], object], after: Callable[[bool], object]) -> None:
+def at_fork(before: Callable[[], object], after: Callable[[bool], object]) -> None:
     if sys.platform != "win32":
         parent, child = partial(after, False), partial(after, True)
         os.register_at_fork(before=before, after_in_parent=parent, after_in_child=child)
@@ -206,4 +206,4 @@ _fork_aware = WeakValueDictionary[int, ForkAware]()
 _forking: list[ForkAware] = []
 _fork_lock = threading.Lock()
 _starting = fork_safe_lock()
-_at_fork(_before_fork, _after_fork)
+at_fork(_before_fork, _after_fork)

@@ -4,9 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.storage import servers
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+SLOW_FOLDERS = {"cli", "gateway", "interop", "local", "typing", "viewer"}
 NO_RECORDINGS = "needs the recorded responses in ../shared, which only maintainers have"
 
 
@@ -21,12 +24,18 @@ def shared():
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
-    """Whatever needs a real model, a browser or the storage servers is slow."""
+    """Whatever needs a real model, the storage servers or other programs is slow."""
     for item in items:
         backend = item.callspec.params.get("backend", "") if hasattr(item, "callspec") else ""
         has_model = item.get_closest_marker("model") or item.get_closest_marker("live")
-        if has_model or "browser" in item.fixturenames or "servers" in backend:
+        if has_model or "servers" in backend or item.path.parent.name in SLOW_FOLDERS:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _remove_servers():
+    yield
+    servers.remove_all()  # pytest-xdist may end a worker before its exit handlers have run
 
 
 def pytest_sessionfinish(session):

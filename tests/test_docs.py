@@ -40,6 +40,7 @@ def imports_of(block):
     [p for p in PAGES if p != TUTORIAL and BLOCK.search(p.read_text("utf-8"))],
     ids=lambda p: p.name,
 )
+@pytest.mark.slow
 def test_a_pages_code_runs(page, tmp_path):
     """A block that is marked no-run needs keys, servers or real models; only its imports run."""
     shutil.copytree(ROOT / "examples" / "media", tmp_path / "examples" / "media")
@@ -77,6 +78,7 @@ def output_of(command, folder):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_tutorials_application_passes_its_own_tests(tmp_path):
     *_, (command, (passed,)) = tutorial_commands(tmp_path)
     assert passed in output_of(command, tmp_path)

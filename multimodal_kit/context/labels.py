@@ -1,8 +1,9 @@
 """The words that stand for an asset, and the fence around what is read from one."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
+
+from pydantic_core import to_json
 
 from multimodal_kit.assets.keys import LIBRARY_PREFIX
 from multimodal_kit.messages import AssetInfo
@@ -21,6 +22,7 @@ _GAP = r"[\s/\u00ad\u200b-\u200f\u2060\ufeff]{0,9}"  # with characters that cann
 _KINDS = "image|audio|video|document|file|earlier|pinned"
 # Source code is left alone where it can be: `[file for file in files]`.
 _LABEL_START = re.compile(rf"\[(?={_GAP}(?:{_KINDS})\s(?!for \w+ in ))", re.I)
+_NO_BRACKETS = str.maketrans("[]<>", "()‹›")
 _FENCE = re.compile(rf"<(?={_GAP}content\b)", re.I)
 
 
@@ -109,5 +111,5 @@ def _measures(info: AssetInfo) -> str:
 
 def _quoted(text: str, limit: int) -> str:
     short = text if len(text) <= limit else f"{text[: limit - 12]}…{text[-11:]}"
-    plain = "".join(c if c.isprintable() else " " for c in short)
-    return json.dumps(plain.translate(str.maketrans("[]<>", "()‹›")), ensure_ascii=False)
+    plain = short if short.isprintable() else "".join(c if c.isprintable() else " " for c in short)
+    return to_json(plain.translate(_NO_BRACKETS)).decode()

@@ -14,7 +14,7 @@ from multimodal_kit.assets import Asset
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import RecalledMedia, RecalledMessage
 from multimodal_kit.context.policy import Target
-from multimodal_kit.context.rows import HistoryMessage, MediaRef
+from multimodal_kit.context.rows import HistoryMessage, Labelled, MediaRef
 from multimodal_kit.context.tokens import text_tokens
 from multimodal_kit.messages import (
     Attachment,
@@ -73,6 +73,18 @@ class Rendering:
         return text_tokens(self._label(ref))
 
     def message(self, row: HistoryMessage, recalled: Sequence[MediaRef | TextPart] = ()) -> Message:
+        if recalled or any(ref in self._converted for ref in row.refs):
+            return self._message(row, recalled)
+        # Most of a long history is labels that have not changed since the last request.
+        basis = [(self._label(ref), self._reasons[ref]) for ref in row.refs]
+        if (kept := row.labelled) and kept.basis == basis:
+            self.sightings += kept.sightings
+            return kept.message
+        first, message = len(self.sightings), self._message(row, ())
+        row.labelled = Labelled(basis, message, self.sightings[first:])
+        return message
+
+    def _message(self, row: HistoryMessage, recalled: Sequence[MediaRef | TextPart]) -> Message:
         parts = self._placed(row.sent.parts, iter(row.refs)) if row.refs else row.sent.parts
         if added := self._all_parts(recalled):
             if isinstance(last := parts[-1], ToolResultPart):
@@ -178,9 +190,8 @@ class Rendering:
         reason = self._reasons[ref]
         if reason in _EXPLAINED:
             return f"not shown: {reason}", ""
-        return labels.not_shown(self._target.can_view), "" if ref.looked_at else self._what_it_is(
-            ref
-        )
+        hint = "" if ref.looked_at else self._what_it_is(ref)
+        return labels.not_shown(self._target.can_view), hint
 
     def _what_it_is(self, ref: MediaRef) -> str:
         if ref.prompt:

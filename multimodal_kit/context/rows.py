@@ -2,11 +2,19 @@
 
 from copy import copy
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from multimodal_kit.context import labels
 from multimodal_kit.context.entries import MediaRefId, MessageEntry, RecalledMedia
 from multimodal_kit.context.tokens import message_tokens
-from multimodal_kit.messages import AnyMediaPart, FinishReason, Message, TextPart, ToolCallPart
+from multimodal_kit.messages import (
+    AnyMediaPart,
+    FinishReason,
+    Message,
+    SentMedia,
+    TextPart,
+    ToolCallPart,
+)
 
 _REFUSED = TextPart(
     text="[The call ran, but its result was refused by moderation and is withheld.]"
@@ -66,6 +74,15 @@ def prompt_of(call: ToolCallPart) -> str:
 VIEW_TOOL = "view_asset"
 
 
+class Labelled(NamedTuple):
+    """A message as it was last sent with a label for each of its files."""
+
+    basis: list[tuple[str, str]]
+    """Each label, and why the file was not shown."""
+    message: Message
+    sightings: list[SentMedia]
+
+
 class HistoryMessage:
     """A stored message and its place in the conversation.
 
@@ -74,18 +91,9 @@ class HistoryMessage:
     """
 
     __slots__ = (
-        *(
-            "aliases",
-            "finish_reason",
-            "index",
-            "is_internal",
-            "is_sent",
-            "message",
-            "prompt",
-            "refs",
-        ),
-        *("sent", "seq", "tokens", "trace_id", "turn", "withdrawn"),
-    )
+        "aliases", "finish_reason", "index", "is_internal", "is_sent", "labelled", "message",
+        "prompt", "refs", "sent", "seq", "tokens", "trace_id", "turn", "withdrawn",
+    )  # fmt: skip
 
     def __init__(
         self, index: int, entry: MessageEntry, turn: int, seq: int, prompt: str = ""
@@ -125,6 +133,7 @@ class HistoryMessage:
         elif marker := self._marker():
             self.sent = message.model_copy(update={"parts": (*message.parts, marker)})
         self.tokens = message_tokens(self.sent) if self.sent.parts else 0
+        self.labelled: Labelled | None = None
         media = self.sent.media
         self.refs = tuple(self._ref(n, part) for n, part in enumerate(media)) if media else ()
 

@@ -3,6 +3,7 @@
 PyAV reads them, and is imported on first use: a WAV file is measured and sent without it.
 """
 
+import gc
 import struct
 import wave
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from io import BytesIO
 from typing import Any, BinaryIO
 
 from multimodal_kit._imports import needs_extra
+from multimodal_kit._tasks import at_fork
 from multimodal_kit.errors import LimitError, MediaError
 from multimodal_kit.limits import Limits
 from multimodal_kit.media._formats import check_limit, decoding
@@ -73,6 +75,10 @@ _WITH_LOCATION = {
 _MAX_SKIPPED = 40  # packets, which is about a second
 _UNKNOWN_WAV_SIZE = 0x7FFF0000  # and above, or 0: what a recorder writes while it still streams
 _MAX_WAV_CHUNKS = 100
+
+# PyAV's filters and codecs own threads, and only the garbage collector frees them. A forked child
+# that freed one would wait for ever for threads that it does not have.
+at_fork(before=gc.collect, after=lambda in_child: None)
 
 
 @contextmanager

@@ -180,12 +180,14 @@ async def play(steps, budget, summarized, able):
         assert await session.messages() == record
 
 
+@pytest.mark.slow
 async def test_a_long_session_stays_in_budget_and_its_first_upload_can_be_found(session):
     await long_session.play(session, 300)
     assert len(await session.assets.list()) == 60
 
 
 @pytest.mark.parametrize("summarized", [False, True])
+@pytest.mark.slow
 async def test_old_messages_leave_memory_and_come_back_when_they_are_needed(session, summarized):
     first = Message.user("The code word is heron.", await session.assets.add(picture()))
     await session.append(Message.system("Be brief."), first)

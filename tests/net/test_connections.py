@@ -21,6 +21,9 @@ from multimodal_kit.events import TextDelta
 from multimodal_kit.messages import Attachment, GenerateRequest, ImagePart, Message
 from tests.net.server import ANSWER, END, WORD, status, then_hang_up, then_silence
 
+pytestmark = pytest.mark.slow
+
+
 ASK = GenerateRequest([Message.user("Hello")], request_id="turn 1\r\nx: y")
 SOON = {"retry_after_ms": "1"}
 

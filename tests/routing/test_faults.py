@@ -1,4 +1,8 @@
+import pytest
+
 from tests.routing.faults import FAULTS, run_turns
+
+pytestmark = pytest.mark.slow
 
 
 async def test_against_a_failing_server_each_turn_is_whole_or_a_typed_error():

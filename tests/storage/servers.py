@@ -39,6 +39,15 @@ def free_ports(count):
             return ports
 
 
+_made = []
+
+
+@atexit.register
+def remove_all():
+    while _made:
+        _made.pop().remove()
+
+
 class Server:
     process = None
     user = None
@@ -46,7 +55,7 @@ class Server:
 
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="test-server-"))
-        atexit.register(self.remove)
+        _made.append(self)
 
     def start(self):
         log = self.folder / "log"

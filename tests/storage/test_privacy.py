@@ -54,6 +54,7 @@ async def test_a_raw_search_finds_nothing_of_a_deleted_user(backend, store):
 
 
 @on("folder")
+@pytest.mark.slow
 async def test_nothing_stays_in_pages_that_were_split_and_merged(backend, store):
     """With `secure_delete` alone, a few of these users would be found."""
     chance, users = random.Random(3), [f"user{number}x" for number in range(200)]

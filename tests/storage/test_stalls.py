@@ -20,6 +20,8 @@ from multimodal_kit.testing import ScriptedModel
 from tests.storage import servers
 from tests.storage.backends import on
 
+pytestmark = pytest.mark.slow
+
 HASTY = Limits(storage_wait=1)
 SOON = 15  # seconds: generous for a busy machine, and far below the default storage_wait
 
@@ -270,6 +272,7 @@ from multimodal_kit.testing import ScriptedModel
 
 def ask():
     gc.collect()
+    gc.disable()  # so that what the turn leaves behind is still there at the fork
     model = ScriptedModel("ok", capabilities=Capabilities(input_types={"image/jpeg", "audio/mpeg"}))
     Agent(model).run_sync("What is this?", *map(Path, sys.argv[1:]))
 

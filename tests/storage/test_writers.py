@@ -22,6 +22,8 @@ from tests.pictures import numbered, picture
 from tests.storage import crowd, servers
 from tests.storage.backends import KEY, on
 
+pytestmark = pytest.mark.slow
+
 
 async def texts(session):
     return [message.text for message in await session.messages()]
