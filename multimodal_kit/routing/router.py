@@ -136,6 +136,17 @@ class ModalityRouter:
     ) -> None:
         if bool(intents) != (classifier is not None):
             raise ConfigurationError("Intent routing needs both intents= and classifier=.")
+        for name, engine, method in (
+            ("ocr", ocr, "read"),
+            ("transcriber", transcriber, "transcribe"),
+            ("speaker", speaker, "synthesize"),
+        ):
+            is_model = isinstance(engine, str) or hasattr(engine, "generate")
+            if is_model and not hasattr(engine, method):
+                raise ConfigurationError(
+                    f"{name}= takes an engine with a {method} method, not a chat model or a name. "
+                    "multimodal_kit.adapters has local and hosted ones."
+                )
         self._owned: list[ModelAdapter] = []
         self.models = self._resolve(models)
         self.intents = {name: self._resolve(chosen) for name, chosen in (intents or {}).items()}

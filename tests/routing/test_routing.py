@@ -227,3 +227,10 @@ async def test_an_agent_with_tools_passes_over_a_model_that_cannot_call_them():
     sighted = ScriptedModel(capabilities=Capabilities(tools=False), id="sighted:model")
     agent = Agent([ScriptedModel("Read.", capabilities=BLIND), sighted], tools=[look], ocr=Ocr())
     assert (await agent.run("Look", picture())).text == "Read."
+
+
+@pytest.mark.parametrize("name", ["ocr", "transcriber", "speaker"])
+@pytest.mark.parametrize("given", ["local", ScriptedModel("TAX 2.72")])
+def test_a_chat_model_is_refused_as_an_engine(name, given):
+    with pytest.raises(ConfigurationError, match=f"{name}= takes an engine"):
+        Agent(ScriptedModel(), **{name: given})
