@@ -266,7 +266,9 @@ class AssetRegistry:
             try:
                 yield self._asset(row)
             except ValueError:
-                _log.warning("An asset's row is damaged, and is skipped. Store.check() names it.")
+                _log.warning(
+                    "An asset's row is damaged and skipped. Run store.maintenance.check()."
+                )
 
     def _asset(self, row: AssetRow) -> Asset:
         info = AssetInfo.model_validate_json(row.info)
